@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests import ranks
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _close_pools():
+    yield
+    for key in list(ranks.POOLS):
+        ranks.close_pool(key)
+
+
+@pytest.fixture
+def data():
+    """The folder of real data sets."""
+    folder = os.environ.get("TRAINKIT_DATA")
+    if not folder or not os.path.isdir(folder):
+        pytest.skip("TRAINKIT_DATA names no folder")
+    return Path(folder).resolve()

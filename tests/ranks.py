@@ -1,0 +1,175 @@
+"""Real processes for tests: reused pools of gloo ranks, and whole jobs through torchrun. All have deadlines."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+POOLS = {}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(pipe, rank, size, port, device):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as under torchrun
+    import torch
+
+    import trainkit
+
+    torch.set_num_threads(1)
+    trainkit.init(device)
+    while True:
+        module, name, args, kwargs = pipe.recv()
+        try:
+            function = inspect.unwrap(getattr(importlib.import_module(module), name))
+            pipe.send((True, function(*args, **kwargs)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+
+def run_on(size, function, *args, deadline=120, device="cpu", **kwargs):
+    """Call a module-level function on every rank of a pool, and return each rank's result."""
+    key = (size, device)
+    if key not in POOLS:
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        pipes = [context.Pipe() for _ in range(size)]
+        POOLS[key] = [
+            (context.Process(target=_serve, args=(theirs, rank, size, port, device)), ours)
+            for rank, (ours, theirs) in enumerate(pipes)
+        ]
+        for process, _ in POOLS[key]:
+            process.start()
+    waiting = {pipe: rank for rank, (_, pipe) in enumerate(POOLS[key])}
+    for pipe in waiting:
+        pipe.send((function.__module__, function.__name__, args, kwargs))
+    results, end = {}, time.monotonic() + deadline
+    while waiting:
+        ready = wait([*waiting, *(process.sentinel for process, _ in POOLS[key])], max(0, end - time.monotonic()))
+        ready = [pipe for pipe in ready if pipe in waiting]
+        ok, value = ready[0].recv() if ready else (False, f"died, or gave no answer within {deadline} s")
+        rank = waiting.pop(ready[0]) if ready else sorted(waiting.values())
+        if not ok:
+            close_pool(key)
+            pytest.fail(f"rank {rank} of {size}: {value}", pytrace=False)
+        results[rank] = value
+    return [results[rank] for rank in range(size)]
+
+
+def close_pool(key):
+    for process, _ in POOLS.pop(key):
+        process.kill()
+        process.join()
+
+
+def on_ranks(*sizes, device="cpu", deadline=120):
+    """Run a test's body on every rank, for each of these numbers of ranks."""
+
+    def decorate(function):
+        @functools.wraps(function)
+        def test(**kwargs):
+            for size in sizes:
+                own = {**kwargs}
+                if "tmp_path" in own:
+                    (path := own["tmp_path"] / f"on-{size}").mkdir()
+                    own["tmp_path"] = path
+                run_on(size, function, device=device, deadline=deadline, **own)
+
+        return test
+
+    return decorate
+
+
+class Job:
+    """A command in the background, with its output in a file."""
+
+    def __init__(self, folder, *command, name="output", env=None):
+        self.log = Path(folder) / f"{name}.txt"
+        environment = {
+            **os.environ,
+            "PYTHONPATH": str(ROOT),
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            **(env or {}),
+        }
+        with open(self.log, "w") as log:
+            command = [str(BIN / command[0]), *map(str, command[1:])]
+            self.process = subprocess.Popen(
+                command, cwd=folder, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL
+            )
+        self.family = set()
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def descendants(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.family.update(psutil.Process(self.process.pid).children(recursive=True))
+        alive = []
+        for process in self.family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                alive += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return alive
+
+    def rank(self, number):
+        return next(p for p in psutil.Process(self.process.pid).children() if p.environ().get("RANK") == str(number))
+
+    def until(self, condition, deadline=120):
+        end = time.monotonic() + deadline
+        while not condition():
+            if time.monotonic() > end or (
+                self.process.poll() is not None and not self.descendants() and not condition()
+            ):
+                self.kill()
+                pytest.fail(f"the job ended or ran past its deadline:\n{self.output}", pytrace=False)
+            self.descendants()
+            time.sleep(0.05)
+
+    def finish(self, deadline=120):
+        """Wait for the launcher, and then briefly for everything that it started."""
+        self.until(lambda: self.process.poll() is not None, deadline)
+        self.ended, self.code = time.time(), self.process.returncode
+        self.until(lambda: not self.descendants(), 5)
+        return self
+
+    def kill(self):
+        for process in [*self.descendants(), self.process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+
+
+def torchrun(folder, ranks, *arguments, **options):
+    return Job(folder, "torchrun", "--standalone", f"--nproc-per-node={ranks}", *arguments, **options)
+
+
+def metrics(out, key="train/loss"):
+    lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
+    return [(line["step"], line[key]) for line in lines if key in line]
+
+
+def uneven(count, rank, size):
+    """A rank's slice of `count` rows, with shares that grow with the rank."""
+    bounds = [count * k * (k + 1) // (size * (size + 1)) for k in range(size + 1)]
+    return slice(bounds[rank], bounds[rank + 1])

@@ -1,0 +1,1 @@
+"""The world, the checked exchange, and the collectives built on it."""
