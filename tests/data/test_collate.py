@@ -1,0 +1,96 @@
+import collections
+
+import numpy as np
+import pytest
+import torch
+
+from trainkit import InputError, collate, graph_collate, minibatch_collate, sparse_collate
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def test_collate_stacks_numbers_and_lists_the_rest():
+    samples = [
+        {"p": Point(np.full(2, k), k + 0.5), "name": f"n{k}", "pair": (torch.tensor(k), True), "tags": ["a"] * k}
+        for k in range(2)
+    ]
+    batch = collate(samples)
+    assert (batch.pop("name"), batch.pop("tags"), type(batch["p"])) == (["n0", "n1"], [[], ["a"]], Point)
+    expected = {
+        "p": Point(torch.tensor([[0, 0], [1, 1]]), torch.tensor([0.5, 1.5])),
+        "pair": (torch.arange(2), torch.ones(2).bool()),
+    }
+    torch.testing.assert_close(batch, expected)
+
+
+def test_rules():
+    samples = [
+        {"t": {"a": torch.ones(n, 3 - n)}, "b": torch.ones(n), "c": torch.ones(n), "ids": [7] * (n - 1)} for n in (1, 2)
+    ]
+    batch = collate(samples, {"t.a": "pad", "b": "cat", "c": "list", "ids": "pad"})
+    assert batch["t"]["a"].tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
+    assert batch["b"].shape == (3,) and [len(c) for c in batch["c"]] == [1, 2]
+    torch.testing.assert_close(batch["ids"], torch.tensor([[0], [7]]))
+    with pytest.raises(InputError, match=r"'t.a' has shape \(1, 2\) in sample 0.*pad.*list.*cat"):
+        collate(samples)
+    with pytest.raises(InputError, match="no field 'idz'.*Did you mean ids"):
+        collate([{"ids": 1}], {"idz": "pad"})
+    with pytest.raises(InputError, match="in sample 1"):
+        collate([{"a": 1}, {"b": 1}])
+
+
+def test_sparse_layout():
+    samples = [
+        (np.array([[-0.5, 0.5, 1.9]]), np.ones((1, 2), "f4"), np.array([3])),
+        (np.zeros((0, 3)), np.ones((0, 2), "f4"), np.array([])),
+        (np.array([[6277570.75, 2, 3]] * 2), np.ones((2, 2), "f4"), np.array([4, 5])),
+    ]
+    coords, feats, labels = sparse_collate(samples)
+    torch.testing.assert_close(coords, torch.tensor([[0, -1, 0, 1], *[[2, 6277570, 2, 3]] * 2], dtype=torch.int32))
+    torch.testing.assert_close((feats, labels), (torch.ones(3, 2), torch.tensor([3, 4, 5])))
+    as_dicts = sparse_collate([{"coords": c, "feats": f, "labels": 1, "name": "x"} for c, f, _ in samples])
+    assert (
+        torch.equal(as_dicts["coords"], coords)
+        and as_dicts["labels"].tolist() == [1] * 3
+        and as_dicts["name"] == ["x"] * 3
+    )
+    assert sparse_collate(samples[1:2])[0].shape == (0, 4)
+    assert [part[0][:, 0].tolist() for part in minibatch_collate(samples, 2)] == [[0], [0, 0]]
+    assert len(minibatch_collate(samples, 5)) == 3
+
+
+def test_a_sparse_sample_of_unequal_lengths_is_named_though_the_totals_agree():
+    samples = [(torch.zeros(points, 3), torch.zeros(feats, 1)) for points, feats in ((1, 1), (2, 3), (3, 2))]
+    with pytest.raises(InputError, match="sample 1 of the batch has 2 coords, but 3 feats"):
+        sparse_collate(samples)
+
+
+def test_graphs_shift_only_what_is_named():
+    edges = [torch.tensor([[0], [1]]), torch.empty(0), torch.tensor([[1], [0]])]
+    samples = [{"x": torch.ones(2, 1), "edge_index": edge, "class_index": torch.tensor([1])} for edge in edges]
+    batch = graph_collate(samples)
+    torch.testing.assert_close(batch["edge_index"], torch.tensor([[0, 5], [1, 4]]))
+    assert batch["class_index"].tolist() == [1, 1, 1] and batch["ptr"].tolist() == [0, 2, 4, 6]
+    assert graph_collate(samples[1:2])["edge_index"].shape == (2, 0)
+    with pytest.raises(InputError, match="sample 0 of the batch has 2 nodes, but its edge_index names node 2"):
+        graph_collate([samples[0] | {"edge_index": edges[0] + 1}, samples[2]])
+
+
+@pytest.mark.slow
+def test_graphs_equal_pytorch_geometric(data):
+    from torch_geometric.data import Batch, Data
+    from torch_geometric.io import read_tu_data
+
+    whole, slices, _ = read_tu_data(str(data / "PROTEINS_full"), "PROTEINS_full")
+    cuts = {key: [slice(*slices[key][k : k + 2]) for k in range(0, 1113, 7)] for key in ("x", "edge_index", "y")}
+    samples = [
+        {"x": whole.x[x], "edge_index": whole.edge_index[:, e], "y": whole.y[y]} for x, e, y in zip(*cuts.values())
+    ]
+    theirs = Batch.from_data_list([Data(**sample) for sample in samples])
+    torch.testing.assert_close(graph_collate(samples), theirs.to_dict(), rtol=0, atol=0)
+
+    from trainkit_recipes.graph.data import read
+
+    for sample, record in zip(samples, read(data / "PROTEINS_full").train[::7], strict=True):  # the reader too
+        assert sorted(record.data.edges.T.tolist()) == sorted(sample["edge_index"].T.tolist())
+        assert record.data.kinds.tolist() == sample["x"].argmax(1).tolist()

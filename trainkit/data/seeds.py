@@ -1,0 +1,37 @@
+"""Random draws that depend on where a sample is, and not on which rank or worker loads it."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def derive(*key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(" ".join(map(str, key)).encode(), digest_size=8).digest(), "little")
+
+
+def seed_cpu(seed: int) -> None:
+    """Seed Python's, NumPy's and torch's global generators, each differently, since they share an algorithm."""
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)
+
+
+def cpu_state() -> tuple[Any, Any, torch.Tensor]:
+    return random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+
+
+@contextlib.contextmanager
+def borrowed() -> Iterator[None]:
+    """Put the global generators back afterwards, so that loading leaves the model's draws alone."""
+    python, numpy, tensor = cpu_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.default_generator.set_state(tensor)

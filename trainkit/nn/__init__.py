@@ -1,0 +1,1 @@
+"""Modules: synchronised BatchNorm and feature capture."""

@@ -1,0 +1,104 @@
+"""Features from inside a forward call. Hooks exist only while the call lasts."""
+
+import contextlib
+import functools
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainkit import tree
+from trainkit.comm.compat import uncompiled
+from trainkit.errors import InputError, suggest
+
+Layers = str | Iterable[str] | Callable[[nn.Module, str], bool]
+Transform = Callable[[Any], Any]
+_WRAPPER_NAMES = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+        raise InputError(
+            "nn.DataParallel runs a copy of the model on each GPU, so a hook would see a part of the batch. Drop it, "
+            f"and start one process per GPU: torchrun --nproc-per-node={len(module.device_ids)} your_script.py"
+        )
+    if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        return _unwrap(module.module)
+    if isinstance(module, Extractor):
+        return _unwrap(module.model)
+    inner = next((child for name, child in module.named_children() if name in _WRAPPER_NAMES - {"module"}), None)
+    return module if inner is None else _unwrap(inner)
+
+
+def _layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    module = _unwrap(module)
+    yield name, module
+    for key, child in module._modules.items():  # named_children() would hide a layer's second name
+        if child is not None:
+            yield from _layers(child, f"{name}.{key}" if name else key)
+
+
+def layer_names(model: nn.Module) -> list[str]:
+    """The names that `capture` and `Extractor` take: the model's own, without those of any wrapper."""
+    return [name for name, _ in _layers(model) if name]
+
+
+def select(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
+    known = {name: layer for name, layer in _layers(model) if name}
+    if callable(layers):
+        chosen = {name: layer for name, layer in known.items() if layers(layer, name)}
+        if not chosen:
+            raise InputError("the predicate chose no layer. It is called as predicate(module, name).")
+        return chosen
+    chosen = {}
+    for wanted in [layers] if isinstance(layers, str) else map(str, layers):
+        bare = ".".join(part for part in wanted.split(".") if part not in _WRAPPER_NAMES)
+        for pattern in (wanted, bare):
+            if matches := [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]:
+                chosen |= {name: known[name] for name in matches}
+                break
+        else:
+            raise InputError(f"the model has no layer {wanted!r}. {suggest(bare, known)}")
+    return chosen
+
+
+@contextlib.contextmanager
+def capture(model: nn.Module, layers: Layers, transform: Transform | None = None) -> Iterator[dict[str, Any]]:
+    """Yield a dict that fills with the outputs of `layers` while the block runs.
+
+    `layers` holds names or globs, or is a predicate of (module, name). A layer's second call is `name#1`.
+    Features are this rank's, keep their graph, and are copies, so later in-place operations leave them alone.
+    `transform` shrinks each output as it is captured. Compiled code runs uncompiled in the block.
+    """
+    features: dict[str, Any] = {}
+    calls: Counter[str] = Counter()
+
+    def hook(name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+        key = f"{name}#{calls[name]}" if calls[name] else name
+        calls[name] += 1
+        features[key] = tree.map_tensors(torch.clone, output if transform is None else transform(output))
+
+    with contextlib.ExitStack() as stack:
+        for name, layer in select(model, layers).items():
+            stack.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
+        if "torch._dynamo" in sys.modules:  # code that is compiled already would skip a new hook
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield features
+
+
+class Extractor(nn.Module):
+    """A module whose call returns `(output, features)`. The arguments are those of `capture`."""
+
+    def __init__(self, model: nn.Module, layers: Layers, transform: Transform | None = None) -> None:
+        super().__init__()
+        self.model, self.transform = model, transform
+        self.layers = list(select(model, layers))  # names can be pickled, where a predicate may not
+
+    @uncompiled
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        with capture(self.model, self.layers, self.transform) as features:
+            return self.model(*args, **kwargs), features
