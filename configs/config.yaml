@@ -1,0 +1,35 @@
+defaults:
+  - optimizer: adamw
+  - scheduler: cosine
+  - _self_
+
+mode: train               # train, eval, extract or verify
+out: null                 # the run's folder; a new one under runs/ by default. Training resumes what it holds
+weights: null             # a model.pt to start from, evaluate or extract with
+
+train:
+  batch_size: 32          # samples per optimiser step, over all ranks
+  accumulate: 1           # cut every global batch into this many minibatches, to save memory
+  max_cost: null          # also end a global batch at this sum of Recipe.cost
+  epochs: 1
+  steps: null             # the run's length in steps; it overrides epochs
+  stop_at: null           # save and stop after this step, the schedule unchanged
+  precision: fp32         # fp32, fp64, bf16 or fp16
+  strategy: ddp           # ddp or fsdp
+  device: auto            # auto, cpu or cuda
+  seed: 0
+  workers: 0              # loader processes per rank
+  clip_norm: null         # the largest norm of the gradient
+  compile: false          # torch.compile the model
+  sync_bn: true           # BatchNorm over all ranks
+  eval_every: null        # steps; null: after each epoch; 0: only at the end
+  monitor: null           # the score that picks best.pt, with a leading - if lower is better; null: the first
+  checkpoint_every: null  # steps; null: after epochs (where that is cheap) and every ten minutes; 0: only at the end
+  profile: 0              # write trace.json for this many steps
+  timeout: null           # seconds that ranks wait for one another; null: 600
+
+features:                 # what mode=extract writes
+  layers: []              # names or globs
+  split: val              # train or val
+  pool: mean              # over the spatial dimensions: mean, max or none
+  channel_dim: 1          # the dimension that pooling keeps; -1 for transformers

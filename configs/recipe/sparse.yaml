@@ -1,0 +1,14 @@
+# @package _global_
+recipe:
+  _target_: trainkit_recipes.sparse.Sparse
+  data: null          # a folder of .npz clouds; null: generated ones
+  voxel: 0.5          # a voxel's side, in the unit of the coordinates
+  width: 16           # channels at the finest level
+  ignore_label: null  # the label of points that aren't labelled, such as -1
+
+optimizer:
+  lr: 5.0e-3
+
+train:
+  batch_size: 8
+  epochs: 20

@@ -1,0 +1,46 @@
+"""Distributed training on torch.distributed: N ranks give the one-process answer, or stop and say why."""
+
+from trainkit.comm.exchange import barrier
+from trainkit.comm.gather import gather
+from trainkit.comm.objects import all_gather_object, broadcast, main_first
+from trainkit.comm.reduce import Mean, all_index_add, all_index_reduce, all_reduce
+from trainkit.comm.world import World, init
+from trainkit.data.collate import collate, graph_collate, minibatch_collate, sparse_collate
+from trainkit.data.loader import Loader
+from trainkit.data.sampler import RankSampler
+from trainkit.data.shared import SharedDataset
+from trainkit.errors import InputError, RankMismatch
+from trainkit.nn.batchnorm import SyncBatchNorm, sync_batchnorm
+from trainkit.nn.capture import Extractor, capture, layer_names
+from trainkit.train.loop import fit
+from trainkit.train.recipe import Recipe
+
+__all__ = [
+    "Extractor",
+    "InputError",
+    "Loader",
+    "Mean",
+    "RankMismatch",
+    "RankSampler",
+    "Recipe",
+    "SharedDataset",
+    "SyncBatchNorm",
+    "World",
+    "all_gather_object",
+    "all_index_add",
+    "all_index_reduce",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "capture",
+    "collate",
+    "fit",
+    "gather",
+    "graph_collate",
+    "init",
+    "layer_names",
+    "main_first",
+    "minibatch_collate",
+    "sparse_collate",
+    "sync_batchnorm",
+]

@@ -1,0 +1,1 @@
+"""Recipes and what runs them: training, evaluation, feature extraction and verification."""

@@ -1,0 +1,76 @@
+"""`Recipe`: what a user writes to train something."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainkit.data.collate import collate
+from trainkit.train import wrapping
+
+
+class NoWriter:
+    """Stands in for the TensorBoard writer off rank 0."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
+
+
+class Recipe:
+    """Data, model and loss. The constructor's arguments are the config's `recipe.*` keys.
+
+    The attributes below are set before any method is called; a subclass needn't call `super().__init__()`.
+    """
+
+    out: Path = Path()  # the folder for this job's files
+    writer: Any = NoWriter()  # TensorBoard's SummaryWriter on rank 0
+    global_step: int = 0  # optimiser steps so far
+    run_mode: str = "train"  # the config's `mode`
+    _trainkit_strategy = "ddp"
+
+    def dataset(self, split: str) -> Any:
+        """The data set of "train" or "val", the same on every rank; None where there is none."""
+        raise NotImplementedError(f"{type(self).__name__} must define dataset(self, split)")
+
+    def model(self) -> nn.Module:
+        raise NotImplementedError(f"{type(self).__name__} must define model(self)")
+
+    def loss(self, model: Any, batch: Any) -> Any:
+        """A `Mean`, a tensor (the mean over this rank's samples), or a dict of these, which are summed."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss(self, model, batch)")
+
+    def collate(self, samples: list[Any]) -> Any:
+        return collate(samples)
+
+    def cost(self, split: str) -> Any:
+        """A number per sample, by which each global batch is dealt out; None for equal counts."""
+        return None
+
+    def predict(self, model: Any, batch: Any) -> Any:
+        """A tree with one row or list entry per sample. Without it and `score`, evaluation reports the loss."""
+        raise NotImplementedError(f"{type(self).__name__} must define predict(self, model, batch)")
+
+    def score(self, predictions: Any) -> dict[str, float]:
+        """Called on rank 0 with all of "val" once, in data set order, on the CPU."""
+        raise NotImplementedError(f"{type(self).__name__} must define score(self, predictions)")
+
+    def parameters(self, model: Any) -> Any:
+        """The optimiser's parameters, or groups of them."""
+        return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        """Put DDP or FSDP around `module`, whose forward runs `loss` and whose `.model` is the model."""
+        return wrapping.wrap(module, self._trainkit_strategy)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data and tensors, such as a class mapping. It is saved beside model.pt and restored with it."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called before `dataset` and `model`."""
+
+
+def defines(recipe: Recipe, method: str) -> bool:
+    return getattr(getattr(recipe, method), "__func__", None) is not getattr(Recipe, method)
