@@ -1,0 +1,94 @@
+"""Finding and decoding users' files."""
+
+import codecs
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from trainkit import InputError
+
+MAX_FILE_BYTES = 4 * 2**30  # nine times COCO train2017's annotations
+_SPLITS = {"train": "train", "training": "train", "trainval": "trainval", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "minival"), "val")
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+def find(root: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files under `root` in any letter case, sorted, without hidden files and archivers' leftovers."""
+    if not root.exists():
+        raise InputError(f"{root} doesn't exist.")
+    if root.is_file():
+        return [root] if root.suffix.lower() in suffixes else []
+    found = []
+    for folder, inner, names in os.walk(root, followlinks=True):
+        here = os.path.realpath(folder) + os.sep
+        # A link to a folder above would lead in circles.
+        inner[:] = [
+            n
+            for n in inner
+            if not n.startswith((".", "__MACOSX"))
+            and not here.startswith(os.path.realpath(os.path.join(folder, n)) + os.sep)
+        ]
+        found += [(folder, name) for name in names if name[0] != "." and os.path.splitext(name)[1].lower() in suffixes]
+    return [Path(*pair) for pair in sorted(found)]
+
+
+def split_named(*names: str) -> str | None:
+    """The split that the last telling name stands for: "train", "trainval", "val" or "test"."""
+    for name in reversed(names):
+        words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower().replace("train val", "trainval"))
+        if found := [_SPLITS[word] for word in words if word in _SPLITS]:
+            return found[-1]
+    return None
+
+
+def by_split(named: Iterable[tuple[Path, str | None]], notes: list[str]) -> tuple[list[Path], list[Path] | None]:
+    """The files to train on and to validate on. The second is None where the data has no split."""
+    groups: dict[str | None, list[Path]] = {}
+    for path, split in named:
+        groups.setdefault(split, []).append(path)
+    trains = ("train", "trainval", None) if "val" in groups else ("trainval", "train", None)
+    first = next((split for split in (*trains, "val", "test") if split in groups), None)
+    train = groups.pop(first, [])
+    val = groups.pop("val" if "val" in groups and first != "trainval" else "test", None)  # trainval contains val
+    if unused := [path for paths in groups.values() for path in paths]:
+        notes.append(f"Not used: {unused[0]}" + f" and {len(unused) - 1} more files" * (len(unused) > 1))
+    return train, val
+
+
+def require_size(path: Path, size: int | None = None) -> None:
+    if (size := path.stat().st_size if size is None else size) > MAX_FILE_BYTES:
+        raise InputError(
+            f"{path} holds {size / 2**30:.1f} GiB, over the limit of {MAX_FILE_BYTES // 2**30} GiB a file."
+        )
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16, UTF-32 or else Windows-1252, with any line endings as \\n."""
+    try:
+        require_size(path)
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}.") from None
+    encoding = next((name for bom, name in _BOMS.items() if data.startswith(bom)), "utf-8")
+    if encoding == "utf-8" and data[:200].count(0) > len(data[:200]) // 4:  # UTF-16 without its mark
+        encoding = "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # UTF-8 with a stray byte must not be taken for Windows-1252, which would garble all its accents.
+        mostly_utf8 = len(re.findall(b"[\xc2-\xf4][\x80-\xbf]", data)) > data.decode(errors="replace").count("\ufffd")
+        if encoding != "utf-8" or mostly_utf8:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise InputError(f"{path}, line {line}: it isn't valid {encoding}. Save the file as UTF-8.") from None
+        text = data.decode("cp1252", "replace")
+    if "\0" in text:
+        raise InputError(f"{path} isn't a text file.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,5 @@
+"""Object detection with a feature pyramid."""
+
+from .recipe import FPN
+
+__all__ = ["FPN"]

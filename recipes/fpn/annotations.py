@@ -1,0 +1,161 @@
+"""COCO JSON and Pascal VOC XML, parsed into one form. Nothing here looks at an image."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from defusedxml import DefusedXmlException, ElementTree
+
+from trainkit import InputError
+from trainkit_recipes.files import read_text
+
+MAX_XML_BYTES = 2**24
+
+
+@dataclass
+class Photo:
+    id: int | str
+    file: str
+    size: tuple[float, float] | None  # the width and height that the boxes refer to
+    # (class name, x, y, width, height, area or None, is a crowd or otherwise to be ignored)
+    boxes: list[tuple[str, float, float, float, float, float | None, bool]] = field(default_factory=list)
+    path: Path | None = None
+
+
+def _number(value: Any) -> float:
+    number = float(value.replace(",", ".") if isinstance(value, str) else value)
+    if not math.isfinite(number):
+        raise ValueError(f"{value!r} isn't a finite number")
+    return number
+
+
+def _flag(value: Any) -> bool:
+    return str(value).strip().lower() in ("1", "1.0", "true", "yes")
+
+
+def _size(width: Any, height: Any) -> tuple[float, float] | None:
+    size = (_number(width or 0), _number(height or 0))
+    return size if min(size) > 0 else None
+
+
+def _key(value: Any) -> str:
+    """7, 7.0 and "7" are one id."""
+    if not isinstance(value, (int, float, str)):
+        raise ValueError(f"{value!r} is no id")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _why(error: Exception) -> str:
+    return f"it has no {error}" if isinstance(error, KeyError) else str(error)
+
+
+def read_coco(path: Path, dropped: Counter[str]) -> tuple[list[Photo], dict[str, Any]]:
+    """The photos, and the file's id for each class name."""
+    try:
+        document = json.loads(read_text(path))
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a COCO file.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}, column {error.colno}: it isn't valid JSON ({error.msg})."
+        ) from None
+    if not isinstance(document, dict) or not isinstance(document.get("images"), list):
+        raise InputError(f'{path} is no COCO file: it has no list of "images".')
+    photos: dict[str, Photo] = {}
+    names: dict[str, str] = {}
+    ids: dict[str, Any] = {}
+    used: dict[str, Any] = {}
+    section, position = "", 0
+    try:
+        section = "categories"
+        for position, entry in enumerate(document.get(section) or ()):  # noqa: B007
+            name = str(entry.get("name", entry["id"])).strip()
+            if names.setdefault(_key(entry["id"]), name) != name:
+                raise ValueError(f"its id {entry['id']!r} is that of {names[_key(entry['id'])]!r} too")
+            ids[_key(entry["id"])] = entry["id"]
+        section = "images"
+        for position, entry in enumerate(document[section]):  # noqa: B007
+            if _key(entry["id"]) in photos:
+                raise ValueError(f"its id {entry['id']!r} is another image's too")
+            file = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]
+            photos[_key(entry["id"])] = Photo(entry["id"], str(file), _size(entry.get("width"), entry.get("height")))
+        section = "annotations"
+        for position, entry in enumerate(document.get(section) or ()):  # noqa: B007
+            image, category = _key(entry["image_id"]), _key(entry["category_id"])
+            if category not in names:
+                raise ValueError(f"its category_id {entry['category_id']!r} isn't among the categories")
+            if image not in photos:
+                dropped["boxes dropped because their image isn't listed"] += 1
+            elif (box := _coco_box(entry)) is None:
+                dropped["annotations dropped because they have no box"] += 1
+            else:
+                area = _number(entry["area"]) if entry.get("area") else None
+                photos[image].boxes.append((names[category], *box, area, _flag(entry.get("iscrowd"))))
+                used.setdefault(names[category], ids[category])
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise InputError(f"{path}, {section}[{position}]: {_why(error)}.") from None
+    # Roboflow lists an unused parent category, at times under the name of a real one.
+    return list(photos.values()), {names[key]: id for key, id in ids.items()} | used
+
+
+def _coco_box(entry: dict[str, Any]) -> tuple[float, float, float, float] | None:
+    if bbox := entry.get("bbox"):
+        if not isinstance(bbox, list) or len(bbox) != 4:
+            raise ValueError(f"its bbox must be [x, y, width, height], not {str(bbox)[:60]}")
+        x, y, width, height = map(_number, bbox)
+        attributes = entry.get("attributes")
+        if isinstance(attributes, dict) and (angle := math.radians(_number(attributes.get("rotation") or 0))):
+            # CVAT stores a turned box as it was before the turn. Take the upright box around it.
+            cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+            across, down = width * cos + height * sin, width * sin + height * cos
+            return x + (width - across) / 2, y + (height - down) / 2, across, down
+        return x, y, width, height
+    polygons = entry.get("segmentation")
+    if not (
+        points := [_number(value) for polygon in polygons for value in polygon] if isinstance(polygons, list) else []
+    ):
+        return None
+    left, top = min(points[::2]), min(points[1::2])
+    return left, top, max(points[::2]) - left, max(points[1::2]) - top
+
+
+def read_voc(path: Path) -> Photo | None:
+    """None for XML of another kind. Boxes are 1-based and inclusive, and `difficult` ones are ignored like crowds."""
+    if path.stat().st_size > MAX_XML_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_XML_BYTES // 2**20} MiB for one image's annotations.")
+    try:
+        root = ElementTree.fromstring(read_text(path).lstrip())
+    except DefusedXmlException:
+        raise InputError(f"{path} declares XML entities, which aren't expanded. Remove its DOCTYPE.") from None
+    except ElementTree.ParseError as error:
+        raise InputError(f"{path} isn't valid XML: {error}.") from None
+    if root.tag.lower() != "annotation":
+        return None
+    where = "size"
+    try:
+        photo = Photo(
+            path.stem,
+            (root.findtext("filename") or "").strip(),
+            _size(*((root.findtext(f"size/{side}") or "").strip() for side in ("width", "height"))),
+        )
+        for number, item in enumerate(root.findall("object"), 1):
+            where = f"object {number}"
+            values = {
+                tag: (item.findtext(tag) or "").strip()
+                for tag in ("name", "bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
+            }
+            for tag in (tag for tag, text in values.items() if not text):
+                raise KeyError(tag)
+            name, *corners = values.values()
+            x0, y0, x1, y1 = map(_number, corners)
+            left, top = max(x0 - 1, min(x0, 0)), max(y0 - 1, min(y0, 0))  # many tools count from 0
+            is_click = x1 <= x0 or y1 <= y0
+            photo.boxes.append(
+                (name, left, top, 0 if is_click else x1 - left, y1 - top, None, _flag(item.findtext("difficult")))
+            )
+    except (KeyError, ValueError) as error:
+        raise InputError(f"{path}, {where}: {_why(error)}.") from None
+    return photo

@@ -1,0 +1,185 @@
+"""From a folder, as a labelling tool exported it, to records."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainkit import InputError
+from trainkit_recipes.files import by_split, find, read_text, require_size, split_named
+from trainkit_recipes.labelled import Reading, Record
+
+from .annotations import Photo, read_coco, read_voc
+from .images import ImageIndex, upright_size
+
+_COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
+_NOT_BOXES = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")  # beside COCO's instances_*.json
+
+
+class Scene(NamedTuple):
+    """A record's data."""
+
+    id: int | str
+    source: Any  # the image's path, or the seed that draws it
+    size: tuple[float, float]
+    names: list[str]
+    boxes: np.ndarray  # [n, 4]: x0, y0, x1, y1
+    areas: np.ndarray
+    crowd: np.ndarray
+
+
+def read(data: Path, train_file: str | None, val_file: str | None, skip_missing: bool, only_val: bool) -> Reading:
+    root = data
+    if data.is_file():  # annotations/instances_val.json has its images one level up
+        root = data.absolute().parent
+        root = root.parent if root.name.lower() in ("annotations", "annotation", "labels") else root
+    reading, images = Reading([]), ImageIndex(root)
+    reader = _Reader(images, skip_missing, reading)
+    train: list[Path]
+    val: list[Path] | None
+    if train_file or val_file or data.is_file():
+        train, val = ([_named(root, name)] if name else [] for name in (train_file, val_file))
+        train = train or ([data.absolute()] if data.is_file() else [])
+        train, val = (train, val or None) if train or only_val else (val, None)
+        parse = reader.coco
+    elif jsons := [path for path in find(root, {".json"}) if _is_coco(path)]:
+        boxes = [path for path in jsons if not path.name.lower().startswith(_NOT_BOXES)] or jsons
+        train, val = by_split(((path, split_named(*path.relative_to(root).parts)) for path in boxes), reading.notes)
+        for key, paths in (("train_file", train), ("val_file", val or [])):
+            if len(paths) > 1:
+                listed = ", ".join(str(path.relative_to(root)) for path in paths[:6])
+                raise InputError(
+                    f"{root} has several annotation files ({listed}). Choose with recipe.{key}=FILE, and recipe.val_file=FILE."
+                )
+        parse = reader.coco
+    elif xmls := find(root, {".xml"}):
+        (train, val), parse = _voc_splits(root, xmls, reading), reader.voc
+    elif images.paths:
+        reading.notes.append(f"{root} has images but no COCO JSON or VOC XML, so they count as unlabelled.")
+        photos = [Photo(name := path.relative_to(root).as_posix(), name, None, path=path) for path in images.paths]
+        reading.val = [_record(photo, reading.dropped) for photo in photos]
+        return reading
+    else:
+        raise InputError(f"{root} holds no COCO JSON, VOC XML or images.")
+    reading.train = [] if only_val and val else parse(train)
+    reading.val = parse(val) if val else None  # last, so that predictions carry its ids
+    return reading
+
+
+def _named(root: Path, name: str) -> Path:
+    for path in (root / name, Path(name).expanduser()):
+        if path.is_file():
+            return path
+    known = ", ".join(str(path.relative_to(root)) for path in find(root, {".json"})[:8])
+    raise InputError(f"there is no annotation file {name} in {root}. It has: {known or 'no JSON files'}.")
+
+
+def _is_coco(path: Path) -> bool:
+    """A quick look at the file's ends, so that a run's own JSON files and other tools' notes are passed over."""
+    require_size(path)
+    with open(path, "rb") as file:
+        head = file.read(2**20)
+        file.seek(max(0, path.stat().st_size - 2**20))
+        head, tail = (part.replace(b"\0", b"") for part in (head, file.read()))
+    keys = set(_COCO_KEY.findall(head + tail))
+    return (
+        b"{" in head[:64]
+        and b"[" not in head[: head.index(b"{")]
+        and (b"images" in keys or b'"image_id"' in head + tail)
+    )
+
+
+def _voc_splits(root: Path, xmls: list[Path], reading: Reading) -> tuple[list[Path], list[Path] | None]:
+    lists = [path for path in find(root, {".txt"}) if "imagesets" in map(str.lower, path.parts)]
+    lists = [
+        path
+        for path in lists
+        if path.parent.name.lower() in ("main", "imagesets") and re.fullmatch("[a-z]+", path.stem.lower())
+    ]
+    if not (
+        named := [(path, split) for path in lists if (split := split_named(path.stem)) and read_text(path).strip()]
+    ):
+        return by_split(((path, split_named(*path.relative_to(root).parts[:-1])) for path in xmls), reading.notes)
+
+    def members(listing: Path) -> list[Path]:
+        home = next(parent.parent for parent in listing.parents if parent.name.lower() == "imagesets")
+        known = {path.stem: path for path in xmls if home in path.parents}
+        lines = [
+            line.strip().replace("\\", "/").rpartition("/")[2]
+            for line in read_text(listing).splitlines()
+            if line.strip()
+        ]
+        found = [known.get(line) or known.get(line.rpartition(".")[0]) or known.get(line.split()[0]) for line in lines]
+        reading.dropped["entries of ImageSets dropped because they have no XML file"] += found.count(None)
+        return list(dict.fromkeys(path for path in found if path))
+
+    train, val = ([path for listing in listings or () for path in members(listing)] for listings in by_split(named, []))
+    return train, val or None
+
+
+class _Reader:
+    def __init__(self, images: ImageIndex, skip_missing: bool, reading: Reading) -> None:
+        self.images, self.skip_missing, self.reading = images, skip_missing, reading
+
+    def coco(self, paths: list[Path]) -> list[Record]:
+        (path,) = paths
+        photos, self.reading.facts["ids"] = read_coco(path, self.reading.dropped)
+        self.reading.notes.append(f"COCO annotations: {path}")
+        return self._records([(photo, path, [photo.file]) for photo in photos], str(path))
+
+    def voc(self, paths: list[Path]) -> list[Record]:
+        found = [(photo, path, [path.stem, photo.file]) for path in paths if (photo := read_voc(path))]
+        if not found:
+            raise InputError(
+                f"{self.images.root} has XML files, but none in Pascal VOC's format. Export as COCO or VOC."
+            )
+        self.reading.notes.append(f"Pascal VOC annotations: {len(found)} files, such as {found[0][1]}")
+        return self._records(found, str(paths[0].parent))
+
+    def _records(self, photos: list[tuple[Photo, Path, list[str]]], where: str) -> list[Record]:
+        images, missing, records = self.images, [], []
+        source = photos[0][1] if photos else images.root
+        split = split_named(
+            *source.parts[len(images.root.parts) : -1], "" if source.suffix.lower() == ".xml" else source.name
+        )
+        options = [
+            next(((name, found) for name in names if (found := images.candidates(name))), ("", []))
+            for _, _, names in photos
+        ]
+        # Where a split has a folder of its own, a namesake in another split's folder is another image.
+        own_folder = split and any(images.split(path) == split for _, found in options for path in found)
+        for (photo, source, names), (name, found) in zip(photos, options):
+            found = [path for path in found if not own_folder or images.split(path) in (split, None)]
+            photo.path = images.choose(name, found, source, split)
+            if photo.path is None:
+                missing.append(names[-1] or names[0])
+            else:
+                records.append(_record(photo, self.reading.dropped))
+        if missing and not (self.skip_missing and records):
+            remedy = "Add them, or set recipe.skip_missing=true to go on without them."
+            raise InputError(
+                f"{where}: {len(missing)} of its {len(photos)} images are missing under {images.root}, such as {missing[0]!r}. "
+                + ("None is left to use: add the images." if self.skip_missing else remedy)
+            )
+        self.reading.dropped["images skipped because they are missing"] += len(missing)
+        return records
+
+
+def _record(photo: Photo, dropped: Counter[str]) -> Record:
+    assert photo.path is not None
+    width, height = size = photo.size or upright_size(photo.path)
+    names, rows = [], []
+    for name, x, y, across, down, area, crowd in photo.boxes:
+        x0, y0, x1, y1 = max(x, 0), max(y, 0), min(x + across, width), min(y + down, height)
+        if x1 <= x0 or y1 <= y0:
+            dropped["boxes dropped because they have no area inside their image"] += 1
+            continue
+        if max(x0 - x, y0 - y, x + across - x1, y + down - y1) > 0.5:  # less is rounding
+            dropped["boxes clipped to their image"] += 1
+        names.append(name)
+        rows.append((x0, y0, x1, y1, area or (x1 - x0) * (y1 - y0), crowd))
+    table = np.array(rows, dtype=np.float64).reshape(-1, 6)
+    scene = Scene(photo.id, str(photo.path), size, names, table[:, :4], table[:, 4], table[:, 5] > 0)
+    return Record(photo.path.name, sorted(set(names)), width * height, scene)

@@ -1,0 +1,122 @@
+"""Finding the image that an annotation means, and decoding it so that the boxes match its pixels."""
+
+import contextlib
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from trainkit import InputError
+from trainkit_recipes.files import find, split_named
+
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")  # others, such as EPS, would start a program
+MAX_PIXELS = 170_000_000
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio's
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).lower()
+
+
+class ImageIndex:
+    """The images under a folder. A name can lead only to one of these, never out of the folder."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.paths = root, find(root, SUFFIXES)
+        self._by_stem: dict[str, list[Path]] = {}
+        self._splits: dict[Path, str | None] = {}
+        for path in self.paths:
+            self._by_stem.setdefault(_fold(path.stem), []).append(path)
+
+    def split(self, path: Path) -> str | None:
+        if (folder := path.parent) not in self._splits:
+            self._splits[folder] = split_named(*folder.relative_to(self.root).parts)
+        return self._splits[folder]
+
+    def candidates(self, name: str) -> list[Path]:
+        base = re.split(r"[\\/]", name)[-1]
+        plain = re.split(r"[\\/]|\?d=", unquote(name))[-1].partition("?")[0]
+        for spelling in (base, plain, _UPLOAD_PREFIX.sub("", plain)):
+            stem, suffix = os.path.splitext(spelling)
+            if found := self._by_stem.get(_fold(stem if suffix.lower() in SUFFIXES else spelling)):
+                return found
+        return []
+
+    def choose(self, name: str, found: list[Path], source: Path, split: str | None) -> Path | None:
+        """Of files with the right name: the best match of folders, in the right split, nearest to the annotations."""
+        if len(found) < 2:
+            return found[0] if found else None
+        wanted = [_fold(part) for part in re.split(r"[\\/]", unquote(name))][::-1]
+
+        def fit(path: Path) -> tuple[int, ...]:
+            parts = [_fold(part) for part in path.parts][::-1]
+            matching = len(os.path.commonprefix([wanted[1:], parts[1:]]))  # type: ignore[type-var]
+            near = len(os.path.commonprefix([path.parts, source.parts]))  # type: ignore[type-var]
+            usual = path.parent == source.parent or parts[1] in ("jpegimages", "images")
+            return matching, self.split(path) == split, near, parts[0] == wanted[0], usual, name.endswith(path.name)
+
+        best, second = sorted(found, key=fit, reverse=True)[:2]
+        if fit(best) == fit(second):
+            raise InputError(f"{source}: the image {name!r} could be {best} or {second}. Put its folder into the name.")
+        return best
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about size, where the limit here decides, and about odd metadata
+            with Image.open(path, formats=FORMATS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                yield image
+    except Image.DecompressionBombError:
+        raise InputError(
+            f"{path} is over the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
+        ) from None
+    except (OSError, SyntaxError, EOFError) as error:
+        raise InputError(
+            f"can't read the image {path}: {error}. Replace it, or take it out of the annotations."
+        ) from None
+
+
+def _is_turned(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    with _opened(path) as image:
+        return (image.height, image.width) if _is_turned(image) else image.size
+
+
+def load(path: Path, labelled: tuple[float, float], size: tuple[int, int]) -> Image.Image:
+    """The image as RGB of `size`. `labelled` is the size that its boxes refer to.
+
+    Tools differ in whether they apply an EXIF rotation. It is applied unless that size shows that the tool didn't.
+    """
+
+    def fits(width: int, height: int) -> bool:  # also where the images were scaled after labelling
+        return abs(width * labelled[1] - height * labelled[0]) <= 0.02 * width * labelled[1] + sum(labelled)
+
+    with _opened(path) as image:
+        stored = image.size
+        if fits(*(stored[::-1] if _is_turned(image) else stored)):
+            image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes faster at a fraction of its size
+            image = ImageOps.exif_transpose(image)
+        elif not fits(*stored):
+            raise InputError(
+                f"{path} is {stored[0]}x{stored[1]}, but its annotations say {labelled[0]:g}x{labelled[1]:g}, "
+                "so the boxes wouldn't match. Export the images and annotations together."
+            )
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these to white
+            pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
+            white = 65535 if image.mode.startswith("I;16") or pixels.max() > 255 else 255 if pixels.max() > 1 else 1
+            image = Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        return image.convert("RGB").resize(size, Image.Resampling.BILINEAR)

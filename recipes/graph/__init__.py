@@ -1,0 +1,5 @@
+"""Graph classification."""
+
+from .recipe import Graph
+
+__all__ = ["Graph"]

@@ -1,0 +1,135 @@
+"""Graphs in the TU format, or generated."""
+
+import math
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trainkit import InputError
+from trainkit_recipes.files import by_split, find, read_text, split_named
+from trainkit_recipes.labelled import Reading, Record
+
+
+class Nodes(NamedTuple):
+    edges: np.ndarray  # [2, edges], numbered from 0 in this graph
+    kinds: np.ndarray  # [nodes]: their labels, as the file has them
+    attributes: np.ndarray  # [nodes, attributes]
+
+
+class Table:
+    """A file of numbers, a row a line. It remembers the lines, for messages."""
+
+    def __init__(self, path: Path, columns: int | None = None, whole: bool = True, rows: int | None = None) -> None:
+        self.path, self.lines, values = path, [], []
+        for number, line in enumerate(read_text(path).split("\n"), 1):
+            if not (cells := [cell for cell in re.split(r'[\s,;"]+', line) if cell]):
+                continue
+            columns = columns or len(cells)
+            try:
+                row = [float(cell) for cell in cells]
+            except ValueError:
+                row = []
+            if len(row) != columns or not all(
+                math.isfinite(v) and (not whole or (v.is_integer() and abs(v) < 2**53)) for v in row
+            ):
+                raise InputError(
+                    f"{path}, line {number}: expected {columns} {'whole ' * whole}number{'s' * (columns > 1)}, not {line[:60]!r}."
+                )
+            self.lines.append(number)
+            values.append(row)
+        if rows is not None and len(values) != rows:
+            raise InputError(f"{path} has {len(values)} rows, but the graph indicator lists {rows} nodes.")
+        self.values = np.array(values, dtype=np.int64 if whole else np.float64).reshape(-1, columns or 1)
+
+    def refuse(self, bad: np.ndarray, cause: str) -> None:
+        if bad.any():
+            raise InputError(f"{self.path}, line {self.lines[int(bad.argmax())]}: {cause}.")
+
+
+def read(root: Path) -> Reading:
+    texts = find(root, {".txt"})
+    indicators = [path for path in texts if path.name.lower().endswith("_graph_indicator.txt")]
+    if not indicators:
+        raise InputError(f"{root} holds no TU data set: there is no NAME_graph_indicator.txt.")
+    reading = Reading([])
+    train, val = by_split(((path, split_named(*path.relative_to(root).parts)) for path in indicators), reading.notes)
+    if len(train) > 1 or len(val or ()) > 1:
+        raise InputError(
+            f"{root} holds several TU data sets, such as {indicators[0]} and {indicators[1]}. Point recipe.data at one."
+        )
+    reading.train, reading.val = _graphs(train[0], texts, reading), _graphs(val[0], texts, reading) if val else None
+    return _with_facts(reading)
+
+
+def _graphs(indicator: Path, texts: list[Path], reading: Reading) -> list[Record]:
+    stem = str(indicator)[: -len("graph_indicator.txt")]
+    files = {str(path)[len(stem) : -4].lower(): path for path in texts if str(path).lower().startswith(stem.lower())}
+    for needed in ("A", "graph_labels"):
+        if needed.lower() not in files:
+            raise InputError(f"{stem}{needed}.txt is missing.")
+    owners, labels, edges = Table(indicator, 1), Table(files["graph_labels"], 1).values[:, 0], Table(files["a"], 2)
+    owner, count = owners.values[:, 0] - 1, len(owners.values)
+    owners.refuse(
+        (owner < 0) | (owner >= len(labels)), f"graphs count from 1 to {len(labels)}, the number of graph labels"
+    )
+    pairs = edges.values - 1
+    edges.refuse(((pairs < 0) | (pairs >= count)).any(1), f"nodes count from 1 to {count}")
+    edges.refuse(owner[pairs[:, 0]] != owner[pairs[:, 1]], "the edge joins two graphs")
+    kinds = (
+        Table(files["node_labels"], rows=count).values[:, 0] if "node_labels" in files else np.zeros(count, np.int64)
+    )
+    attributes = (
+        Table(files["node_attributes"], whole=False, rows=count).values
+        if "node_attributes" in files
+        else np.zeros((count, 0))
+    )
+
+    def groups(of: np.ndarray) -> list[np.ndarray]:
+        return np.split(of.argsort(kind="stable"), np.bincount(of, minlength=len(labels)).cumsum()[:-1])
+
+    records, local = [], np.zeros(count, np.int64)
+    for number, (label, nodes, links) in enumerate(zip(labels.tolist(), groups(owner), groups(owner[pairs[:, 0]])), 1):
+        local[nodes] = np.arange(len(nodes))
+        if len(nodes):
+            graph = Nodes(local[pairs[links]].T.copy(), kinds[nodes], attributes[nodes])
+            records.append(Record(f"graph {number}", [str(label)], len(nodes) + len(links), graph))
+    reading.dropped["graphs dropped because they have no nodes"] += len(labels) - len(records)
+    if not records:
+        raise InputError(f"{indicator} lists no nodes.")
+    return records
+
+
+def _with_facts(reading: Reading) -> Reading:
+    attributes = np.concatenate([record.data.attributes for record in reading.train])
+    kinds = np.unique(np.concatenate([record.data.kinds for record in reading.train])).tolist()
+    reading.facts = {
+        "kinds": kinds,
+        "mean": attributes.mean(0).tolist(),
+        "std": np.where(attributes.std(0) > 0, attributes.std(0), 1).tolist(),
+    }
+    return reading
+
+
+def generate(graphs: int = 300) -> Reading:
+    """Rings, trees and ladders."""
+    records = []
+    for seed in range(graphs):
+        random, name = np.random.RandomState(seed), ("ring", "tree", "ladder")[seed % 3]
+        size = 2 * random.randint(4, 25)
+        pairs = {
+            "ring": [(node, (node + 1) % size) for node in range(size)],
+            "tree": [(node, random.randint(node)) for node in range(1, size)],
+            "ladder": [(node, node + 2) for node in range(size - 2)] + [(node, node + 1) for node in range(0, size, 2)],
+        }[name]
+        edges = np.array(pairs + [pair[::-1] for pair in pairs]).T.copy()
+        records.append(
+            Record(
+                f"graph {seed}",
+                [name],
+                size + edges.shape[1],
+                Nodes(edges, random.randint(0, 3, size), np.zeros((size, 0))),
+            )
+        )
+    return _with_facts(Reading(records, notes=["These are generated graphs; recipe.data=DIR reads your own."]))

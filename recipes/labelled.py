@@ -1,0 +1,204 @@
+"""What the recipes share: data read once per machine, a split where it has none, and classes known by name."""
+
+import hashlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import trainkit
+
+log = logging.getLogger("trainkit")
+HELD_OUT = 0.2
+
+
+class Record(NamedTuple):
+    name: str
+    classes: Sequence[str]  # those that occur in it
+    cost: float
+    data: Any
+
+
+@dataclass
+class Reading:
+    train: list[Record]
+    val: list[Record] | None = None  # None: the data has no split
+    facts: dict[str, Any] = field(default_factory=dict)  # what the model depends on; a run keeps its first
+    notes: list[str] = field(default_factory=list)
+    dropped: Counter[str] = field(default_factory=Counter)  # what was left out or changed -> how often
+
+
+class Labelled(trainkit.Recipe):
+    """A subclass reads its files into records, and turns a record into a sample."""
+
+    saved: dict[str, Any] | None = None  # from the run that made the weights
+
+    def read(self) -> Reading:
+        """Called on one rank of each machine."""
+        raise NotImplementedError
+
+    def sample(self, record: Record, split: str) -> Any:
+        raise NotImplementedError
+
+    def dataset(self, split: str) -> Any:
+        return Samples(self, split)
+
+    def cost(self, split: str) -> Any:
+        return self.summary["costs"][split]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.saved or {key: self.summary[key] for key in ("classes", "facts", "source")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.saved = state
+
+    @property
+    def classes(self) -> list[str]:
+        """The model's. `number` gives higher numbers to others, so that they count as mistakes."""
+        return self.state_dict()["classes"]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.state_dict()["facts"]
+
+    def number(self, name: str) -> int:
+        return self.summary["numbers"][name]
+
+    def record(self, split: str, position: int) -> Record:
+        return self._shared[self.summary["positions"][split][position]]
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        summary = self._shared[0]
+        for level, line in summary["lines"]:
+            log.log(level, line)
+        return summary
+
+    @cached_property
+    def _shared(self) -> trainkit.SharedDataset:
+        return trainkit.SharedDataset(self._build)
+
+    def _build(self) -> Iterator[Any]:
+        reading = self.read()
+        train, val, notes = reading.train, reading.val, reading.notes
+        source = hashlib.sha256(repr([(record.name, record.cost) for record in train]).encode()).hexdigest()[:16]
+        if val is None and self.run_mode in ("eval", "extract") and (self.saved or {}).get("source") != source:
+            train, val = [], train
+            notes.append("The data has no split and isn't what the model trained on, so all of it is evaluated.")
+        elif val is None:
+            train, val = hold_out(train)
+            notes.append(f"The data has no split, so a seeded, stratified {HELD_OUT:.0%} is held out for validation.")
+
+        found = [sorted({name for record in part for name in record.classes}, key=_natural) for part in (train, val)]
+        classes = self.saved["classes"] if self.saved else found[0] or found[1]
+        if not classes:
+            raise trainkit.InputError(
+                "the data has no labels. Without them, only mode=eval with a run's weights works."
+            )
+        numbers = {name: number for number, name in enumerate(classes)}
+        folded, names = {name.casefold(): number for name, number in numbers.items()}, list(classes)
+        for name in (name for part in found for name in part if name not in numbers):
+            numbers[name] = folded.get(name.casefold(), len(names))
+            names += [name] * (numbers[name] == len(names))
+        if self.run_mode == "train" and (new := [name for name in found[0] if numbers[name] >= len(classes)]):
+            raise trainkit.InputError(
+                f"the weights know the classes {_listed(classes)}, and the data adds {_listed(new)}."
+            )
+
+        lines = [
+            f"Read {len(train)} training and {len(val)} validation samples; {len(classes)} classes: {_listed(classes)}",
+            *notes,
+        ]
+        problems = [f"{what}: {count}" for what, count in reading.dropped.items() if count]
+        if unknown := names[len(classes) :]:
+            problems.append(f"classes that the model isn't trained on, which count as misses: {_listed(unknown)}")
+        yield {
+            "classes": classes,
+            "names": names,
+            "numbers": numbers,
+            "facts": reading.facts,
+            "source": source,
+            "positions": {"train": range(1, 1 + len(train)), "val": range(1 + len(train), 1 + len(train) + len(val))},
+            "costs": {"train": np.array([r.cost for r in train]), "val": np.array([r.cost for r in val])},
+            "lines": [(logging.INFO, line) for line in lines]
+            + [(logging.WARNING, "; ".join(problems))] * bool(problems),
+        }
+        yield from train
+        yield from val
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Spawned loader workers get the recipe, and need no TensorBoard writer."""
+        return {key: value for key, value in vars(self).items() if key != "writer"}
+
+    def confusion(self, predicted: Tensor, actual: Tensor) -> Tensor:
+        """Counts with a row per true class and a column per predicted one. It draws them in TensorBoard too."""
+        size = len(self.summary["names"])
+        counts = torch.bincount(actual * size + predicted, minlength=size * size).view(size, size)
+        shade, zoom = counts / counts.sum(1, keepdim=True).clamp(min=1), max(1, 320 // size)
+        picture = torch.stack([1 - shade, 1 - 0.7 * shade, 1 - 0.3 * shade])
+        self.writer.add_image(
+            "val/confusion", picture.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2), self.global_step
+        )
+        return counts
+
+
+class Classifier(Labelled):
+    """For samples with one "label" each."""
+
+    def logits(self, model: Any, batch: Any) -> Tensor:
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        return torch.nn.functional.cross_entropy(self.logits(model, batch), batch["label"])
+
+    def predict(self, model: Any, batch: Any) -> dict[str, Tensor]:
+        return {"predicted": self.logits(model, batch).argmax(1), "actual": batch["label"]}
+
+    def score(self, predictions: Any) -> dict[str, float]:
+        self.confusion(**predictions)
+        return {"accuracy": float((predictions["predicted"] == predictions["actual"]).double().mean())}
+
+
+class Samples(torch.utils.data.Dataset):
+    def __init__(self, recipe: Labelled, split: str) -> None:
+        self.recipe, self.split, self.length = recipe, split, len(recipe.summary["positions"][split])
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, position: int) -> Any:
+        return self.recipe.sample(self.recipe.record(self.split, position), self.split)
+
+
+def hold_out(records: list[Record]) -> tuple[list[Record], list[Record]]:
+    """A share of each class, a record counting for its rarest. `train.seed` doesn't change it, so runs compare."""
+    frequency = Counter(name for record in records for name in record.classes)
+    groups: dict[str, list[int]] = {}
+    for position in np.random.RandomState(0).permutation(len(records)).tolist():
+        groups.setdefault(
+            min(records[position].classes, key=lambda name: (frequency[name], name), default=""), []
+        ).append(position)
+    held, owed = set[int](), 0.5
+    for _, members in sorted(groups.items()):
+        owed += HELD_OUT * len(members)  # small classes pool their fractions, and each keeps a record to train on
+        count = min(int(owed), len(members) - 1)
+        held.update(members[:count])
+        owed = min(owed - count, 1.0)
+    return [r for k, r in enumerate(records) if k not in held], [r for k, r in enumerate(records) if k in held]
+
+
+def _natural(name: str) -> tuple[int, str]:
+    number = re.match(r"-?\d{1,18}", name)
+    return int(number[0]) if number else 0, name
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = [name if name.isprintable() else repr(name) for name in names[:12]]
+    return ", ".join(shown) + ", ..." * (len(names) > 12)

@@ -1,0 +1,5 @@
+"""Semantic segmentation of point clouds."""
+
+from .recipe import Sparse
+
+__all__ = ["Sparse"]

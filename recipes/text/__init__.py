@@ -1,0 +1,5 @@
+"""Text classification."""
+
+from .recipe import Text
+
+__all__ = ["Text"]

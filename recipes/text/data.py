@@ -1,0 +1,161 @@
+"""Labelled texts from tables, or generated."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from trainkit import InputError
+from trainkit_recipes.files import by_split, find, split_named
+from trainkit_recipes.labelled import Reading, Record
+
+from .tables import SUFFIXES, Row, read_rows
+
+Column = str | int | None
+_NAMES = {
+    "text": ("text", "sentence", "utterance", "review", "message", "content", "body", "comment", "query", "question", "tweet", "document", "input", "description", "title"),
+    "label": ("label", "labels", "category", "class", "intent", "target", "sentiment", "topic", "tag", "y"),
+}  # fmt: skip
+
+
+def read(root: Path, text_column: Column, label_column: Column, header: bool | None) -> Reading:
+    paths = [root] if root.is_file() else find(root, SUFFIXES)
+    paths = paths or [path for path in find(root, {".txt", ".json"}) if split_named(path.name)]
+    if not paths:
+        raise InputError(f"{root} holds no CSV, TSV or JSON Lines file.")
+    reading = Reading([])
+    train, val = by_split(((path, split_named(*path.relative_to(root).parts)) for path in paths), reading.notes)
+    parts = [
+        [record for path in part or () for record in _texts(path, text_column, label_column, header, reading)]
+        for part in (train, val)
+    ]
+    reading.train, reading.val = parts[0], parts[1] or None
+    return reading
+
+
+def _texts(
+    path: Path, text_column: Column, label_column: Column, header: bool | None, reading: Reading
+) -> list[Record]:
+    rows, named = read_rows(path)
+    widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
+    if not widths:
+        raise InputError(f"{path} needs two columns, a text and a label, parted by commas, semicolons or tabs.")
+    width = widths.most_common(1)[0][0]
+    asked = {"text": text_column, "label": label_column}
+    known = {_fold(name) for role in _NAMES for name in (*_NAMES[role], asked[role]) if isinstance(name, str)}
+
+    # Titles stand above the table. It begins at a row that names both columns, or else at the first full one.
+    heads = [k for k, (_, cells) in enumerate(rows[:20]) if len(known & set(map(_fold, cells))) > 1]
+    start = (
+        0
+        if named
+        else heads[0]
+        if heads and header is not False
+        else next((k for k, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
+    )
+    reading.dropped["title rows skipped"] += start
+    first, *body = rows = rows[start:]
+    width = len(first[1]) if named or heads else width
+    for line, cells in rows:
+        if any(cells[width:]):
+            raise InputError(
+                f"{path}, line {line}: it has {len(cells)} cells, not {width}. Put quotes around a text that holds the delimiter."
+            )
+        cells += [""] * (width - len(cells))
+    names = [] if header is False and not named else first[1]
+    label = _column(path, "label", label_column, names, width)
+    text = _column(path, "text", text_column, names, width)
+    if header is None and not named and not heads:
+        header = _has_header(first[1], body, known)
+    if header is False and not named:  # a cell of the first row that looks like a column's name is just a cell
+        label, text = (found if asked[role] is not None else None for role, found in (("label", label), ("text", text)))
+    text, label = _guess(path, body or rows, text, label, width, names)
+    header = named or header is not False
+    columns = [repr(first[1][column]) if header else f"number {column}" for column in (text, label)]
+    reading.notes.append(
+        f"{path}: the text is column {columns[0]} and the label is column {columns[1]}" + " (no header)" * (not header)
+    )
+
+    records = []
+    for line, cells in body if header else rows:
+        if header and not named and cells == first[1]:
+            reading.dropped["repeated headers skipped"] += 1
+        elif cells[text] and cells[label]:
+            name = re.sub(r"^(-?\d+)\.0+$", r"\1", cells[label])  # pandas writes 1 as 1.0 where a column has gaps
+            records.append(Record(path.name, [name], len(cells[text]), cells[text]))
+        else:
+            reading.dropped[
+                f"rows of {path.name} dropped because they have no {'label' if cells[text] else 'text'}"
+            ] += 1
+    if not records:
+        raise InputError(f"{path} has no row with both a text and a label.")
+    return records
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.casefold())
+
+
+def _column(path: Path, role: str, asked: Column, names: list[str], width: int) -> int | None:
+    folded = list(map(_fold, names))
+    if asked is None:
+        return next((folded.index(name) for name in _NAMES[role] if name in folded), None)
+    if isinstance(asked, str) and _fold(asked) in folded:
+        return folded.index(_fold(asked))
+    if isinstance(asked, int) and 0 <= asked < width:
+        return asked
+    raise InputError(
+        f"{path} has no column {asked!r} for recipe.{role}_column. Its first row is {names}; numbers count from 0."
+    )
+
+
+def _has_header(first: list[str], body: list[Row], known: set[str]) -> bool:
+    """Labels repeat. A first row of short names is a header if none of them comes again in its column."""
+    if any(cells[column] == cell for _, cells in body for column, cell in enumerate(first) if cell):
+        return False
+    return (
+        bool(known & set(map(_fold, first)))
+        or all(len(cell.split()) <= 2 and not re.search(r"^-?[\d.]+$|[.?!]$", cell) for cell in first)
+        or first[:2] == ["0", "1"]
+    )
+
+
+def _guess(
+    path: Path, rows: list[Row], text: int | None, label: int | None, width: int, names: list[str]
+) -> tuple[int, int]:
+    """The text is the wordiest column, and the label is the only other whose values repeat."""
+    columns = {k: values for k in range(width) if (values := [cells[k] for _, cells in rows if cells[k]])}
+    if text is None:
+        text = max(
+            columns.keys() - {label},
+            key=lambda k: sum(len(value.split()) + len(value) / 100 for value in set(columns[k])),
+            default=None,
+        )
+    if label is None:
+        others = [k for k in columns if k != text]
+        others = [k for k in others if 1 < len(set(columns[k])) < len(columns[k])] or others
+        label = others[0] if len(others) == 1 else None
+    if text is None or label is None or text == label:
+        raise InputError(
+            f"{path}: can't tell the text and the label among the columns {names or list(range(width))}. "
+            "Set recipe.text_column and recipe.label_column, to names or to numbers from 0."
+        )
+    return text, label
+
+
+def generate(texts: int = 1500) -> Reading:
+    topics = {
+        "food": "soup bread bake spicy dinner recipe olive noodles",
+        "sport": "goal match coach sprint league referee tennis score",
+        "travel": "flight hotel passport ticket beach luggage train visa",
+        "weather": "rain storm sunny frost forecast cloudy wind humid",
+    }
+    filler = "the a about my is we today really some what very next"
+    records, random = [], np.random.RandomState(0)
+    for number in range(texts):
+        topic = list(topics)[number % len(topics)]
+        words = [*random.choice(topics[topic].split(), 2), *random.choice(filler.split(), random.randint(2, 20))]
+        text = " ".join(random.permutation(words))
+        records.append(Record("generated", [topic], len(text), text))
+    return Reading(records, notes=["These are generated texts; recipe.data=PATH reads your own."])

@@ -1,0 +1,71 @@
+"""Classifiers that take a list of strings."""
+
+import functools
+import itertools
+import re
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import trainkit
+
+
+def _hash(piece: str) -> int:
+    return zlib.crc32(piece.encode(errors="replace"))  # Python's own hash differs from process to process
+
+
+@functools.lru_cache(maxsize=2**16)
+def _pieces(word: str) -> tuple[int, ...]:
+    marked = f"<{word}>"
+    return _hash(marked), *(_hash(marked[start : start + 4]) for start in range(len(marked) - 3))
+
+
+def ngrams(text: str) -> list[int]:
+    """Hashes of the words, of their runs of four letters, and of word pairs."""
+    words = re.findall(r"\w+|[^\w\s]", text.casefold())
+    return [piece for word in words for piece in _pieces(word)] + [
+        _hash(" ".join(pair)) for pair in itertools.pairwise(words)
+    ]
+
+
+class HashedBag(nn.Module):
+    def __init__(self, classes: int, buckets: int, width: int) -> None:
+        super().__init__()
+        self.bag, self.classify = nn.EmbeddingBag(buckets, width, mode="sum"), nn.Linear(width, classes)
+        nn.init.normal_(self.bag.weight, std=0.01)
+
+    def forward(self, texts: list[str]) -> Tensor:
+        hashes, weight = [ngrams(text) for text in texts], self.bag.weight
+        sizes = torch.tensor([len(row) for row in hashes], device=weight.device)
+        flat = torch.from_numpy(np.fromiter(itertools.chain(*hashes), np.int64)).to(weight.device)
+        summed = self.bag(flat % self.bag.num_embeddings, sizes.cumsum(0) - sizes)
+        return self.classify(summed * sizes.clamp(min=1)[:, None].to(summed.dtype).rsqrt())
+
+
+class Encoder(nn.Module):
+    """A Hugging Face encoder, with its tokens averaged. Padding is masked, so a text's result is its own."""
+
+    def __init__(self, classes: int, name: str, max_tokens: int) -> None:
+        super().__init__()
+        try:
+            import transformers
+        except ImportError:
+            raise trainkit.InputError(
+                'recipe.encoder needs transformers. In the checkout, run: pip install ".[text]"'
+            ) from None
+        transformers.logging.disable_progress_bar()
+        with trainkit.main_first():
+            try:
+                self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                self.encoder = transformers.AutoModel.from_pretrained(name, trust_remote_code=False).train()
+            except (OSError, ValueError) as error:
+                raise trainkit.InputError(f"recipe.encoder: can't load {name}: {str(error).splitlines()[0]}") from None
+        self.classify, self.max_tokens = nn.Linear(self.encoder.config.hidden_size, classes), max_tokens
+
+    def forward(self, texts: list[str]) -> Tensor:
+        tokens = self.tokenizer(texts, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt")
+        tokens = tokens.to(self.classify.weight.device)
+        mask = tokens["attention_mask"][..., None]
+        return self.classify((self.encoder(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1))

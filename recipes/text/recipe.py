@@ -1,0 +1,53 @@
+"""The `text` recipe."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+import trainkit
+from trainkit_recipes.labelled import Classifier, Reading, Record
+
+from . import data as texts
+from .model import Encoder, HashedBag
+
+
+class Text(Classifier):
+    """configs/recipe/text.yaml says what the arguments mean."""
+
+    def __init__(
+        self,
+        data: str | None = None,
+        text_column: str | int | None = None,
+        label_column: str | int | None = None,
+        header: bool | None = None,
+        buckets: int = 32768,
+        width: int = 64,
+        encoder: str | None = None,
+        encoder_lr: float = 1e-4,
+        max_tokens: int = 128,
+    ) -> None:
+        if min(buckets, width, max_tokens) < 1:
+            raise trainkit.InputError("recipe.buckets, recipe.width and recipe.max_tokens must be at least 1.")
+        self.data, self.columns = data, (text_column, label_column, header)
+        self.buckets, self.width = buckets, width
+        self.encoder, self.encoder_lr, self.max_tokens = encoder, encoder_lr, max_tokens
+
+    def read(self) -> Reading:
+        return texts.read(Path(self.data).expanduser(), *self.columns) if self.data else texts.generate()
+
+    def sample(self, record: Record, split: str) -> dict[str, Any]:
+        return {"text": record.data, "label": self.number(record.classes[0])}
+
+    def model(self) -> nn.Module:
+        if self.encoder:
+            return Encoder(len(self.classes), self.encoder, self.max_tokens)
+        return HashedBag(len(self.classes), self.buckets, self.width)
+
+    def parameters(self, model: Any) -> Any:
+        if not self.encoder:
+            return model.parameters()
+        return [{"params": model.classify.parameters()}, {"params": model.encoder.parameters(), "lr": self.encoder_lr}]
+
+    def logits(self, model: Any, batch: Any) -> Tensor:
+        return model(batch["text"])

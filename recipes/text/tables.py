@@ -1,0 +1,108 @@
+"""CSV, TSV and JSON Lines, as people and spreadsheets save them, to rows of cells."""
+
+import csv
+import io
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from trainkit import InputError
+from trainkit_recipes.files import read_text
+
+SUFFIXES = {".csv", ".tsv", ".tab", ".jsonl", ".ndjson"}
+Row = tuple[int, list[str]]  # its line in the file, and its cells
+
+_DELIMITERS = (",", ";", "\t", "|")
+# In TSV a quote is often just a character. It encloses a cell only if it closes where the cell ends.
+_TSV_CELL = re.compile(r'(?:"([^"]*(?:""[^"]*)*)"|([^\t\n]*))(\t|\n|\Z)')
+_PLAIN_CELL = re.compile(r"()([^\t\n]*)(\t|\n|\Z)")
+
+
+def read_rows(path: Path) -> tuple[list[Row], bool]:
+    """The rows that aren't empty, and whether the first is known to hold the columns' names."""
+    text = read_text(path).rstrip("\x1a")
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
+        return _json_rows(path, text)
+    if declared := re.match(r'"?sep=(.)"?[,;\t]*\n', text):  # Excel's hint
+        text, delimiter = text[declared.end() - 1 :], declared[1]
+    else:
+        delimiter = max(
+            _DELIMITERS,
+            key=lambda d: (_regularity(text[:200_000], d), d == ("," if path.suffix.lower() == ".csv" else "\t")),
+        )
+    rows = _tsv_rows(text) if delimiter == "\t" else _csv_rows(text, delimiter, path)
+    rows = [(line, [cell.strip() for cell in cells]) for line, cells in rows]
+    return [(line, cells) for line, cells in rows if any(cells)], False
+
+
+def _regularity(text: str, delimiter: str) -> float:
+    """The share of rows that have the most usual number of cells, where that is two or more."""
+    rows = _tsv_rows(text) if delimiter == "\t" else _csv_rows(text, delimiter, None)
+    widths = Counter(len(cells) for _, cells in rows if any(cell.strip() for cell in cells))
+    return max((count for width, count in widths.items() if width > 1), default=0) / max(1, widths.total())
+
+
+def _csv_rows(text: str, delimiter: str, strict_for: Path | None) -> list[Row]:
+    limit = csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict_for is not None)
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error:
+        raise InputError(
+            f'{strict_for}, line {line}: a quote opens a cell and doesn\'t close it. Inside quotes, write " as "".'
+        ) from None
+    finally:
+        csv.field_size_limit(limit)
+    return rows
+
+
+def _tsv_rows(text: str) -> list[Row]:
+    rows: list[Row] = [(1, [])]
+    position, line = 0, 1
+    while position < len(text):
+        cell: Any = _TSV_CELL.match(text, position)
+        if cell[1] and "\n" in cell[1] and "\t" in cell[1]:  # two stray quotes, with whole rows between them
+            cell = _PLAIN_CELL.match(text, position)
+        rows[-1][1].append(cell[1].replace('""', '"') if cell[2] is None else cell[2])
+        position, line = cell.end(), line + cell[0].count("\n")
+        if cell[3] == "\n":
+            rows.append((line, []))
+    return rows
+
+
+def _json_rows(path: Path, text: str) -> tuple[list[Row], bool]:
+    decoder, space = json.JSONDecoder(strict=False), re.compile(r"[\s,]*")
+    records: list[tuple[int, Any]] = []
+    position, line = 0, 1
+    while (start := space.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", position, start)
+        try:
+            value, position = decoder.raw_decode(text, start)
+        except RecursionError:
+            raise InputError(f"{path}, line {line}: it is nested too deeply.") from None
+        except ValueError as error:
+            raise InputError(f"{path}, line {line}: it isn't valid JSON ({getattr(error, 'msg', error)}).") from None
+        is_array = isinstance(value, list) and value and isinstance(value[0], (dict, list))
+        records += [(line, record) for record in (value if is_array else [value])]
+        line += text.count("\n", start, position)
+    if all(isinstance(record, list) for _, record in records):
+        return [(line, list(map(_cell, record))) for line, record in records], False
+    for line, record in records:
+        if not isinstance(record, dict):
+            raise InputError(
+                f"{path}, line {line}: expected an object with a text and a label, not {str(record)[:60]}."
+            )
+    keys = list(dict.fromkeys(key for _, record in records for key in record))
+    return [(0, keys), *((line, [_cell(record.get(key)) for key in keys]) for line, record in records)], True
+
+
+def _cell(value: Any) -> str:
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if value is None or value != value:
+        return ""
+    return value.strip().replace("\r\n", "\n") if isinstance(value, str) else json.dumps(value)
