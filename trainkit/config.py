@@ -130,7 +130,7 @@ def compose(overrides: list[str], config_dir: str | None, resolve: bool = True) 
             composed = hydra.compose("config", [*search, *overrides])
         config: Any = OmegaConf.to_container(composed, resolve=resolve, throw_on_missing=resolve)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        if key := re.search(
+        if unknown := re.search(
             r"Could not (?:override|find|append to config\. An item is already at) '([\w./]+)'", str(error)
         ):
             known = [
@@ -140,8 +140,8 @@ def compose(overrides: list[str], config_dir: str | None, resolve: bool = True) 
                 *GROUPS,
                 *(f"{s}.{k}" for s, kind in SECTIONS.items() for k in inspect.signature(kind).parameters),
             ]
-            if key[1] not in known:
-                raise InputError(f"there is no setting {key[1]}. {_closest(key[1], known)}") from None
+            if unknown[1] not in known:
+                raise InputError(f"there is no setting {unknown[1]}. {_closest(unknown[1], known)}") from None
         raise InputError(str(error).split("\n\n")[0]) from None
     return config
 
@@ -191,7 +191,8 @@ def _target(path: str, group: str) -> Callable[..., Any]:
         return hydra.utils.get_object(path)  # an attribute of a class, or a module that is broken itself
     if not hasattr(found, name):
         raise InputError(
-            f"{group}._target_ is {path}, but {found.__name__} has no {name}. {suggest(name, (n for n in vars(found) if n[0] != '_'))}"
+            f"{group}._target_ is {path}, but {found.__name__} has no {name}. "
+            f"{suggest(name, (n for n in vars(found) if n[0] != '_'))}"
         )
     return getattr(found, name)
 

@@ -51,7 +51,8 @@ def read(data: Path, train_file: str | None, val_file: str | None, skip_missing:
             if len(paths) > 1:
                 listed = ", ".join(str(path.relative_to(root)) for path in paths[:6])
                 raise InputError(
-                    f"{root} has several annotation files ({listed}). Choose with recipe.{key}=FILE, and recipe.val_file=FILE."
+                    f"{root} has several annotation files ({listed}). Choose with recipe.{key}=FILE, "
+                    "and recipe.val_file=FILE."
                 )
         parse = reader.coco
     elif xmls := find(root, {".xml"}):
@@ -160,8 +161,8 @@ class _Reader:
         if missing and not (self.skip_missing and records):
             remedy = "Add them, or set recipe.skip_missing=true to go on without them."
             raise InputError(
-                f"{where}: {len(missing)} of its {len(photos)} images are missing under {images.root}, such as {missing[0]!r}. "
-                + ("None is left to use: add the images." if self.skip_missing else remedy)
+                f"{where}: {len(missing)} of its {len(photos)} images are missing under {images.root}, "
+                f"such as {missing[0]!r}. " + ("None is left to use: add the images." if self.skip_missing else remedy)
             )
         self.reading.dropped["images skipped because they are missing"] += len(missing)
         return records

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -23,6 +23,10 @@ _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio's
 
 def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).lower()
+
+
+def _in_common(one: Sequence[str], other: Sequence[str]) -> int:
+    return next((k for k, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
 
 
 class ImageIndex:
@@ -57,8 +61,8 @@ class ImageIndex:
 
         def fit(path: Path) -> tuple[int, ...]:
             parts = [_fold(part) for part in path.parts][::-1]
-            matching = len(os.path.commonprefix([wanted[1:], parts[1:]]))  # type: ignore[type-var]
-            near = len(os.path.commonprefix([path.parts, source.parts]))  # type: ignore[type-var]
+            matching = _in_common(wanted[1:], parts[1:])
+            near = _in_common(path.parts, source.parts)
             usual = path.parent == source.parent or parts[1] in ("jpegimages", "images")
             return matching, self.split(path) == split, near, parts[0] == wanted[0], usual, name.endswith(path.name)
 

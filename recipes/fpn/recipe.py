@@ -104,7 +104,7 @@ class FPN(Labelled):
         return scoring.average_precision(val, predictions, self.summary["numbers"], self.summary["names"])
 
     def _write_predictions(self, val: list[folders.Scene], predictions: Any) -> None:
-        """COCO's results format, with the evaluated file's ids. A class that it doesn't list has none, and is left out."""
+        """COCO's results format, with the evaluated file's ids. A class that it doesn't list is left out."""
         listed = self.summary["facts"].get("ids") or self.facts.get("ids") or {name: name for name in self.classes}
         folded = {name.casefold(): id for name, id in listed.items()}
         ids = [listed.get(name, folded.get(name.casefold())) for name in self.classes]

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,13 +35,14 @@ class Table:
                 math.isfinite(v) and (not whole or (v.is_integer() and abs(v) < 2**53)) for v in row
             ):
                 raise InputError(
-                    f"{path}, line {number}: expected {columns} {'whole ' * whole}number{'s' * (columns > 1)}, not {line[:60]!r}."
+                    f"{path}, line {number}: expected {columns} {'whole ' * whole}number{'s' * (columns > 1)}, "
+                    f"not {line[:60]!r}."
                 )
             self.lines.append(number)
             values.append(row)
         if rows is not None and len(values) != rows:
             raise InputError(f"{path} has {len(values)} rows, but the graph indicator lists {rows} nodes.")
-        self.values = np.array(values, dtype=np.int64 if whole else np.float64).reshape(-1, columns or 1)
+        self.values: Any = np.array(values, dtype=np.int64 if whole else np.float64).reshape(-1, columns or 1)
 
     def refuse(self, bad: np.ndarray, cause: str) -> None:
         if bad.any():

@@ -14,7 +14,8 @@ from .tables import SUFFIXES, Row, read_rows
 
 Column = str | int | None
 _NAMES = {
-    "text": ("text", "sentence", "utterance", "review", "message", "content", "body", "comment", "query", "question", "tweet", "document", "input", "description", "title"),
+    "text": ("text", "sentence", "utterance", "review", "message", "content", "body", "comment",
+             "query", "question", "tweet", "document", "input", "description", "title"),
     "label": ("label", "labels", "category", "class", "intent", "target", "sentiment", "topic", "tag", "y"),
 }  # fmt: skip
 
@@ -60,7 +61,8 @@ def _texts(
     for line, cells in rows:
         if any(cells[width:]):
             raise InputError(
-                f"{path}, line {line}: it has {len(cells)} cells, not {width}. Put quotes around a text that holds the delimiter."
+                f"{path}, line {line}: it has {len(cells)} cells, not {width}. "
+                "Put quotes around a text that holds the delimiter."
             )
         cells += [""] * (width - len(cells))
     names = [] if header is False and not named else first[1]
@@ -78,7 +80,7 @@ def _texts(
     )
 
     records = []
-    for line, cells in body if header else rows:
+    for _, cells in body if header else rows:
         if header and not named and cells == first[1]:
             reading.dropped["repeated headers skipped"] += 1
         elif cells[text] and cells[label]:

@@ -33,7 +33,7 @@ def test_rules():
     torch.testing.assert_close(batch["ids"], torch.tensor([[0], [7]]))
     with pytest.raises(InputError, match=r"'t.a' has shape \(1, 2\) in sample 0.*pad.*list.*cat"):
         collate(samples)
-    with pytest.raises(InputError, match="no field 'idz'.*Did you mean ids"):
+    with pytest.raises(InputError, match=r"no field 'idz'.*Did you mean ids"):
         collate([{"ids": 1}], {"idz": "pad"})
     with pytest.raises(InputError, match="in sample 1"):
         collate([{"a": 1}, {"b": 1}])

@@ -13,7 +13,7 @@ from trainkit.comm.calls import Call
 from trainkit.comm.exchange import require_equal
 from trainkit.comm.parcels import Parcels
 
-_LOCAL = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_LOCAL: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 def combine(

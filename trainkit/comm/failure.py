@@ -40,7 +40,7 @@ class Board:
         self.store.set(f"{topic}/{self.link.rank}", json.dumps(note))
         if topic not in self._posted:
             self._posted.add(topic)
-            self.store.append(f"{topic}/ranks", f"{self.link.rank} ")
+            self.store.append(f"{topic}/ranks", f"{self.link.rank} ")  # type: ignore[attr-defined]
 
     def read(self, topic: str) -> dict[int, Any]:
         """The latest note of each rank that has posted one, in three requests however many ranks there are."""
@@ -145,7 +145,8 @@ def _name_the_lost(link: Link, accounts: dict[int, str], left: list[int], site: 
     if silent := set(range(link.size)) - set(accounts):
         return (
             f"Lost {name_ranks(silent)}: the process died without an exception while {here}.\n"
-            "It was killed or it crashed. Look for the out-of-memory killer (dmesg), the scheduler, or a failed machine."
+            "It was killed or it crashed. Look for the out-of-memory killer (dmesg), the scheduler, "
+            "or a failed machine."
         )
     return ""
 

@@ -25,7 +25,7 @@ def frame_size(ranks: int) -> int:
 
 
 def hops(ranks: int) -> list[tuple[int, int]]:
-    """Bruck's all-gather, as (distance to the partners, frames passed): log2(ranks) hops, where a ring has ranks - 1."""
+    """Bruck's all-gather, as (distance to the partners, frames passed). It has log2(ranks) hops."""
     return [(1 << k, min(1 << k, ranks - (1 << k))) for k in range((ranks - 1).bit_length())]
 
 

@@ -36,7 +36,7 @@ def _array(data: Tensor, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
 def _reduce_array(array: np.ndarray) -> Any:
     if array.nbytes < LARGE or array.dtype.hasobject:
         return array.__reduce__()
-    data = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+    data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     return _array, (torch.from_numpy(data), array.dtype, array.shape)
 
 
@@ -98,8 +98,9 @@ def unpack(stream: bytes | None, buffers: Sequence[Tensor], copy: bool, live: Se
         if shapes is None:
             tensors[members[0]] = buffer.clone() if copy else buffer
             continue
-        pieces = torch.split_with_sizes_copy(buffer, [math.prod(shape) for shape in shapes])
-        for slot, shape, piece in zip(members, shapes, pieces):  # type: ignore[call-overload]
+        sizes = [math.prod(shape) for shape in shapes]
+        pieces: Any = torch.split_with_sizes_copy(buffer, sizes)  # type: ignore[func-returns-value]
+        for slot, shape, piece in zip(members, shapes, pieces):
             tensors[slot] = piece if len(shape) == 1 else piece.resize_(shape)
     unpickler = _Unpickler(file)
     unpickler.tensors = tensors

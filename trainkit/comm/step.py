@@ -45,7 +45,8 @@ def collect_tokens() -> Iterator[list[Tensor]]:
     A backward pass that starts from these too reaches every collective, whatever this rank's loss uses.
     """
     before = State.tokens
-    State.tokens = tokens = []
+    tokens: list[Tensor] = []
+    State.tokens = tokens
     try:
         yield tokens
     finally:

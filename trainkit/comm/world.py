@@ -187,7 +187,7 @@ def _attempt(store: dist.Store, rank: int, size: int, seconds: float) -> str:
     rank posts a fresh word, and rank 0 answers every word that it finds with its own.
     """
     word = uuid.uuid4().hex
-    store.append("trainkit/words", f"{word} ")
+    store.append("trainkit/words", f"{word} ")  # type: ignore[attr-defined]
     if rank > 0:
         word = store.get(f"trainkit/answer/{word}").decode()
         store.add(f"trainkit/heard/{word}", 1)

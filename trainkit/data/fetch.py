@@ -6,7 +6,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils.data import Dataset, IterableDataset
@@ -20,7 +21,8 @@ from trainkit.errors import InputError
 Collate = Callable[[list[Any]], Any]
 
 
-class Part(NamedTuple):
+@dataclass
+class Part:
     """This rank's share of one minibatch."""
 
     batch: Any

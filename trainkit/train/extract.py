@@ -112,8 +112,8 @@ def run_extract(job: Job, wanted: Features) -> None:
                     mine, part, "A layer must give one row per sample (features.pool=mean evens out sizes)"
                 )
                 on_main("writing the features", lambda: write(joined))  # noqa: B023
-        on_main("closing the features", lambda: [rows.finish() for rows in outputs.values()])
         for rows in outputs.values():
+            rows.finish()
             log.info(f"Wrote {rows.path}: {(rows.count, *rows.shape)}")
 
 
@@ -128,7 +128,9 @@ def _by_name(features: dict[str, Any], samples: int, layers: list[str], asked: A
     for name, rows in named.items():
         if rows.dim() == 0 or len(rows) != samples:
             raise InputError(
-                f"the rows of layer {name!r} aren't samples: it gave the shape {tuple(rows.shape)} for {samples} samples. "
-                "They may be points, nodes or boxes. Choose a layer after the pooling, or use trainkit.capture in your own loop."
+                f"the rows of layer {name!r} aren't samples: "
+                f"it gave the shape {tuple(rows.shape)} for {samples} samples. "
+                "They may be points, nodes or boxes. Choose a layer after the pooling, "
+                "or use trainkit.capture in your own loop."
             )
     return named

@@ -108,7 +108,8 @@ def load_checkpoint(out: Path) -> dict[str, Any] | None:
         raise InputError(f"every checkpoint in {out} is damaged; {next(iter(damaged.values()))} Choose another out.")
     if (out / "model.pt").exists():
         raise InputError(
-            f"{out} holds a model.pt but no checkpoint to resume. Choose another out; weights={out / 'model.pt'} starts from it."
+            f"{out} holds a model.pt but no checkpoint to resume. Choose another out; "
+            f"weights={out / 'model.pt'} starts from it."
         )
     return None
 

@@ -110,7 +110,7 @@ class Job:
         folder = self.out / self.mode if trained and self.mode != "train" else self.out
         _make_folder(folder)
         try:
-            lock = stack.enter_context(open(folder / ".lock", "a"))
+            lock = stack.enter_context(open(folder / ".lock", "a"))  # noqa: SIM115
         except OSError as error:
             raise InputError(f"can't write to {folder}: {error.strerror}. Choose another out.") from None
         try:
@@ -142,10 +142,12 @@ class Job:
         if ahead := [rank for rank in blind if sees[rank][1] > sees[0][1]]:
             raise InputError(
                 f"{self.out} isn't on a shared file system, and the newest checkpoint is on the machine of "
-                f"{name_ranks(ahead)}, where rank 0 can't read it. Copy the folder to shared storage and set out to that."
+                f"{name_ranks(ahead)}, where rank 0 can't read it. "
+                "Copy the folder to shared storage and set out to that."
             )
         log.warning(
-            f"{name_ranks(blind)} can't see {self.out}. Without a shared file system, a resume needs rank 0 on this machine."
+            f"{name_ranks(blind)} can't see {self.out}. Without a shared file system, "
+            "a resume needs rank 0 on this machine."
         )
 
     @staticmethod
@@ -157,7 +159,8 @@ class Job:
         size, device, batch = self.world.size, self.world.device, self.settings.batch_size
         name = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
         log.info(
-            f"trainkit {self.mode}: {size} rank{'s' * (size > 1)} on {name}, backend {torch.distributed.get_backend()}, output in {self.folder}"
+            f"trainkit {self.mode}: {size} rank{'s' * (size > 1)} on {name}, "
+            f"backend {torch.distributed.get_backend()}, output in {self.folder}"
         )
         shares = group_ranks({rank: str(len(range(batch)[share_of(batch, rank, size)])) for rank in range(size)})
         each = "; ".join(f"{count} on {name_ranks(ranks)}" for count, ranks in shares.items())

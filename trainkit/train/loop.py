@@ -103,7 +103,8 @@ class Training:
         job.open_reports(saved["reports"] if saved else {}, self.step)
         size = sum(parameter.numel() for parameter in self.engine.model.parameters())
         log.info(
-            f"{type(recipe).__name__}: {size:,} parameters, {self.total or 'an unknown number of'} steps, {self.settings.precision}, {self.settings.strategy}"
+            f"{type(recipe).__name__}: {size:,} parameters, {self.total or 'an unknown number of'} steps, "
+            f"{self.settings.precision}, {self.settings.strategy}"
         )
 
     @property
@@ -227,7 +228,7 @@ class Training:
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """The handler only takes note. The ranks agree on it at the end of a step, so it never waits for a dead peer."""
+        """The handler only takes note, so it never waits for a dead peer. The ranks agree at the end of a step."""
 
         def note(*_: Any) -> None:
             self._asked_to_stop = True

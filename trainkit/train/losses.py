@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from trainkit.errors import InputError
 _COUNTS = Call("the end of Recipe.loss")
 
 
-class Term(NamedTuple):
+@dataclass
+class Term:
     value: Tensor
     count: float | None  # None: a plain tensor, the mean over this rank's samples
 

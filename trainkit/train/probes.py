@@ -35,7 +35,7 @@ class NoDropout(TorchFunctionMode):
         for layer in model.modules():
             rate = {"StochasticDepth": "p", "DropPath": "drop_prob"}.get(type(layer).__name__)
             rate = "dropout" if isinstance(layer, (nn.MultiheadAttention, nn.RNNBase)) else rate
-            if rate and getattr(layer, rate, 0):
+            if rate and vars(layer).get(rate):
                 self.found = True
                 setattr(layer, rate, 0.0)
 

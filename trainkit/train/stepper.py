@@ -171,7 +171,8 @@ def _optimizer(factory: Factory, engine: Engine) -> torch.optim.Optimizer:
     known = set(map(id, own))
     if any(id(parameter) not in known for group in optimizer.param_groups for parameter in group["params"]):
         raise InputError(
-            "Recipe.parameters gave a parameter outside the model, which the ranks would not share. Move it into the model."
+            "Recipe.parameters gave a parameter outside the model, which the ranks would not share. "
+            "Move it into the model."
         )
     return optimizer
 

@@ -84,7 +84,7 @@ def _indexable(dataset: Any, most: int) -> Any:
 
 
 def _share(batch: list[int], step: int) -> tuple[list[int], bool]:
-    """First rank 0 has the most, then the last rank has none, then rank 0. Local BatchNorm needs two samples a share."""
+    """Rank 0 has the most; then the last rank has none; then rank 0. Local BatchNorm needs two samples a share."""
     me = world.current()
     if me.size == 1:
         return batch, False
@@ -176,7 +176,8 @@ def _verdict(many: Record, one: Record, model: nn.Module, size: int) -> int:
     largest = max(gap for gap, _ in gaps.values())
     if many.samples == one.samples and (many.random or one.random):
         log.info(
-            f"INCONCLUSIVE: the model or the loss draws random numbers, which differ by rank. The largest difference is {largest:.1e}."
+            "INCONCLUSIVE: the model or the loss draws random numbers, which differ by rank. "
+            f"The largest difference is {largest:.1e}."
         )
         return INCONCLUSIVE
     if largest <= TOLERANCE and many.samples == one.samples:
@@ -192,8 +193,10 @@ def _verdict(many: Record, one: Record, model: nn.Module, size: int) -> int:
 def _cause(many: Record, one: Record, model: nn.Module, gaps: dict[str, tuple[float, str]]) -> str:
     if odd := many.samples ^ one.samples:
         return (
-            f"They part in the data: sample {min(odd)[0]} isn't the same on every rank or at every reading. Its augmentation "
-            "probably draws from a generator of its own. Use the global ones (torch.rand, np.random, random), which are seeded per sample."
+            f"They part in the data: sample {min(odd)[0]} isn't the same on every rank or at every reading. "
+            "Its augmentation "
+            "probably draws from a generator of its own. Use the global ones (torch.rand, np.random, random), "
+            "which are seeded per sample."
         )
     for step in range(STEPS):
         if found := _first_layer(many.layers[step], one.layers[step][0], model):
@@ -206,7 +209,7 @@ def _cause(many: Record, one: Record, model: nn.Module, gaps: dict[str, tuple[fl
             if gap > TOLERANCE:
                 return remedy.format(where)
     if gaps.get("buffers", (0,))[0] > TOLERANCE:
-        return f"They part in the buffer {gaps['buffers'][1]}. Update it from all ranks' rows, with trainkit.Mean or gather."
+        return f"They part in the buffer {gaps['buffers'][1]}. Update it from all ranks' rows, with Mean or gather."
     if found := _first_layer(many.layers[-1], one.layers[-1][0], model):
         return f"In evaluation only: {found}"
     kind = max(gaps, key=gaps.__getitem__)
@@ -215,7 +218,8 @@ def _cause(many: Record, one: Record, model: nn.Module, gaps: dict[str, tuple[fl
 
 _REMEDIES = {
     "losses": (
-        "They part in the loss ({}), while the layers agree. A loss divided by this rank's own count of tokens, boxes or "
+        "They part in the loss ({}), while the layers agree. A loss divided by this rank's own count of tokens, "
+        "boxes or "
         "points must return trainkit.Mean(total, count). One that compares samples must take them from trainkit.gather."
     ),
     "gradients": (
@@ -243,9 +247,11 @@ def _first_layer(
             )
             continue
         if side == "output" and isinstance(layer, _BatchNorm) and not isinstance(layer, SyncBatchNorm):
-            return f"{where} This BatchNorm isn't synchronised, so it uses each rank's own statistics. Set train.sync_bn=true."
+            return f"{where} This BatchNorm isn't synchronised: each rank has its own mean. Set train.sync_bn=true."
         return padded or (
-            f"{where} The code just before it mixes the samples of this rank's batch (a batch mean, say), or draws from a per-rank "
-            "generator. Take batch statistics over all ranks, with trainkit.Mean(x.sum(0), len(x)).reduce() or trainkit.gather."
+            f"{where} The code just before it mixes the samples of this rank's batch (a batch mean, say), "
+            "or draws from a per-rank "
+            "generator. Take batch statistics over all ranks, with trainkit.Mean(x.sum(0), "
+            "len(x)).reduce() or trainkit.gather."
         )
     return ""

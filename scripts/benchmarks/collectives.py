@@ -1,0 +1,56 @@
+"""Gathering against torch's own, and what a step's exchanges come to on many ranks."""
+
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import trainkit
+from trainkit.comm.link import frame_size, hops
+
+from .measure import Row, compare, in_turn, judged, peak_bytes, shown
+
+
+def records(count: int) -> list[dict[str, Any]]:
+    return [{"id": k, "boxes": torch.rand(5 + k % 20, 4), "scores": torch.rand(5 + k % 20)} for k in range(count)]
+
+
+def gather() -> Iterator[Row]:
+    payloads = [
+        ("a small dict", {"loss": 0.5, "step": 7, "example": "something"}, 400, 1.8),
+        ("three small tensors", {name: torch.rand(8, 4) for name in "abc"}, 400, 3),
+        ("1,000 records", records(1000), 9, 10),
+        ("32 MB", torch.rand(8 * 2**20), 7, 5),
+    ]
+    for name, payload, rounds, target in payloads:
+        contenders = {
+            "torch": partial(dist.all_gather_object, [None] * dist.get_world_size(), payload),
+            "all_gather_object": partial(trainkit.all_gather_object, payload),
+            "gather": partial(trainkit.gather, payload),
+        }
+        yield from compare(
+            f"gathering {name}", in_turn(contenders, rounds), "torch", {"all_gather_object": target}, faster=True
+        )
+    times = in_turn({f"{count:,}": partial(trainkit.gather, records(count)) for count in (1000, 10_000)}, 7)
+    growth = statistics.median(times["10,000"]) / statistics.median(times["1,000"])
+    yield Row("gathering 10,000 records", "gather", shown(times["10,000"]), f"{growth:.1f}x 1,000")
+    mine = torch.ones(2**26 // dist.get_world_size())
+    extra = max(trainkit.all_gather_object(peak_bytes(partial(trainkit.gather, mine)))) / 2**28
+    yield Row(
+        "gathering 256 MB in all",
+        "gather",
+        f"{extra * 256:.0f} MB more",
+        f"{extra:.2f}x the result",
+        judged(extra, most=1.5),
+    )
+
+
+def scale() -> Iterator[Row]:
+    """Calculated from the exchange's own schedule. DDP's gradient all-reduce comes on top, as in any loop."""
+    for ranks in (2, 8, 64, 256, 1024):
+        sent = sum(frames for _, frames in hops(ranks)) * frame_size(ranks)
+        figure = f"2 rounds, {2 * len(hops(ranks))} messages, {2 * sent / 1024:,.0f} KiB"
+        yield Row("a rank's checks in one step (calculated)", f"{ranks:,} ranks", figure)

@@ -1,0 +1,81 @@
+"""Timing contenders in turn, and the rows of the table."""
+
+import gc
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import psutil
+import torch.distributed as dist
+
+import trainkit
+
+
+class Row(NamedTuple):
+    work: str
+    contender: str
+    figure: str
+    ratio: str = ""
+    target: str = ""
+
+
+def slowest(seconds: list[float]) -> list[float]:
+    return [max(each) for each in zip(*trainkit.all_gather_object(seconds))]
+
+
+def in_turn(contenders: dict[str, Callable[[], Any]], rounds: int, together: bool = True) -> dict[str, list[float]]:
+    """Each call's seconds on the slowest rank, after a barrier. Taking turns spreads a machine's drift over all."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, contender in contenders.items():
+            if together:
+                dist.barrier()
+            start = time.perf_counter()
+            contender()
+            times[name].append(time.perf_counter() - start)
+    return {name: slowest(seconds[1:]) if together else seconds[1:] for name, seconds in times.items()}
+
+
+def shown(seconds: list[float]) -> str:
+    low, median, high = (1e3 * value for value in statistics.quantiles(seconds, method="inclusive"))
+    return f"{median:,.{2 if median < 100 else 0}f} ms ± {(high - low) / 2 / median:.0%}"
+
+
+def judged(ratio: float, most: float | None = None, least: float | None = None) -> str:
+    if most is not None:
+        return f"≤ {most}: {'met' if ratio <= most else 'MISSED'}"
+    return "" if least is None else f"≥ {least}: {'met' if ratio >= least else 'MISSED'}"
+
+
+def compare(
+    work: str, times: dict[str, list[float]], base: str, targets: dict[str, float], faster: bool = False
+) -> list[Row]:
+    """Medians against `base`: how many times as long, or with `faster` how many times as fast."""
+    rows = []
+    for name, seconds in times.items():
+        ratio = statistics.median(seconds) / statistics.median(times[base])
+        ratio, words = (1 / ratio, "as fast") if faster else (ratio, "as long")
+        target = judged(ratio, least=targets.get(name)) if faster else judged(ratio, most=targets.get(name))
+        rows.append(Row(work, name, shown(seconds), "" if name == base else f"{ratio:.2f}x {words}", target))
+    return rows
+
+
+def peak_bytes(work: Callable[[], Any]) -> int:
+    """How far this process's resident memory rose during `work`."""
+    gc.collect()
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            samples.append(process.memory_info().rss)
+
+    (thread := threading.Thread(target=watch)).start()
+    result = work()
+    samples.append(process.memory_info().rss)
+    done.set()
+    thread.join()
+    del result
+    return max(samples) - samples[0]

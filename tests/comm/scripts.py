@@ -1,0 +1,61 @@
+"""Users' own loops that go wrong, to be started by torchrun: `-m tests.comm.scripts NAME`."""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import trainkit
+from tests.toy import announce
+from trainkit.comm import watchdog
+
+
+def left_out_of_the_loss():
+    rank = trainkit.init().rank
+    model = DistributedDataParallel(torch.nn.Linear(2, 2))
+    output = model(torch.ones(2, 2))
+    joined = trainkit.gather(output)
+    announce("")
+    (output if rank else joined).sum().backward()
+
+
+def one_step_more():
+    rank = trainkit.init().rank
+    for _ in range(2 + (rank == 0)):
+        trainkit.all_reduce(torch.ones(1))
+        announce("")
+
+
+def slow_download():
+    watchdog.NOTICE = 2.0
+    rank = trainkit.init().rank
+    with trainkit.main_first():
+        time.sleep(4 * (rank == 0))
+    if rank == 0:
+        time.sleep(4)  # and now the others wait in a collective that isn't ours
+    dist.barrier()
+    print("went on", trainkit.gather([rank]))
+
+
+def foreign_group():
+    """Lightning and Accelerate make the process group, and trainkit.init() is never called."""
+    if sys.argv[2] == "fabric":
+        from lightning_fabric import Fabric
+
+        Fabric(accelerator="cpu", devices=2, strategy="ddp").launch()
+    else:
+        from accelerate import Accelerator
+
+        Accelerator(cpu=True)
+    rank = int(os.environ["RANK"])
+    x = torch.ones(1 + rank, requires_grad=True)
+    joined = trainkit.gather({"x": x, "names": [f"r{rank}"]})
+    trainkit.Mean(joined["x"].sum(), 1).reduce().backward()
+    print(f"{joined['names']} {x.grad.tolist()}\n", end="")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

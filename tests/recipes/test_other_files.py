@@ -1,0 +1,152 @@
+"""Tables, point clouds and graphs as users save them. The tests write every file."""
+
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+
+from trainkit import InputError
+from trainkit_recipes.graph import Graph
+from trainkit_recipes.labelled import Record, hold_out
+from trainkit_recipes.sparse import Sparse
+from trainkit_recipes.text import data as texts
+
+ROWS = [
+    ("Where is my café, please?", "lost"),
+    ('It said "no"; why', "fees"),
+    ("Two\nlines here", "lost"),
+    ("What is the 5 € for", "fees"),
+]
+
+
+def table(rows=ROWS, header=("text", "label"), **options):
+    file = io.StringIO()
+    csv.writer(file, **{"lineterminator": "\n", **options}).writerows([*[header] * bool(header), *rows])
+    return file.getvalue()
+
+
+def read(path, text=None, label=None, header=None):
+    return [(record.data, *record.classes) for record in texts.read(path, text, label, header).train]
+
+
+TABLES = {
+    "clean.csv": table().encode(),
+    "semicolons.csv": table(delimiter=";").encode(),
+    "tabs.csv": table(delimiter="\t").encode(),
+    "excel hint.csv": ("sep=;\n" + table(delimiter=";")).encode(),
+    "bom.csv": table().encode("utf-8-sig"),
+    "utf-16.tsv": table(delimiter="\t").encode("utf-16"),
+    "utf-16 without a mark.csv": table().encode("utf-16-le"),
+    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "title.csv": ("Support tickets, 2024\n,\n" + table()).encode(),
+    "empty rows.csv": table([ROWS[0], ("", ""), (), *ROWS[1:], ()]).encode(),
+    "header case.CSV": table(header=(" TEXT", "Label ")).encode(),
+    "other names.csv": table(header=("Frage", "Thema")).encode(),
+    "no header.csv": table(header=None).encode(),
+    "label first.tsv": table([row[::-1] for row in ROWS], None, delimiter="\t").encode(),
+    "pandas.csv": table([(k, *row) for k, row in enumerate(ROWS)], ("", "text", "label")).encode(),
+    "lines.jsonl": "\r\n\r\n".join(
+        json.dumps({"id": k, "Sentence": t, "intent": c}) for k, (t, c) in enumerate(ROWS)
+    ).encode("utf-8-sig"),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_tables_give_the_clean_files_rows(tmp_path, name):
+    (tmp_path / name).write_bytes(TABLES[name])
+    assert read(tmp_path) == ROWS
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path):
+    rows = [('"Hello there', "a"), ("plain", "b"), ('a screen of 15"', "a"), ('"Hi" she said', "b")]
+    (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows))
+    assert read(tmp_path) == rows
+
+
+def test_columns_by_key_and_rows_without_a_label(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b,c\nfirst one,x,1.0\nsecond one,x,1\nthird one,y,\nfourth one,y,2\n")
+    with pytest.raises(InputError, match=r"recipe\.label_column"):
+        read(tmp_path)
+    assert read(tmp_path, "A", 2) == [("first one", "1"), ("second one", "1"), ("fourth one", "2")]
+    assert +texts.read(tmp_path, "a", "c", None).dropped == {"rows of a.csv dropped because they have no label": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "text,label\nfine,a\nnot, quoted,b\nfine,a\n", "a.csv, line 3: it has 3 cells"),
+        ("a.csv", 'text,label\nfine,a\n"open,b\nfine,a\n', "a.csv, line 3: a quote opens"),
+        ("a.csv", "", "needs two columns"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": \n', "a.jsonl, line 2: it isn't valid JSON"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_table_is_named_with_its_line(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path)
+
+
+def test_the_split_is_stratified_and_keeps_rare_classes_for_training():
+    records = [Record(str(k), [name], 1, None) for k, name in enumerate("a" * 50 + "b" * 10 + "c")]
+    train, val = hold_out(records)
+    assert sorted(record.classes[0] for record in val) == ["a"] * 10 + ["b"] * 2
+    assert sorted(train + val) == sorted(records)
+
+
+def evaluated(recipe):
+    recipe.run_mode = "eval"
+    return list(recipe.dataset("val"))
+
+
+@pytest.mark.parametrize("dtype", ["i1", ">i4", "f2", "f8"])
+def test_clouds_in_survey_coordinates_with_odd_labels(tmp_path, dtype):
+    local = np.array([[0, 0, 0], [0.26, 0.51, 1.01], [3.1, 0.24, 0.1]])
+    np.savez(tmp_path / "a.npz", coords=local + np.array([770_500, 6_277_570, 30]), labels=np.array([40, -1, 7], dtype))
+    np.savez(tmp_path / "empty.npz", coords=np.zeros((0, 3), "u2"), labels=np.zeros(0))
+    (sample,) = evaluated(recipe := Sparse(str(tmp_path), voxel=0.25))
+    np.testing.assert_allclose(sample["coords"], local * 4, atol=1e-5)
+    assert recipe.classes == ["-1", "7", "40"] and sample["labels"].tolist() == [2, 0, 1]
+    assert evaluated(Sparse(str(tmp_path), ignore_label=-1))[0]["labels"].tolist() == [1, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"coords": np.zeros((2, 3))}, "needs the arrays coords and labels"),
+        ({"coords": np.zeros((2, 3)), "labels": np.zeros(3)}, "labels must hold numbers for 2 points"),
+        ({"coords": np.zeros((2, 3)), "labels": np.array([0, 0.5])}, "point 1: the label 0.5"),
+        ({"coords": np.zeros((1, 3)), "labels": np.array([print], object)}, "can't read"),
+    ],
+)
+def test_a_bad_cloud_is_named(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(InputError, match=message) as caught:
+        evaluated(Sparse(str(tmp_path)))
+    assert "a.npz" in str(caught.value)
+
+
+def test_graphs_with_crlf_blank_lines_and_no_optional_files(tmp_path):
+    files = {"A": "1, 2\n\n2,1\n4, 5\n", "graph_indicator": "1\n1\n2\n3.0\n3\n\n", "graph_labels": "\ufeff-1\n7\n\n-1"}
+    for name, text in files.items():
+        (tmp_path / f"X_{name}.txt").write_text(text, "utf-8", newline="\r\n")
+    samples = evaluated(recipe := Graph(str(tmp_path)))
+    assert [(s["edge_index"].tolist(), len(s["x"]), recipe.classes[s["label"]]) for s in samples] == [
+        ([[0, 1], [1, 0]], 2, "-1"),
+        ([[], []], 1, "7"),
+        ([[0], [1]], 2, "-1"),
+    ]
+    (tmp_path / "X_node_labels.txt").write_text("-3\n9\n9\n9\n0\n")
+    (tmp_path / "X_node_attributes.txt").write_text("1.5, 0\n" * 5)
+    assert evaluated(Graph(str(tmp_path)))[0]["x"].tolist() == [[1, 0, 0, 0, 0], [0, 0, 1, 0, 0]]
+    for text, message in (
+        ("1, 2\n\n2, 3\n", "line 3: the edge joins two graphs"),
+        ("0, 1\n", "line 1: nodes count from 1"),
+        ("1, x", "line 1: expected 2"),
+    ):
+        (tmp_path / "X_A.txt").write_text(text)
+        with pytest.raises(InputError, match=f"X_A.txt, {message}"):
+            evaluated(Graph(str(tmp_path)))

@@ -1,0 +1,85 @@
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+from trainkit import InputError, config, launch
+from trainkit.train import schedules
+from trainkit.train.settings import Settings
+
+
+def configure(*arguments):
+    args = config.Parser().parse_intermixed_args(arguments)
+    (overrides,) = config.sweep(args)
+    return config.check(config.compose(overrides, args.config_dir), args.config_dir)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("+recipe=grahp", "Did you mean graph"),
+        ("train.epoch=2", "Did you mean train.epochs"),
+        ("trian.epochs=2", "Did you mean train.epochs"),
+        ("epochs=2", "Did you mean train.epochs"),
+        ("lr=1", "Did you mean optimizer.lr"),
+        ("recipe.widht=2", "Did you mean recipe.width"),
+        ("optimizer.weight_decai=2", "Did you mean optimizer.weight_decay"),
+        ("optimizer=sdg", "Did you mean sgd"),
+        ("optimizer.lr=fast", "must be a number"),
+        ("mode=evl", "Did you mean eval"),
+        ("train.precision=bf61", "Did you mean bf16"),
+        ("train.epochs=two", "whole number"),
+        ("train.batch_size=0", "above 0"),
+        ("train.seed=1,2", "--multirun"),
+        ("recipe.data=tsets", "Did you mean tests"),
+        ("recipe._target_=tests.toy.Tov", "Did you mean Toy"),
+        ("recipe._target_=nowhere.Mine", "no module nowhere"),
+        ("--multirum", "Did you mean --multirun"),
+        ("train.monitor=é(", "quote it twice"),
+        ("fpn", "Write key=value"),
+    ],
+)
+def test_a_mistake_gets_one_short_message(mistake, message):
+    with pytest.raises(InputError, match=message) as caught:
+        configure(*["+recipe=graph"] * (not mistake.startswith("+recipe")), mistake)
+    assert len(str(caught.value)) < 250
+
+
+@pytest.mark.parametrize("path", ["my runs/é", "lr=0.1,b=2", "it's [new] (2)", "007", "back\\slash\\"])
+def test_paths_are_text(path):
+    assert configure("+recipe=graph", f"out={path}")["out"] == path
+
+
+def test_the_yaml_defaults_are_those_of_fit():
+    defaults = config.compose([], None)
+    assert defaults["train"] == dataclasses.asdict(Settings())
+    assert defaults["optimizer"] == {"_target_": "torch.optim.AdamW", **schedules.adamw.keywords}
+    assert all(
+        defaults["scheduler"][key] == inspect.signature(schedules.cosine).parameters[key].default
+        for key in ("warmup", "final")
+    )
+
+
+def test_the_launcher_tells_torchruns_flags_from_ours():
+    arguments = [
+        "--nproc-per-node",
+        "3",
+        "+recipe=fpn",
+        "--max-restarts=2",
+        "-m",
+        "--standalone",
+        "--config-dir",
+        "conf",
+    ]
+    assert launch.split(arguments) == (
+        ["--nproc-per-node", "3", "--max-restarts=2", "--standalone"],
+        ["+recipe=fpn", "-m", "--config-dir", "conf"],
+    )
+
+
+def test_importing_trainkit_is_light():
+    heavy = ("hydra", "tensorboard", "torchvision", "torch._dynamo")
+    code = f"import sys, trainkit; print([m for m in {heavy} if m in sys.modules])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120).stdout == "[]\n"
