@@ -15,7 +15,7 @@ class Net(nn.Module):
     def __init__(self, norm, dropout):
         super().__init__()
         self.body = nn.Sequential(
-            nn.Linear(4, 8), nn.BatchNorm1d(8) if norm else nn.Identity(), nn.Tanh(), nn.Dropout(dropout)
+            nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8) if norm else nn.Identity(), nn.Tanh(), nn.Dropout(dropout)
         )
         self.head = nn.Sequential(nn.Linear(8, 1))
         self.rare = nn.Sequential(nn.Linear(8, 1))  # used by sample 3 alone

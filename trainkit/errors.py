@@ -17,10 +17,15 @@ class RankMismatch(RuntimeError):
     """The ranks met in different collectives. Raised on every rank."""
 
 
+def _closest(word: str, names: list[str]) -> list[str]:
+    swapped = [name for name in names if sorted(name.lower()) == sorted(word.lower())]  # difflib misses some of these
+    return swapped or difflib.get_close_matches(word, names, n=3)
+
+
 def suggest(word: object, choices: Iterable[object], prefix: str = "") -> str:
     """A sentence that offers the closest choices, or lists them where none is close."""
     names = [str(choice) for choice in choices]
-    close = [prefix + name for name in difflib.get_close_matches(str(word), names, n=3, cutoff=0.6)]
+    close = [prefix + name for name in _closest(str(word), names)]
     if close:
         others = f" (or {', '.join(close[1:])})" if close[1:] else ""
         return f"Did you mean {close[0]}{others}?"
@@ -59,7 +64,5 @@ def missing_path(key: str, path: Path) -> InputError:
     """Names the closest path that exists, where one step of this one is mistyped."""
     absent = next((step for step in reversed([path, *path.parents]) if not step.exists()), path)
     siblings = os.listdir(absent.parent) if os.access(absent.parent, os.R_OK) and absent.parent.is_dir() else []
-    close = [
-        absent.parent / name / path.relative_to(absent) for name in difflib.get_close_matches(absent.name, siblings, 1)
-    ]
+    close = [absent.parent / name / path.relative_to(absent) for name in _closest(absent.name, siblings)[:1]]
     return InputError(f"{key}: {path} doesn't exist." + "".join(f" Did you mean {other}?" for other in close))

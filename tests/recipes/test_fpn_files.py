@@ -218,7 +218,7 @@ def test_augmented_boxes_follow_the_pixels(tmp_path):
     for seed in range(8):
         torch.manual_seed(seed)
         sample = built.sample(built.record("val", 0), "train")
-        rows, columns = (sample["image"][0] > 110).nonzero().T
+        rows, columns = np.nonzero(sample["image"][0].numpy() > 110)
         assert sample["image"].shape[2] <= 48
         assert sample["target"]["boxes"][0].tolist() == pytest.approx(
             [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=1

@@ -66,10 +66,12 @@ def test_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path):
 
 
 def test_columns_by_key_and_rows_without_a_label(tmp_path):
-    (tmp_path / "a.csv").write_text("a,b,c\nfirst one,x,1.0\nsecond one,x,1\nthird one,y,\nfourth one,y,2\n")
+    (tmp_path / "a.csv").write_text(
+        "a,b,c\nfirst one,x,1.0\nsecond one,x,1\nthird one,y,\nfourth one,y,2\nfifth one,y,2\n"
+    )
     with pytest.raises(InputError, match=r"recipe\.label_column"):
         read(tmp_path)
-    assert read(tmp_path, "A", 2) == [("first one", "1"), ("second one", "1"), ("fourth one", "2")]
+    assert read(tmp_path, "A", 2) == [("first one", "1"), ("second one", "1"), ("fourth one", "2"), ("fifth one", "2")]
     assert +texts.read(tmp_path, "a", "c", None).dropped == {"rows of a.csv dropped because they have no label": 1}
 
 

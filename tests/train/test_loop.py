@@ -4,6 +4,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
@@ -166,7 +167,7 @@ class Counted(Toy):
 
         def hook(_, bucket):
             self.syncs += bucket.is_last()
-            return torch.distributed.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook(None, bucket)
+            return allreduce_hook(None, bucket)
 
         wrapped.register_comm_hook(None, hook)
         return wrapped
@@ -197,7 +198,7 @@ def test_ranks_in_different_sharded_branches(tmp_path):
         def loss(self, model, batch):
             return (model.rare if trainkit.init().rank else model.head)(model.body(batch["x"])).mean()
 
-    with pytest.raises(RankMismatch, match=r'(?s)rank 0 +sharded layer "head.0".*rank 1 +sharded layer "rare.0"'):
+    with pytest.raises(RankMismatch, match=r'(?s)rank 0 +sharded layer "head".*rank 1 +sharded layer "rare"'):
         fit(Forked(), tmp_path, strategy="fsdp")
 
 

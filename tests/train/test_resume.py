@@ -157,5 +157,5 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
         (tmp_path / "checkpoints").mkdir()
         shutil.copy(FIXTURE, tmp_path / "checkpoints/step-00000004.pt")
     assert torch.load(FIXTURE, weights_only=True)["format"] == 1
-    assert train(tmp_path)["val/error"] == pytest.approx(0.69035711, abs=1e-6)  # the uninterrupted run's
+    assert train(tmp_path)["val/error"] == pytest.approx(0.72514625, abs=1e-6)  # the uninterrupted run's
     assert [step for step, _ in metrics(tmp_path)] == [5, 6, 7, 8, 9]

@@ -135,8 +135,7 @@ class Training:
         link, reporter, timed = world.link(), self.job.reporter, self.settings.checkpoint_every is None
         for parts in self.loader._steps():
             link.step = self.step + 1
-            flags = STOP * self._asked_to_stop | SAVE * (timed and time.monotonic() - self.saved_time > SAVE_SECONDS)
-            losses, flags = self.stepper.gradients(parts, flags)
+            losses, flags = self.stepper.gradients(parts, self._requests)
             rate = float(self.stepper.optimizer.param_groups[0]["lr"])
             self.stepper.update()
             self.job.recipe.global_step, self.signalled = self.step, bool(flags & STOP)
@@ -157,6 +156,10 @@ class Training:
             "planning a checkpoint", lambda: time.monotonic() - self.saved_time > self._save_took / SAVE_SHARE
         ):
             self._save()
+
+    def _requests(self) -> int:
+        overdue = self.settings.checkpoint_every is None and time.monotonic() - self.saved_time > SAVE_SECONDS
+        return STOP * self._asked_to_stop | SAVE * overdue
 
     def _between_steps(self, save: bool) -> None:
         def due(every: int | None) -> bool:

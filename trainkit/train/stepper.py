@@ -39,7 +39,7 @@ class Stepper:
         self.done = 0
         self._warned = False
 
-    def gradients(self, parts: list[Part], flags: int = 0) -> tuple[dict[str, float], int]:
+    def gradients(self, parts: list[Part], flags: Callable[[], int] = int) -> tuple[dict[str, float], int]:
         """Leave the whole batch's gradient in `.grad`. Returns the losses, and the union of the ranks' `flags`."""
         self.seed()
         for parameter in self.usage.parameters:
@@ -54,7 +54,7 @@ class Stepper:
         own = ledger.own_totals()
         broken = [key for key, total in own.items() if not math.isfinite(total)]
         problem = f"{broken[0]} is {own[broken[0]]} on samples {_listed(parts)}" if broken else ""
-        totals, used, problems, everyones_flags = zip(*share(_END_OF_STEP, (own, self.usage.used, problem, flags)))
+        totals, used, problems, everyones_flags = zip(*share(_END_OF_STEP, (own, self.usage.used, problem, flags())))
         if any(problems):
             table = rank_table({rank: problem for rank, problem in enumerate(problems) if problem})
             raise InputError(
