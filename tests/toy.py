@@ -46,7 +46,7 @@ class Tokens(torch.utils.data.Dataset):
 
 
 def announce(text):
-    print(f"FAULT {time.time()}", flush=True)
+    print(f"FAULT {time.time()}\n", end="", flush=True)
     return text
 
 

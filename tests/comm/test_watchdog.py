@@ -48,8 +48,9 @@ def test_a_frozen_rank_is_named_and_the_timeout_ends_the_job(tmp_path):
     job = torchrun(tmp_path, 2, *TOY, "recipe.fault=SIGSTOP", "train.timeout=12")
     job.until(lambda: "for rank 1" in job.output)
     assert since_fault(job, time.time()) < 15 and re.search("rank 1 +not responding", job.output)
+    frozen = job.rank(1)
     job.until(lambda: "Every rank's account" in job.output)
-    job.rank(1).kill()  # torchrun would, after 30 s
+    frozen.kill()  # torchrun would, after 30 s
     assert job.finish().code != 0 and re.search(r"Timeout: (?s:.*)--- rank 0 ---(?s:.*)toy.py", job.output)
 
 

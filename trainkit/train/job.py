@@ -82,6 +82,7 @@ class Job:
         if not isinstance(self.recipe, Recipe):
             raise InputError(f"a recipe must be an instance of a subclass of trainkit.Recipe, not {self.recipe!r}.")
         self.world = world.init(self.settings.device, self.settings.timeout)
+        world.link().step = None
         call = Call("the start of the job")
         for key, values in _columns(share(call, {"mode": self.mode, **self._shared_settings()})):
             require_equal(

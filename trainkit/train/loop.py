@@ -242,7 +242,7 @@ class Training:
             yield
         finally:
             for number, handler in before.items():
-                signal.signal(number, signal.SIG_IGN if self.signalled else handler)
+                signal.signal(number, handler)
 
 
 def _steps_in(loader: Loader, epochs: int) -> int | None:

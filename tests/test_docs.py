@@ -1,0 +1,55 @@
+"""The manual's examples run, and it names every key and public name."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+
+import trainkit
+from tests.ranks import ROOT, Job, metrics, run_on
+from trainkit import config
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+SCRIPTS = {f"{page.stem}-{k}": code for page in PAGES for k, code in enumerate(blocks(page, "python"))}
+
+
+def run_script(path):
+    runpy.run_path(str(path), run_name="__main__")
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_examples_run_on_two_ranks(tmp_path, name):
+    (tmp_path / "example.py").write_text(SCRIPTS[name])
+    run_on(2, run_script, tmp_path / "example.py")
+
+
+@pytest.mark.slow
+def test_the_two_file_recipe_trains_and_verifies(tmp_path):
+    page = ROOT / "docs/recipes.md"
+    (tmp_path / "conf/recipe").mkdir(parents=True)
+    for text in blocks(page, "python") + blocks(page, "yaml"):
+        (tmp_path / text.split()[1]).write_text(text)  # each begins with its file's name
+    train, verify = (
+        Job(tmp_path, *shlex.split(line), env={"PYTHONPATH": ""}).finish().output
+        for line in blocks(page, "sh")[0].splitlines()
+    )
+    (out,) = (path.parent for path in tmp_path.glob("runs/*/model.pt"))
+    assert metrics(out, "val/accuracy")[-1][1] > 0.9, train
+    assert "PASSED" in verify
+
+
+def test_every_key_and_name_is_in_the_manual():
+    keys = (ROOT / "docs/config.md").read_text()
+    for recipe in config.options("recipe", None):
+        settings = config.check(config.compose([f"+recipe={recipe}"], None), None)
+        for section in ("train", "features", "optimizer", "scheduler", "recipe"):
+            assert [key for key in settings[section] if key[0] != "_" and f"`{section}.{key}`" not in keys] == []
+    api = (ROOT / "docs/api.md").read_text()
+    assert [name for name in trainkit.__all__ if not re.search(rf"`(with )?{name}\b", api)] == []
