@@ -1,5 +1,6 @@
 """What the recipes share: data read once per machine, a split where it has none, and classes known by name."""
 
+import gc
 import hashlib
 import logging
 import re
@@ -86,7 +87,11 @@ class Labelled(trainkit.Recipe):
         return trainkit.SharedDataset(self._build)
 
     def _build(self) -> Iterator[Any]:
-        reading = self.read()
+        gc.disable()  # reading makes millions of objects and no cycles, so collections would only take time
+        try:
+            reading = self.read()
+        finally:
+            gc.enable()
         train, val, notes = reading.train, reading.val, reading.notes
         source = hashlib.sha256(repr([(record.name, record.cost) for record in train]).encode()).hexdigest()[:16]
         if val is None and self.run_mode in ("eval", "extract") and (self.saved or {}).get("source") != source:

@@ -14,7 +14,9 @@ MAX_DEPTH = 64
 
 def fields(node: Any) -> dict[Any, Any] | None:
     """The fields of a structure by key, or None for anything else."""
-    if isinstance(node, (torch.Tensor, list, str, torch.Size, type)):
+    if type(node) is dict or type(node) is tuple:  # the usual ones, quickly
+        return node if type(node) is dict else dict(enumerate(node))
+    if isinstance(node, (torch.Tensor, list, str, int, float, torch.Size, type)):
         return None
     if isinstance(node, Mapping):
         return dict(node.items())

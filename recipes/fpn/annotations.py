@@ -52,10 +52,17 @@ def _why(error: Exception) -> str:
     return f"it has no {error}" if isinstance(error, KeyError) else str(error)
 
 
+def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
+    """Polygons take most of a COCO file's memory, and are needed only where there is no box."""
+    if entry.get("bbox"):
+        entry.pop("segmentation", None)
+    return entry
+
+
 def read_coco(path: Path, dropped: Counter[str]) -> tuple[list[Photo], dict[str, Any]]:
     """The photos, and the file's id for each class name."""
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(read_text(path), object_hook=_without_outline)
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a COCO file.") from None
     except json.JSONDecodeError as error:

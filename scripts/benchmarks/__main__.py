@@ -13,7 +13,7 @@ from trainkit.comm import watchdog
 from . import collectives, data, loops
 from .measure import Row
 
-ALL = [loops.fpn, loops.tiny, loops.skewed, collectives.gather, collectives.scale]
+ALL = [loops.fpn, loops.tiny, loops.seeding, loops.skewed, collectives.gather, collectives.scale]
 ALL += [data.graphs, data.sampler, data.shared, data.coco, data.imports]
 
 

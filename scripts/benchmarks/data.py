@@ -1,5 +1,6 @@
 """Collating, sampling, sharing and reading data."""
 
+import gc
 import json
 import os
 import statistics
@@ -63,6 +64,7 @@ def shared() -> Iterator[Row]:
         return sum(trainkit.all_gather_object(mine))
 
     small = total_pss(500)
+    gc.collect()  # ends that loader's workers
     added = (total_pss(50_500) - small) / 5e8
     yield Row(
         "500 MB on 2 ranks with 2 workers each",

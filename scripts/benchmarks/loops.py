@@ -25,7 +25,7 @@ from trainkit_recipes.fpn import FPN
 from .measure import Row, compare, judged, slowest
 
 ADAMW = functools.partial(torch.optim.AdamW, lr=1e-3, fused=True)
-WARM_UP = 3  # steps of each run that aren't timed
+WARM_UP = 2  # steps of each run that aren't timed
 
 
 def constant(optimizer: torch.optim.Optimizer) -> Any:
@@ -61,6 +61,14 @@ class Tiny(Timed):
 
     def objective(self, model: Any, batch: Any) -> Any:
         return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+class TinyWithSeeding(Tiny):
+    """trainkit seeds the generators for each sample of a data set that might draw from them, which a list can't."""
+
+    def dataset(self, split: str) -> Any:
+        samples = super().dataset(split)
+        return samples and torch.utils.data.Subset(samples, range(len(samples)))
 
 
 class Skewed(Timed):
@@ -190,7 +198,7 @@ def _against_the_best(work: str, times: dict[str, list[float]], peers: list[str]
     ratio = min(statistics.median(times[peer]) for peer in peers) / statistics.median(times["trainkit"])
     return Row(
         work,
-        f"trainkit against the best of {', '.join(peers)}",
+        f"against the best of the {len(peers)} above",
         "",
         f"{ratio:.2f}x as fast",
         judged(ratio, least=least),
@@ -203,6 +211,11 @@ def tiny() -> Iterator[Row]:
     yield _against_the_best("tiny MLP step", times, ["Fabric", "Accelerate"], 1)
 
 
+def seeding() -> Iterator[Row]:
+    times = race(TinyWithSeeding(), {"trainkit": {}}, steps=400, rounds=3)
+    yield from compare("tiny MLP step, from a Dataset class", times, "by hand", {})
+
+
 def skewed() -> Iterator[Row]:
     times = race(Skewed(), {"trainkit": {}}, steps=50, rounds=3)
     yield from compare("skewed samples, a step", times, "by hand", {}, faster=True)
@@ -211,7 +224,7 @@ def skewed() -> Iterator[Row]:
 
 def fpn() -> Iterator[Row]:
     local, synchronised = "trainkit, local BatchNorm", "trainkit, SyncBatchNorm"
-    times = race(Detection(), {local: {"sync_bn": False}, synchronised: {}}, steps=5, rounds=3, each_step=True)
+    times = race(Detection(), {local: {"sync_bn": False}, synchronised: {}}, steps=4, rounds=6, each_step=True)
     yield from compare("fpn step", times, "by hand", {local: 1.03, synchronised: 1.2})
     ratio = statistics.median(times[synchronised]) / statistics.median(times[local])
     yield Row("fpn step", "SyncBatchNorm against local", "", f"{ratio:.2f}x as long", judged(ratio, most=1.2))

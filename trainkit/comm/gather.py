@@ -17,7 +17,7 @@ from trainkit.comm.exchange import prefix, require_equal, shared_errors
 from trainkit.comm.objects import require_rank
 from trainkit.comm.outline import Node, Outline, Path, agree, name
 from trainkit.comm.packing import Packed, pack, unpack
-from trainkit.comm.parcels import Parcels
+from trainkit.comm.parcels import Parcels, empty
 from trainkit.comm.reduce import as_index
 from trainkit.errors import InputError, name_ranks
 from trainkit.tree import rebuild
@@ -113,7 +113,7 @@ class _Join:
     def _allocate(self, nodes: dict[int, Node]) -> tuple[Tensor, dict[int, Any]]:
         specs = [self.parcels.specs[rank][node.slot or 0] for rank, node in nodes.items()]
         shape, regions = self._regions(nodes)
-        output = torch.empty(shape, dtype=specs[0].dtype, device=self.parcels.device(any(s.on_gpu for s in specs)))
+        output = empty(shape, specs[0].dtype, self.parcels.device(any(s.on_gpu for s in specs)))
         if any(node.shape != shape[1:] for node in nodes.values()):
             output.fill_(self.pad)
         return output, regions

@@ -86,9 +86,9 @@ class Link:
         self._frames[: len(frame)] = frame
         with self.round(call):
             for target, outgoing, source, incoming in self._hops:
-                arrival = self._gloo.recv(incoming, source, 0)
-                self._gloo.send(outgoing, target, 0).wait()
-                arrival.wait()
+                departure = self._gloo.send(outgoing, target, 0)
+                self._gloo.recv(incoming, source, 0).wait()
+                departure.wait()
         starts = [(rank - self.rank) % self.size * self.frame_size for rank in range(self.size)]
         return [self._frames[start : start + self.frame_size] for start in starts]
 

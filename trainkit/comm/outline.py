@@ -1,6 +1,6 @@
 """The first half of `gather`: each rank describes its tree, and all ranks check the descriptions alike."""
 
-import contextlib
+import functools
 import pickle
 from typing import Any, NamedTuple
 
@@ -62,9 +62,7 @@ class Outline:
                 f"{name(path)} is a tuple of strings, which could be fields or samples. Samples go in a list: "
                 "pass list(...), or use trainkit.collate in place of torch's default_collate."
             )
-        pickled_type = None
-        with contextlib.suppress(pickle.PicklingError, AttributeError):  # a class defined inside a function
-            pickled_type = pickle.dumps(type(value))
+        pickled_type = _pickled(type(value))  # type: ignore[arg-type]
         self.nodes[path] = Node(
             type(value).__qualname__, len(children), keys=tuple(children), pickled_type=pickled_type
         )
@@ -102,6 +100,14 @@ class Outline:
         )
 
 
+@functools.lru_cache(maxsize=256)
+def _pickled(kind: type) -> bytes | None:
+    try:
+        return pickle.dumps(kind)
+    except (pickle.PicklingError, AttributeError):  # a class defined inside a function
+        return None
+
+
 def name(path: Path) -> str:
     return tree.name_path(path, "tree")
 
@@ -110,6 +116,8 @@ def agree(
     call: Call, outlines: list[dict[Path, Node]], index_rows: list[int] | None, pad: bool
 ) -> dict[Path, dict[int, Node]]:
     """For each place in the joined tree, parents first, the ranks that fill it. Raises on all ranks if they clash."""
+    if all(outline == outlines[0] for outline in outlines) and all(node.rows for node in outlines[0].values()):
+        return {path: dict.fromkeys(range(len(outlines)), node) for path, node in outlines[0].items()}
     plan: dict[Path, dict[int, Node]] = {}
 
     def visit(path: Path, ranks: Any) -> None:

@@ -1,10 +1,12 @@
 """Any object as a pickle stream plus a few flat tensors that hold the bytes of all its tensors."""
 
+import contextlib
 import copyreg
+import gc
 import io
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trainkit import tree
-from trainkit.comm.parcels import is_plain
+from trainkit.comm.parcels import empty, is_plain
 from trainkit.errors import InputError
 
 LARGE = 2**16  # bytes from which a tensor travels alone, without a copy into a bundle
@@ -40,6 +42,19 @@ def _reduce_array(array: np.ndarray) -> Any:
     return _array, (torch.from_numpy(data), array.dtype, array.shape)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Making many objects sets off collections that find nothing, and their cost grows faster than the payload."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
 def pack(obj: Any, name: str, keep_gradients: bool = False) -> Packed:
     """Raises an InputError that names the part of `obj`, called `name`, which can't be pickled."""
     bundles: dict[Any, tuple[list[int], list[Any], list[Tensor]]] = {}  # slots, shapes, flat tensors
@@ -89,6 +104,7 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+@_without_collections()
 def unpack(stream: bytes | None, buffers: Sequence[Tensor], copy: bool, live: Sequence[Tensor] = ()) -> Any:
     """The object again, each tensor in memory of its own. `copy` says that the buffers are still the sender's."""
     file = io.BytesIO(buffers[-1].numpy().data if stream is None else stream)
@@ -96,7 +112,7 @@ def unpack(stream: bytes | None, buffers: Sequence[Tensor], copy: bool, live: Se
     tensors: list[Any] = [None] * slots + list(reversed(live))
     for (members, shapes), buffer in zip(layout, buffers):
         if shapes is None:
-            tensors[members[0]] = buffer.clone() if copy else buffer
+            tensors[members[0]] = empty(buffer.shape, buffer.dtype, buffer.device).copy_(buffer) if copy else buffer
             continue
         sizes = [math.prod(shape) for shape in shapes]
         pieces: Any = torch.split_with_sizes_copy(buffer, sizes)  # type: ignore[func-returns-value]

@@ -1,6 +1,7 @@
 """Tensors between ranks as raw bytes: inside the frame where they fit, else straight into their destination."""
 
 import ctypes
+import mmap
 import pickle
 import struct
 from collections.abc import Mapping, Sequence
@@ -43,8 +44,19 @@ def require_plain(value: Any, name: str) -> None:
         raise InputError(f"{name} must be a dense, unquantised and unsharded tensor on the CPU or a GPU.")
 
 
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory for a result. Touching it for the first time takes longer than the transfer, unless its pages are huge."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= 2**22 and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
 def dense(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return tensor if tensor.data_ptr() else tensor.clone()  # autograd's zero tensors have no memory
 
 
@@ -63,7 +75,9 @@ class Parcels:
         self._gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
         head = pickle.dumps((note, [(str(t.dtype), tuple(t.shape), t.is_cuda) for t in tensors]))
         self._own = [dense(tensor) for tensor in tensors]
-        self._outgoing = self._own if self.link.has_nccl or self.link.size == 1 else [t.cpu() for t in self._own]
+        self._outgoing = (
+            [t.cpu() for t in self._own] if self._gpu and self.link.size > 1 and not self.link.has_nccl else self._own
+        )
         room = self.link.frame_size - HEADER.size - _HEAD.size - len(head)
         inline = all(t.is_cpu for t in self._outgoing) and sum(t.nbytes for t in self._outgoing) <= max(room, 0)
         raw = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in self._outgoing] if inline else []
@@ -104,7 +118,7 @@ class Parcels:
                 device = self.device(spec.on_gpu and link.has_nccl)
                 tensor = into.get((rank, position)) if into else None
                 if tensor is None or tensor.device != device:
-                    tensor = torch.empty(spec.shape, dtype=spec.dtype, device=device)
+                    tensor = empty(spec.shape, spec.dtype, device)
                 if inline is not None:
                     data = inline[offset : offset + tensor.nbytes]
                     ctypes.memmove(tensor.data_ptr(), data, len(data))

@@ -1,5 +1,6 @@
 """From a list of samples to a batch: dense data, sparse voxels and graphs. None of it communicates."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ def _require_samples(samples: Sequence[Any]) -> None:
 
 def _columns(samples: Sequence[Any], where: str) -> dict[Any, list[Any]]:
     """The samples' values, field by field."""
+    if set(map(type, samples)) == {tuple} and len(set(map(len, samples))) == 1:
+        return dict(enumerate(map(list, zip(*samples))))
     rows = [tree.fields(sample) or {} for sample in samples]
     for number, row in enumerate(rows):
         if row.keys() != rows[0].keys():
@@ -71,7 +74,7 @@ def collate(samples: Sequence[Any], rules: Mapping[Any, str] | None = None) -> A
         return tree.rebuild(type(values[0]), joined, values[0])
 
     batch = join(samples, (), None)
-    for field in wanted.keys() - seen:
+    for field in sorted(wanted.keys() - seen):
         raise InputError(
             f"the samples have no field {field!r}, which a rule names. {suggest(field, sorted(seen - {''}))}"
         )
@@ -79,6 +82,9 @@ def collate(samples: Sequence[Any], rules: Mapping[Any, str] | None = None) -> A
 
 
 def _join_leaves(values: Sequence[Any], rule: str | None, where: str, field: str) -> Any:
+    if rule is None and isinstance(values[0], Tensor):
+        with contextlib.suppress(TypeError, RuntimeError):  # the slow way below finds out what is wrong
+            return torch.stack(list(values))
     if rule is None and all(isinstance(value, _NUMBERS) for value in values):
         # Python's floats get torch's default dtype, like the model's weights; NumPy's keep their own.
         return _as_tensor(values) if isinstance(values[0], np.generic) else torch.tensor(values)

@@ -1,5 +1,6 @@
 """What runs in a loader worker, or in the rank itself where there are none: reading samples and collating them."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -9,16 +10,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from trainkit import tree
 from trainkit.comm import compat
 from trainkit.data import seeds
 from trainkit.data.sampler import RankSampler, cut, share_of
+from trainkit.data.shared import SharedDataset
 from trainkit.errors import InputError
 
 Collate = Callable[[list[Any]], Any]
+# Seeding would take longer than reading a sample from these.
+_DRAW_NOTHING = (list, tuple, range, torch.Tensor, np.ndarray, TensorDataset, SharedDataset)
 
 
 @dataclass
@@ -33,13 +38,13 @@ class Part:
 class MapFetcher(Dataset):
     """Answers a request (epoch, [(indices, is filler), ...]) with the step's parts."""
 
-    def __init__(self, dataset: Any, collate: Collate, seed: int) -> None:
-        self.dataset, self.collate, self.seed = dataset, collate, seed
+    def __init__(self, dataset: Any, collate: Collate, seed: int, keep_draws: bool = True) -> None:
+        self.dataset, self.collate, self.seed, self.keep_draws = dataset, collate, seed, keep_draws
 
     def __getitem__(self, request: tuple[int, list[tuple[list[int], bool]]]) -> list[Part] | InputError:
         epoch, shares = request
         try:
-            with seeds.borrowed():
+            with seeds.borrowed() if self.keep_draws else contextlib.nullcontext():
                 return [
                     Part(self.collate(self._read(epoch, share)), [] if filler else share) for share, filler in shares
                 ]
@@ -47,11 +52,9 @@ class MapFetcher(Dataset):
             return error
 
     def _read(self, epoch: int, share: list[int]) -> list[Any]:
-        if (
-            type(self.dataset) is torch.utils.data.TensorDataset
-        ):  # it draws nothing, and seeding would cost more than it
-            seeds.seed_cpu(seeds.derive(self.seed, epoch, share[0]))
-            return list(zip(*(tensor[share].unbind() for tensor in self.dataset.tensors)))
+        if type(self.dataset) in _DRAW_NOTHING:
+            seeds.seed_cpu(seeds.derive(self.seed, epoch, share[-1]))  # for the collate
+            return [self.dataset[position] for position in share]
         samples = []
         for position in share:
             seeds.seed_cpu(seeds.derive(self.seed, epoch, position))

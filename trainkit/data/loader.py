@@ -91,7 +91,8 @@ class Loader:
             "collate_fn": unchanged,
             "generator": torch.Generator(),
         }
-        self._parts = 1  # minibatches a step; the training loop sets it
+        # The training loop sets these: it takes minibatches, and seeds every step itself.
+        self._parts, self._keep_draws = 1, True
         self._requests = _Requests()
         self._torch_loader: DataLoader | None = None
         self.epoch = 0
@@ -153,7 +154,7 @@ class Loader:
 
         self._requests.source = map(request, self._sampler._batches(self.epoch, self._done))
         if self._torch_loader is None:
-            fetcher = MapFetcher(self.dataset, self._collate, self._sampler.seed)
+            fetcher = MapFetcher(self.dataset, self._collate, self._sampler.seed, self._keep_draws)
             self._torch_loader = DataLoader(fetcher, sampler=self._requests, **self._options)
         return map(_raise_returned, self._torch_loader)
 

@@ -56,7 +56,7 @@ def evaluate(engine: Engine, loader: Loader, interrupted: Callable[[], bool] = b
         if scored:
             scores = on_main("Recipe.score", lambda: _numbers(recipe.score(_concatenate(batches))))
         else:
-            scores = ledger.means(share(Call("the end of the evaluation"), ledger.own_totals()))
+            scores = ledger.means()
     return {name if name.startswith("val/") else f"val/{name}": value for name, value in scores.items()}
 
 

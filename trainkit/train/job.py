@@ -237,7 +237,8 @@ class Job:
             max_cost=settings.max_cost if training or cost is not None else None,
             sharded=isinstance(dataset, IterableDataset) and getattr(dataset, "sharded", False),
         )
-        loader._parts = settings.accumulate if training else 1
+        if training:
+            loader._parts, loader._keep_draws = settings.accumulate, False
         return loader
 
 

@@ -14,12 +14,13 @@ from trainkit.comm.exchange import share
 from trainkit.comm.reduce import Mean, unpack_mean
 from trainkit.errors import InputError
 
-_COUNTS = Call("the end of Recipe.loss")
+_LOSSES = Call("the end of Recipe.loss")
 
 
 @dataclass
 class Term:
     value: Tensor
+    number: float  # reading it is where a step on a GPU waits for the device
     count: float | None  # None: a plain tensor, the mean over this rank's samples
 
 
@@ -38,60 +39,54 @@ def terms_of(result: Any) -> dict[str, Term]:
         if value is not None and (
             count is not None or value.requires_grad or not torch.is_grad_enabled() or value != 0
         ):
-            terms[str(key)] = Term(value, count)
+            terms[str(key)] = Term(value, value.item(), count)
     return terms
 
 
 class Ledger:
-    """The sums and counts of one step, or of one evaluation."""
+    """The sums and counts of one step, or of one evaluation, over all ranks and minibatches so far."""
 
     def __init__(self) -> None:
-        self.counts: dict[str, float | None] = {}  # over all ranks and minibatches so far; None: per sample
+        self.totals: dict[str, float] = {}
+        self.counts: dict[str, float | None] = {}  # None: per sample
         self.samples = 0
         self.uneven: set[str] = set()  # keys whose counts weren't in proportion from minibatch to minibatch
-        self._values: list[tuple[str, Tensor, int, bool]] = []
+        self.carry = 1.0
+        self._plain: set[str] = set()
 
     def _divisor(self, key: str) -> float:
         count = self.counts[key]
         return (self.samples if count is None else count) or 1
 
-    def add(self, terms: dict[str, Term], samples: int) -> tuple[dict[str, float], float]:
-        """Enter a minibatch. Returns each term's weight, and the factor for the gradients of earlier minibatches.
+    def add(self, terms: dict[str, Term], samples: int, note: Any = None) -> list[Any]:
+        """Enter a minibatch, and return every rank's `note`. Every rank must call it.
 
-        Those were divided by the counts so far. One factor corrects them for all keys if the counts keep their
-        proportions, and no more can be done without a second copy of the gradients for each key.
+        The gradients of earlier minibatches were divided by the counts until then. `carry` is the factor that corrects
+        them. One factor serves all keys if the counts keep their proportions; more would take gradients for each key.
         """
         before = {key: self._divisor(key) for key in sorted(self.counts)}
-        everyone = share(_COUNTS, (samples, {key: term.count for key, term in terms.items()}))
-        for global_samples, counts in everyone:
-            self.samples += global_samples
-            for key, count in counts.items():
+        everyone = share(_LOSSES, (samples, {key: (term.number, term.count) for key, term in terms.items()}, note))
+        for rows, entries, _ in everyone:
+            self.samples += rows
+            for key, (number, count) in entries.items():
                 known = self.counts.get(key)
                 self.counts[key] = known if count is None else (known or 0.0) + count
+                self.totals[key] = self.totals.get(key, 0.0) + number * (rows if count is None else 1)
+                if count is None and number != 0:
+                    self._plain.add(key)
+        for key in sorted(key for key in self._plain if self.counts[key] is not None):
+            raise InputError(f"the loss {key!r} is a Mean on some ranks or minibatches only. Return a Mean everywhere.")
         factors = {key: divisor / self._divisor(key) for key, divisor in before.items()}
-        carry = next(iter(factors.values()), 1.0)
-        if any(not math.isclose(factor, carry, rel_tol=1e-9) for factor in factors.values()):
+        self.carry = next(iter(factors.values()), 1.0)
+        if any(not math.isclose(factor, self.carry, rel_tol=1e-9) for factor in factors.values()):
             self.uneven.update(factors)
-        weights = {}
-        for key, term in terms.items():
-            rows = samples if term.count is None else 1
-            self._values.append((key, term.value.detach(), rows, term.count is None))
-            weights[key] = rows * len(everyone) / self._divisor(key)  # DDP divides by the number of ranks
-        return weights, carry
+        return [note for _, _, note in everyone]
 
-    def own_totals(self) -> dict[str, float]:
-        """This rank's sum for each key. On a GPU, it is where a step waits for the device."""
-        totals: dict[str, float] = {}
-        for key, value, rows, plain in self._values:
-            if plain and self.counts[key] is not None and value != 0:
-                raise InputError(
-                    f"the loss {key!r} is a plain number here and a Mean elsewhere. Return a Mean everywhere."
-                )
-            totals[key] = totals.get(key, 0.0) + value.item() * rows
-        return totals
+    def weight(self, key: str, term: Term, samples: int) -> float:
+        return (samples if term.count is None else 1) / self._divisor(key)
 
-    def means(self, totals: list[dict[str, float]]) -> dict[str, float]:
-        """The sum of all terms as "loss", then each term, from every rank's `own_totals`."""
-        terms = {key: sum(own.get(key, 0.0) for own in totals) / self._divisor(key) for key in self.counts}
+    def means(self) -> dict[str, float]:
+        """The sum of all terms as "loss", then each term."""
+        terms = {key: total / self._divisor(key) for key, total in self.totals.items()}
         parts = {"loss_term" if key == "loss" else key: value for key, value in terms.items()}
         return {"loss": float(sum(terms.values())), **(parts if list(terms) != ["loss"] else {})}

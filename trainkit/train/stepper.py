@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 
 from trainkit.comm import step
-from trainkit.comm.calls import Call
-from trainkit.comm.exchange import share
 from trainkit.data import seeds
 from trainkit.data.fetch import Part
 from trainkit.errors import InputError, rank_table
@@ -25,7 +23,7 @@ from trainkit.train.wrapping import laid_out_like
 
 log = logging.getLogger("trainkit")
 Factory = Callable[..., Any]
-_END_OF_STEP = Call("the end of the step")
+_ALL_USED = 1 << 16  # a flag beside the caller's: some rank's loss uses every parameter
 _NOT_RESTORED = ("params", "lr", "initial_lr", "fused", "foreach", "capturable")  # the schedule's or the device's
 
 
@@ -47,28 +45,17 @@ class Stepper:
         ledger = Ledger()
         for part in parts[:-1]:
             with self.usage.no_sync():
-                self._backward(part, ledger)
-        self._backward(parts[-1], ledger)
+                self._backward(part, ledger, flags)
+        union = self._backward(parts[-1], ledger, flags)
         self.usage.finish_backward()
-
-        own = ledger.own_totals()
-        broken = [key for key, total in own.items() if not math.isfinite(total)]
-        problem = f"{broken[0]} is {own[broken[0]]} on samples {_listed(parts)}" if broken else ""
-        totals, used, problems, everyones_flags = zip(*share(_END_OF_STEP, (own, self.usage.used, problem, flags())))
-        if any(problems):
-            table = rank_table({rank: problem for rank, problem in enumerate(problems) if problem})
-            raise InputError(
-                f"the loss isn't finite at step {self.done + 1}, so all ranks stopped before the update.\n{table}\n"
-                "Look at these samples, lower optimizer.lr, or set train.clip_norm."
-            )
-        self.usage.settle(functools.reduce(operator.or_, used))
+        self.usage.settle(all_used=bool(union & _ALL_USED))
         if ledger.uneven and not self._warned:
             self._warned = True
             log.warning(
                 f"The counts of the losses {', '.join(sorted(ledger.uneven))} aren't in proportion from minibatch to "
                 "minibatch, so train.accumulate weighs them only approximately."
             )
-        return ledger.means(list(totals)), functools.reduce(operator.or_, everyones_flags)
+        return ledger.means(), union & ~_ALL_USED
 
     def update(self) -> None:
         if any(parameter.grad is not None for parameter in self.usage.parameters):
@@ -100,7 +87,7 @@ class Stepper:
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(own)
 
-    def _backward(self, part: Part, ledger: Ledger) -> None:
+    def _backward(self, part: Part, ledger: Ledger, flags: Callable[[], int]) -> int:
         terms: dict[str, Term] = {}
 
         def forward() -> tuple[list[Tensor], list[Tensor]]:
@@ -114,13 +101,14 @@ class Stepper:
         with step.masked(not part.index):  # around backward too, which may recompute the forward pass
             with step.collect_tokens() as tokens:
                 values, returned = self.engine.wrapped(forward)
-            weights, carry = ledger.add(terms, len(part.index))
-            if carry != 1 and (earlier := [p.grad for p in self.usage.parameters if p.grad is not None]):
-                torch._foreach_mul_(earlier, carry)
+            union = self._agree(terms, part, ledger, flags() | _ALL_USED * self.usage.reaches_all(values))
+            if ledger.carry != 1 and (earlier := [p.grad for p in self.usage.parameters if p.grad is not None]):
+                torch._foreach_mul_(earlier, ledger.carry)
             roots = [*returned, *tokens[len(returned) :]]  # FSDP's root adds its own after forward
             scales = [root.detach() for root in roots]
-            for value, weight in zip(values, weights.values()):
+            for value, (key, term) in zip(values, terms.items()):
                 if value.requires_grad:
+                    weight = ledger.weight(key, term, len(part.index)) * self.world.size  # DDP divides by the ranks
                     roots.append(value := value.to(torch.promote_types(value.dtype, torch.float32)))
                     scales.append(self.scaler.scale(torch.full_like(value, weight)))
             if self.scaler.is_enabled():  # it sets itself up at its first use, which a filler's rank needs too
@@ -128,6 +116,23 @@ class Stepper:
             self.usage.start_backward()
             if roots:
                 torch.autograd.backward(roots, scales)
+        return union
+
+    def _agree(self, terms: dict[str, Term], part: Part, ledger: Ledger, flags: int) -> int:
+        """Pool the losses, and stop on all ranks if one isn't finite. Returns the union of the ranks' flags."""
+        problem = ""
+        for key, term in terms.items():
+            if not math.isfinite(term.number):
+                samples = ", ".join(map(str, part.index[:64])) + ", ..." * (len(part.index) > 64)
+                problem = problem or f"{key} is {term.number} on samples {samples}"
+        problems, everyones_flags = zip(*ledger.add(terms, len(part.index), (problem, flags)))
+        if any(problems):
+            table = rank_table({rank: problem for rank, problem in enumerate(problems) if problem})
+            raise InputError(
+                f"the loss isn't finite at step {self.done + 1}, so all ranks stopped before the update.\n{table}\n"
+                "Look at these samples, lower optimizer.lr, or set train.clip_norm."
+            )
+        return functools.reduce(operator.or_, everyones_flags)
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
@@ -149,11 +154,6 @@ class Stepper:
         self.optimizer.load_state_dict({"state": state, "param_groups": groups})
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
-
-
-def _listed(parts: list[Part]) -> str:
-    index = [position for part in parts for position in part.index]
-    return ", ".join(map(str, index[:64])) + ", ..." * (len(index) > 64)
 
 
 def _optimizer(factory: Factory, engine: Engine) -> torch.optim.Optimizer:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 from typing import Any
 
@@ -12,10 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from trainkit import tree
 from trainkit.comm import compat, step, world
 from trainkit.comm.calls import SAME_LAYERS, Call, user_line
-from trainkit.comm.exchange import exchange
+from trainkit.comm.exchange import exchange, share
 from trainkit.errors import InputError
 from trainkit.train.wrapping import is_sharded
 
+SHORT_SEARCH = 32  # parameters
+_END_OF_STEP = Call("the end of the step")
 _CHANGED = (
     "a parameter's requires_grad changed after the model was wrapped, so the ranks would not share its gradient. "
     "Leave it trainable, and run its layer under torch.no_grad() while it should rest."
@@ -38,8 +41,7 @@ class _Reach(torch.autograd.Function):
 class Usage:
     """Which parameters this step used. DDP and FSDP wait for all of them, while the optimiser must skip the unused.
 
-    The ranks pool `used` in an exchange that the loop makes anyway, which saves the extra all-reduce and the
-    graph search of DDP's `find_unused_parameters`.
+    The ranks pool `used` in one small exchange, which is cheaper than DDP's `find_unused_parameters`.
     """
 
     def __init__(self, wrapped: nn.Module, model: nn.Module) -> None:
@@ -47,6 +49,7 @@ class Usage:
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
         self._everything = (1 << len(self.parameters)) - 1
+        self._used_all_before = False
         self._hooks = contextlib.ExitStack()
         self._ddp = next((m for m in wrapped.modules() if isinstance(m, DistributedDataParallel)), None)
         fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -88,10 +91,27 @@ class Usage:
         torch.autograd.backward(tokens, [token.detach() for token in tokens])
         self.used = used
 
-    def settle(self, used_anywhere: int) -> None:
+    def reaches_all(self, losses: list[Tensor]) -> bool:
+        """Whether a short search of the graph finds every parameter. It spares small models an exchange."""
+        if not self._used_all_before or len(self.parameters) > SHORT_SEARCH:
+            return False
+        nodes: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn]
+        seen = set(nodes)
+        for node in nodes:
+            if len(nodes) > 4 * SHORT_SEARCH:
+                return False
+            for parent, _ in node.next_functions:
+                if parent is not None and parent not in seen:
+                    seen.add(parent)
+                    nodes.append(parent)
+        return {id(node.variable) for node in nodes if hasattr(node, "variable")}.issuperset(map(id, self.parameters))
+
+    def settle(self, all_used: bool) -> None:
         """Take away the zero gradients of parameters that no rank used, and begin a new step."""
         if (self._ddp or self.sharded) and any(parameter.requires_grad for parameter in self._frozen):
             raise InputError(_CHANGED)
+        self._used_all_before = self.used == self._everything  # a graph may hold a parameter and give it nothing
+        used_anywhere = self._everything if all_used else functools.reduce(operator.or_, share(_END_OF_STEP, self.used))
         if used_anywhere != self._everything:
             for bit, parameter in enumerate(self.parameters):
                 if not used_anywhere >> bit & 1:
