@@ -22,6 +22,8 @@ from trainkit.comm.reduce import as_index
 from trainkit.errors import InputError, name_ranks
 from trainkit.tree import rebuild
 
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 @uncompiled
 def gather(tree: Any, *, index: Any = None, dst: int | None = None, pad: float | None = None) -> Any:
@@ -180,7 +182,8 @@ class _Join:
         for rank, node in nodes.items():
             part = self.received[rank][node.slot or 0]
             if part is not self.into.get((rank, node.slot or 0)):
-                output[regions[rank]] = part.to(output.device)
+                bits = _SAME_WIDTH.get(output.itemsize, output.dtype)  # indexing lacks some dtypes, such as uint16
+                output.view(bits)[regions[rank]] = part.to(output.device).view(bits)
         # An empty tensor's graph counts too: DDP waits for that rank's gradients.
         wanted = any(path in outline and outline[path].gradient for outline in self.outlines)
         if not wanted or not (output.is_floating_point() or output.is_complex()):

@@ -76,6 +76,7 @@ class Job:
     given_out: str | os.PathLike[str] | None = None
     weights: str | os.PathLike[str] | None = None
     config: dict[str, Any] | None = None  # the command line's, resolved
+    trained_here: bool = dataclasses.field(default=False, init=False)  # before this job; rank 0 knows
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -107,8 +108,8 @@ class Job:
 
     def _open_folder(self, stack: contextlib.ExitStack) -> Path:
         """Modes other than training keep their files in a subfolder of a training run's."""
-        trained = any((self.out / name).exists() for name in ("checkpoints", "model.pt", "train.log"))
-        folder = self.out / self.mode if trained and self.mode != "train" else self.out
+        self.trained_here = any((self.out / name).exists() for name in ("checkpoints", "model.pt", "train.log"))
+        folder = self.out / self.mode if self.trained_here and self.mode != "train" else self.out
         _make_folder(folder)
         try:
             lock = stack.enter_context(open(folder / ".lock", "a"))  # noqa: SIM115

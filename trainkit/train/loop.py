@@ -100,7 +100,7 @@ class Training:
             resume.require_same(saved["identity"], built, job)
             resume.check_length(saved, self.total, job)
             self._restore(saved)
-        job.open_reports(saved["reports"] if saved else {}, self.step)
+        job.open_reports(saved["reports"] if saved else {} if job.trained_here else None, self.step)
         size = sum(parameter.numel() for parameter in self.engine.model.parameters())
         log.info(
             f"{type(recipe).__name__}: {size:,} parameters, {self.total or 'an unknown number of'} steps, "

@@ -13,7 +13,7 @@ from typing import Any
 from trainkit.train.recipe import NoWriter
 
 log = logging.getLogger("trainkit")
-EVENTS = "events.out.tfevents.*"
+SUFFIX = ".trainkit"  # of our event files, so that a resume never cuts back anyone else's
 LOG_EVERY = 10.0  # seconds between progress lines in the log
 
 
@@ -53,10 +53,12 @@ class Reporter:
             else:
                 path.unlink()
         self._metrics = open(self.folder / "metrics.jsonl", "a", encoding="utf-8")  # noqa: SIM115
-        self.writer = SummaryWriter(str(self.folder), purge_step=step + 1 if step else None, max_queue=1000)
+        self.writer = SummaryWriter(
+            str(self.folder), purge_step=step + 1 if step else None, max_queue=1000, filename_suffix=SUFFIX
+        )
 
     def _files(self) -> list[Path]:
-        return [*self.folder.glob("metrics.jsonl"), *self.folder.glob(EVENTS)]
+        return [*self.folder.glob("metrics.jsonl"), *self.folder.glob(f"events.out.tfevents.*{SUFFIX}")]
 
     def sizes(self) -> dict[str, int]:
         self.flush()
