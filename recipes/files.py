@@ -90,5 +90,6 @@ def read_text(path: Path) -> str:
             raise InputError(f"{path}, line {line}: it isn't valid {encoding}. Save the file as UTF-8.") from None
         text = data.decode("cp1252", "replace")
     if "\0" in text:
-        raise InputError(f"{path} isn't a text file.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}, line {line}: it holds a NUL byte, so it is damaged or isn't text.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -122,6 +123,9 @@ class Labelled(trainkit.Recipe):
             *notes,
         ]
         problems = [f"{what}: {count}" for what, count in reading.dropped.items() if count]
+        spellings = Counter(_plain(name) for name in classes)
+        if alike := [name for name in classes if spellings[_plain(name)] > 1]:
+            problems.append(f"classes kept apart though they look alike: {_listed(sorted(alike, key=_plain))}")
         if unknown := names[len(classes) :]:
             problems.append(f"classes that the model isn't trained on, which count as misses: {_listed(unknown)}")
         yield {
@@ -197,6 +201,10 @@ def hold_out(records: list[Record]) -> tuple[list[Record], list[Record]]:
         held.update(members[:count])
         owed = min(owed - count, 1.0)
     return [r for k, r in enumerate(records) if k not in held], [r for k, r in enumerate(records) if k in held]
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def _natural(name: str) -> tuple[int, str]:

@@ -79,7 +79,7 @@ def read_coco(path: Path, dropped: Counter[str]) -> tuple[list[Photo], dict[str,
     try:
         section = "categories"
         for position, entry in enumerate(document.get(section) or ()):  # noqa: B007
-            name = str(entry.get("name", entry["id"])).strip()
+            name = str(entry["id"] if entry.get("name") in (None, "") else entry["name"]).strip()
             if names.setdefault(_key(entry["id"]), name) != name:
                 raise ValueError(f"its id {entry['id']!r} is that of {names[_key(entry['id'])]!r} too")
             ids[_key(entry["id"])] = entry["id"]

@@ -76,6 +76,7 @@ def _graphs(indicator: Path, texts: list[Path], reading: Reading) -> list[Record
         (owner < 0) | (owner >= len(labels)), f"graphs count from 1 to {len(labels)}, the number of graph labels"
     )
     pairs = edges.values - 1
+    reading.notes.append(f"{files['a']}: {len(pairs):,} edges between {count:,} nodes")
     edges.refuse(((pairs < 0) | (pairs >= count)).any(1), f"nodes count from 1 to {count}")
     edges.refuse(owner[pairs[:, 0]] != owner[pairs[:, 1]], "the edge joins two graphs")
     kinds = (

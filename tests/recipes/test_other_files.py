@@ -11,6 +11,7 @@ from trainkit import InputError
 from trainkit_recipes.graph import Graph
 from trainkit_recipes.labelled import Record, hold_out
 from trainkit_recipes.sparse import Sparse
+from trainkit_recipes.text import Text
 from trainkit_recipes.text import data as texts
 
 ROWS = [
@@ -152,3 +153,9 @@ def test_graphs_with_crlf_blank_lines_and_no_optional_files(tmp_path):
         (tmp_path / "X_A.txt").write_text(text)
         with pytest.raises(InputError, match=f"X_A.txt, {message}"):
             evaluated(Graph(str(tmp_path)))
+
+
+def test_labels_that_look_alike_get_a_warning(tmp_path):
+    (tmp_path / "a.csv").write_text(table([*ROWS, ("Gone", "Lost.")]), "utf-8")
+    recipe = Text(str(tmp_path))
+    assert len(evaluated(recipe)) == 5 and recipe.summary["lines"][-1][1].endswith("look alike: Lost., lost")

@@ -23,7 +23,11 @@ class Console(logging.StreamHandler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        tqdm.write("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stdout)
+        text, encoding = (
+            "Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(),
+            sys.stdout.encoding or "utf-8",
+        )
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
         sys.stdout.flush()
 
 
