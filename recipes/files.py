@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -49,7 +50,14 @@ def split_named(*names: str) -> str | None:
     return None
 
 
-def by_split(named: Iterable[tuple[Path, str | None]], notes: list[str]) -> tuple[list[Path], list[Path] | None]:
+def split_of(path: Path, root: Path) -> str | None:
+    """A folder that is called just `train` or `val2017` decides; else the file's name, else any word of a folder's."""
+    *folders, name = path.relative_to(root).parts or (path.name,)
+    plain = [folder for folder in folders if folder.lower().rstrip("0123456789_-") in _SPLITS]
+    return split_named(*folders, name, *plain)
+
+
+def by_split(named: Iterable[tuple[Path, str | None]], dropped: Counter[str]) -> tuple[list[Path], list[Path] | None]:
     """The files to train on and to validate on. The second is None where the data has no split."""
     groups: dict[str | None, list[Path]] = {}
     for path, split in named:
@@ -59,7 +67,7 @@ def by_split(named: Iterable[tuple[Path, str | None]], notes: list[str]) -> tupl
     train = groups.pop(first, [])
     val = groups.pop("val" if "val" in groups and first != "trainval" else "test", None)  # trainval contains val
     if unused := [path for paths in groups.values() for path in paths]:
-        notes.append(f"Not used: {unused[0]}" + f" and {len(unused) - 1} more files" * (len(unused) > 1))
+        dropped[f"files of neither split, such as {unused[0]}"] += len(unused)
     return train, val
 
 

@@ -56,7 +56,7 @@ class Labelled(trainkit.Recipe):
         return self.summary["costs"][split]
 
     def state_dict(self) -> dict[str, Any]:
-        return self.saved or {key: self.summary[key] for key in ("classes", "facts", "source")}
+        return {"classes": self.classes, "facts": self.facts, "source": self.summary["source"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.saved = state
@@ -64,11 +64,11 @@ class Labelled(trainkit.Recipe):
     @property
     def classes(self) -> list[str]:
         """The model's. `number` gives higher numbers to others, so that they count as mistakes."""
-        return self.state_dict()["classes"]
+        return (self.saved or self.summary)["classes"]
 
     @property
     def facts(self) -> dict[str, Any]:
-        return self.state_dict()["facts"]
+        return (self.saved or self.summary)["facts"]
 
     def number(self, name: str) -> int:
         return self.summary["numbers"][name]
@@ -94,7 +94,9 @@ class Labelled(trainkit.Recipe):
         finally:
             gc.enable()
         train, val, notes = reading.train, reading.val, reading.notes
-        source = hashlib.sha256(repr([(record.name, record.cost) for record in train]).encode()).hexdigest()[:16]
+        source = hashlib.sha256(
+            repr([(record.name, record.cost, record.classes) for record in train]).encode()
+        ).hexdigest()[:16]
         if val is None and self.run_mode in ("eval", "extract") and (self.saved or {}).get("source") != source:
             train, val = [], train
             notes.append("The data has no split and isn't what the model trained on, so all of it is evaluated.")
@@ -123,6 +125,8 @@ class Labelled(trainkit.Recipe):
             *notes,
         ]
         problems = [f"{what}: {count}" for what, count in reading.dropped.items() if count]
+        if self.run_mode == "train" and self.saved and self.saved["source"] != source:
+            problems.append("the training data isn't what these weights were trained on so far")
         spellings = Counter(_plain(name) for name in classes)
         if alike := [name for name in classes if spellings[_plain(name)] > 1]:
             problems.append(f"classes kept apart though they look alike: {_listed(sorted(alike, key=_plain))}")

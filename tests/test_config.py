@@ -83,3 +83,16 @@ def test_importing_trainkit_is_light():
     heavy = ("hydra", "tensorboard", "torchvision", "torch._dynamo")
     code = f"import sys, trainkit; print([m for m in {heavy} if m in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("trian: {epochs: 3}", "Did you mean train"), ("optimizer: sgd", "override /optimizer")]
+)
+def test_a_mistake_in_a_recipes_yaml(tmp_path, line, message):
+    (tmp_path / "recipe").mkdir()
+    text = "# @package _global_\nsize: 5\nrecipe: {_target_: tests.toy.Toy, samples: '${size}'}\n"
+    (tmp_path / "recipe/own.yaml").write_text(text)
+    assert configure("--config-dir", str(tmp_path), "+recipe=own")["recipe"]["samples"] == 5
+    (tmp_path / "recipe/own.yaml").write_text(text + line)
+    with pytest.raises(InputError, match=message):
+        configure("--config-dir", str(tmp_path), "+recipe=own")

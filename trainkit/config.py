@@ -28,7 +28,17 @@ from trainkit.train.settings import Features, Settings, check_arguments
 MODES = ("train", "eval", "extract", "verify")
 GROUPS = ("recipe", "optimizer", "scheduler")  # each builds its `_target_`, whose arguments are its keys
 SECTIONS = {"train": Settings, "features": Features}
-PATHS = ("out", "weights", "recipe.data", "recipe.backbone_weights")
+PATHS = (
+    "out",
+    "weights",
+    "recipe.data",
+    "recipe.train_file",
+    "recipe.val_file",
+    "recipe.backbone_weights",
+    "recipe.encoder",
+)
+_KEYS = ["mode", "out", "weights", *GROUPS, *SECTIONS, "optimizer.lr", "recipe.data"]
+_KEYS += [f"{section}.{key}" for section, kind in SECTIONS.items() for key in inspect.signature(kind).parameters]
 _BUILT_IN = Path(str(resources.files("trainkit_configs")))
 
 
@@ -94,13 +104,10 @@ def sweep(args: argparse.Namespace) -> list[list[str]]:
                 "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + "\\'" * bool(m[2]), path) + "'" for path in paths
             )
         # Arguments that the YAML leaves out can be set too. They are checked against the signature afterwards.
-        key = (
-            "+recipe"
-            if key == "recipe"
-            else f"++{key}"
-            if key.partition(".")[0] in (*GROUPS, *SECTIONS) and "." in key
-            else key
-        )
+        if "." in key and key.partition(".")[0] in (*GROUPS, *SECTIONS):
+            key = f"++{key}"
+        elif key == "recipe":
+            key = "+recipe"
         quoting = f"To pass the value as text, quote it twice: \"{name}='{value}'\""
         try:
             (override,) = OverridesParser.create().parse_overrides([key + equals + value])
@@ -130,25 +137,21 @@ def compose(overrides: list[str], config_dir: str | None, resolve: bool = True) 
             composed = hydra.compose("config", [*search, *overrides])
         config: Any = OmegaConf.to_container(composed, resolve=resolve, throw_on_missing=resolve)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        if unknown := re.search(
-            r"Could not (?:override|find|append to config\. An item is already at) '([\w./]+)'", str(error)
-        ):
-            known = [
-                "mode",
-                "out",
-                "weights",
-                *GROUPS,
-                *(f"{s}.{k}" for s, kind in SECTIONS.items() for k in inspect.signature(kind).parameters),
-            ]
-            if unknown[1] not in known:
-                raise InputError(f"there is no setting {unknown[1]}. {_closest(unknown[1], known)}") from None
+        unknown = re.search(r"Could not (?:override|find) '([\w./]+)'", str(error))
+        if unknown and unknown[1] not in _KEYS:
+            raise _no_such_key(unknown[1]) from None
         raise InputError(str(error).split("\n\n")[0]) from None
+    written = str(OmegaConf.to_container(composed))
+    for key in config:  # a key of the user's own is fine where an interpolation uses it
+        if key not in _KEYS and not re.search(rf"\$\{{[^}}]*\b{re.escape(str(key))}\b", written):
+            raise _no_such_key(str(key))
     return config
 
 
-def _closest(key: str, known: list[str]) -> str:
-    same_end = [name for name in [*known, "optimizer.lr", "recipe.data"] if name.endswith(f".{key.rpartition('.')[2]}")]
-    return f"Did you mean {same_end[0]}?" if same_end else suggest(key, [*known, "optimizer.lr", "recipe.data"])
+def _no_such_key(key: str) -> InputError:
+    same_end = [name for name in _KEYS if name.endswith(f".{key.rpartition('.')[2]}")]
+    hint = f"Did you mean {same_end[0]}?" if same_end else suggest(key, _KEYS)
+    return InputError(f"there is no setting {key}. {hint}")
 
 
 def check(config: dict[str, Any], config_dir: str | None) -> dict[str, Any]:
@@ -165,6 +168,10 @@ def check(config: dict[str, Any], config_dir: str | None) -> dict[str, Any]:
         kind(**config[section])
     config = copy.deepcopy(config)
     for group in GROUPS:
+        if not isinstance(config[group], dict):
+            raise InputError(
+                f"in a YAML file, choose the {group} with `defaults: [override /{group}: {config[group]}]`."
+            )
         target = _target(config[group]["_target_"], group)
         arguments = {key: value for key, value in config[group].items() if not key.startswith("_")}
         parameters = inspect.signature(target).parameters

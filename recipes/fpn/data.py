@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainkit import InputError
-from trainkit_recipes.files import by_split, find, read_text, require_size, split_named
+from trainkit_recipes.files import by_split, find, read_text, require_size, split_named, split_of
 from trainkit_recipes.labelled import Reading, Record
 
 from .annotations import Photo, read_coco, read_voc
@@ -31,10 +31,7 @@ class Scene(NamedTuple):
 
 
 def read(data: Path, train_file: str | None, val_file: str | None, skip_missing: bool, only_val: bool) -> Reading:
-    root = data
-    if data.is_file():  # annotations/instances_val.json has its images one level up
-        root = data.absolute().parent
-        root = root.parent if root.name.lower() in ("annotations", "annotation", "labels") else root
+    root = _home(data) if data.is_file() else data
     reading, images = Reading([]), ImageIndex(root)
     reader = _Reader(images, skip_missing, reading)
     train: list[Path]
@@ -46,7 +43,7 @@ def read(data: Path, train_file: str | None, val_file: str | None, skip_missing:
         parse = reader.coco
     elif jsons := [path for path in find(root, {".json"}) if _is_coco(path)]:
         boxes = [path for path in jsons if not path.name.lower().startswith(_NOT_BOXES)] or jsons
-        train, val = by_split(((path, split_named(*path.relative_to(root).parts)) for path in boxes), reading.notes)
+        train, val = by_split(((path, split_of(path, root)) for path in boxes), reading.dropped)
         for key, paths in (("train_file", train), ("val_file", val or [])):
             if len(paths) > 1:
                 listed = ", ".join(str(path.relative_to(root)) for path in paths[:6])
@@ -67,6 +64,12 @@ def read(data: Path, train_file: str | None, val_file: str | None, skip_missing:
     reading.train = [] if only_val and val else parse(train)
     reading.val = parse(val) if val else None  # last, so that predictions carry its ids
     return reading
+
+
+def _home(file: Path) -> Path:
+    """The folder in which an annotation file's images lie: one level up from annotations/instances_val.json."""
+    folder = file.absolute().parent
+    return folder.parent if folder.name.lower() in ("annotations", "annotation", "labels") else folder
 
 
 def _named(root: Path, name: str) -> Path:
@@ -102,7 +105,7 @@ def _voc_splits(root: Path, xmls: list[Path], reading: Reading) -> tuple[list[Pa
     if not (
         named := [(path, split) for path in lists if (split := split_named(path.stem)) and read_text(path).strip()]
     ):
-        return by_split(((path, split_named(*path.relative_to(root).parts[:-1])) for path in xmls), reading.notes)
+        return by_split(((path, split_named(*path.relative_to(root).parts[:-1])) for path in xmls), reading.dropped)
 
     def members(listing: Path) -> list[Path]:
         home = next(parent.parent for parent in listing.parents if parent.name.lower() == "imagesets")
@@ -116,7 +119,9 @@ def _voc_splits(root: Path, xmls: list[Path], reading: Reading) -> tuple[list[Pa
         reading.dropped["entries of ImageSets dropped because they have no XML file"] += found.count(None)
         return list(dict.fromkeys(path for path in found if path))
 
-    train, val = ([path for listing in listings or () for path in members(listing)] for listings in by_split(named, []))
+    train, val = (
+        [path for listing in listings or () for path in members(listing)] for listings in by_split(named, Counter())
+    )
     return train, val or None
 
 
@@ -141,20 +146,11 @@ class _Reader:
 
     def _records(self, photos: list[tuple[Photo, Path, list[str]]], where: str) -> list[Record]:
         images, missing, records = self.images, [], []
-        source = photos[0][1] if photos else images.root
-        split = split_named(
-            *source.parts[len(images.root.parts) : -1], "" if source.suffix.lower() == ".xml" else source.name
-        )
-        options = [
-            next(((name, found) for name in names if (found := images.candidates(name))), ("", []))
-            for _, _, names in photos
-        ]
-        # Where a split has a folder of its own, a namesake in another split's folder is another image.
-        own_folder = split and any(images.split(path) == split for _, found in options for path in found)
-        for (photo, source, names), (name, found) in zip(photos, options):
-            found = [path for path in found if not own_folder or images.split(path) in (split, None)]
-            photo.path = images.choose(name, found, source, split)
-            if photo.path is None:
+        if photos and images.root.resolve() not in photos[0][1].resolve().parents:  # a val_file that lies elsewhere
+            images = ImageIndex(_home(photos[0][1]))
+        for (photo, _, names), path in zip(photos, images.locate([entry[1:] for entry in photos])):
+            photo.path = path
+            if path is None:
                 missing.append(names[-1] or names[0])
             else:
                 records.append(_record(photo, self.reading.dropped))

@@ -25,6 +25,11 @@ def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).lower()
 
 
+def _parts(name: str) -> list[str]:
+    """From the file's name up to the outermost folder."""
+    return [_fold(part) for part in re.split(r"[\\/]", unquote(name))][::-1]
+
+
 def _in_common(one: Sequence[str], other: Sequence[str]) -> int:
     return next((k for k, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
 
@@ -33,7 +38,10 @@ class ImageIndex:
     """The images under a folder. A name can lead only to one of these, never out of the folder."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.paths = root, find(root, SUFFIXES)
+        self.root = root
+        self.paths = [
+            path for path in find(root, SUFFIXES) if path.parent.name not in ("SegmentationClass", "SegmentationObject")
+        ]
         self._by_stem: dict[str, list[Path]] = {}
         self._splits: dict[Path, str | None] = {}
         for path in self.paths:
@@ -43,6 +51,36 @@ class ImageIndex:
         if (folder := path.parent) not in self._splits:
             self._splits[folder] = split_named(*folder.relative_to(self.root).parts)
         return self._splits[folder]
+
+    def locate(self, wanted: list[tuple[Path, list[str]]]) -> list[Path | None]:
+        """The image for each (annotation file, names to try) of one split. A mere namesake never stands in for one."""
+        if not wanted:
+            return []
+        source = wanted[0][0].absolute()
+        folders = source.parts[len(self.root.absolute().parts) : -1]
+        split = split_named(*folders, "" if source.suffix.lower() == ".xml" else source.name)
+        options = [
+            next(((name, found) for name in names if (found := self.candidates(name))), ("", [])) for _, names in wanted
+        ]
+        # What holds for some of the images must hold for all: lying in this split's folder, and having the named suffix.
+        tests = (
+            lambda _, path: self.split(path) in (split, None),
+            lambda name, path: path.suffix.lower() in name.lower(),
+        )
+        signs = (lambda _, path: split and self.split(path) == split, tests[1])
+        for sign, test in zip(signs, tests):
+            if any(sign(name, path) for name, found in options for path in found):
+                options = [(name, [path for path in found if test(name, path)]) for name, found in options]
+        paths = [self.choose(name, found, file, split) for (name, found), (file, _) in zip(options, wanted)]
+        claims: dict[Path | None, list[int]] = {}
+        for position, path in enumerate(paths):
+            claims.setdefault(path, []).append(position)
+        for path, positions in claims.items():  # cam2/001.jpg mustn't get the file of cam1/001.jpg
+            if path and len(positions) > 1:
+                fits = [_in_common(_parts(options[position][0]), _parts(str(path))) for position in positions]
+                for position, fit in zip(positions, fits):
+                    paths[position] = path if fit == max(fits) else None
+        return paths
 
     def candidates(self, name: str) -> list[Path]:
         base = re.split(r"[\\/]", name)[-1]
@@ -57,7 +95,7 @@ class ImageIndex:
         """Of files with the right name: the best match of folders, in the right split, nearest to the annotations."""
         if len(found) < 2:
             return found[0] if found else None
-        wanted = [_fold(part) for part in re.split(r"[\\/]", unquote(name))][::-1]
+        wanted = _parts(name)
 
         def fit(path: Path) -> tuple[int, ...]:
             parts = [_fold(part) for part in path.parts][::-1]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainkit import InputError
-from trainkit_recipes.files import by_split, find, read_text, split_named
+from trainkit_recipes.files import by_split, find, read_text, split_of
 from trainkit_recipes.labelled import Reading, Record
 
 
@@ -55,7 +55,7 @@ def read(root: Path) -> Reading:
     if not indicators:
         raise InputError(f"{root} holds no TU data set: there is no NAME_graph_indicator.txt.")
     reading = Reading([])
-    train, val = by_split(((path, split_named(*path.relative_to(root).parts)) for path in indicators), reading.notes)
+    train, val = by_split(((path, split_of(path, root)) for path in indicators), reading.dropped)
     if len(train) > 1 or len(val or ()) > 1:
         raise InputError(
             f"{root} holds several TU data sets, such as {indicators[0]} and {indicators[1]}. Point recipe.data at one."

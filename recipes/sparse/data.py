@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainkit import InputError
-from trainkit_recipes.files import by_split, find, read_text, require_size, split_named
+from trainkit_recipes.files import by_split, find, read_text, require_size, split_named, split_of
 from trainkit_recipes.labelled import Reading, Record
 
 MAX_EXTENT = 2**15  # voxels along an axis: the model packs three coordinates and the sample into 64 bits
@@ -26,19 +26,18 @@ def read(root: Path, voxel: float, ignore: int | None) -> Reading:
         raise InputError(f"{root} holds no .npz files.")
     reading = Reading([])
     listing = root / "classes.txt"
-    names = (
-        dict(enumerate(line.strip() for line in read_text(listing).split("\n") if line.strip()))
-        if listing.is_file()
-        else {}
-    )
-    train, val = by_split(((path, split_named(*path.relative_to(root).parts)) for path in paths), reading.notes)
+    names = [line.strip() for line in read_text(listing).split("\n") if line.strip()] if listing.is_file() else []
+    splits = [split_of(path, root) for path in paths]
+    if not all(splits):  # then train_station.npz is just a cloud's name
+        splits = [split_named(*path.relative_to(root).parts[:-1]) for path in paths]
+    train, val = by_split(zip(paths, splits), reading.dropped)
     widths: dict[int, Path] = {}
 
     def records(part: list[Path]) -> list[Record]:
         found = []
         for path in part:
             coords, feats, labels = _arrays(path)
-            if record := _record(path.name, coords, feats, labels, names, ignore, reading.dropped):
+            if record := _record(path.name, coords, feats, labels, ignore, reading.dropped):
                 found.append(record)
                 widths.setdefault(feats.shape[1], path)
                 if record.data.points.max() / voxel >= MAX_EXTENT / 2:
@@ -54,7 +53,7 @@ def read(root: Path, voxel: float, ignore: int | None) -> Reading:
         )
     if not reading.train:
         raise InputError(f"the clouds in {root} have no points.")
-    return _with_statistics(reading)
+    return _with_facts(reading, names)
 
 
 def _arrays(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -84,7 +83,7 @@ def _arrays(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             raise InputError(
                 f"{path}: {key} must hold numbers for {len(coords)} points, but is {array.dtype} {list(array.shape)}."
             )
-    if len(odd := np.flatnonzero(labels != np.floor(labels))):
+    if len(odd := np.flatnonzero((labels != np.floor(labels)) & np.isfinite(labels))):
         raise InputError(f"{path}, point {odd[0]}: the label {labels[odd[0]]} isn't a whole number.")
     return coords, feats, labels
 
@@ -94,7 +93,6 @@ def _record(
     coords: np.ndarray,
     feats: np.ndarray,
     labels: np.ndarray,
-    names: dict[int, str],
     ignore: int | None,
     dropped: Counter[str],
 ) -> Record | None:
@@ -110,17 +108,18 @@ def _record(
     cloud = Cloud((points - points.min(0)).astype(np.float32), feats[finite].astype(np.float32), positions)
     return Record(
         name,
-        [f"{value} {names[value]}" if value in names else str(value) for value in values.tolist()],
+        list(map(str, values.tolist())),
         len(points),
         cloud,
     )
 
 
-def _with_statistics(reading: Reading) -> Reading:
+def _with_facts(reading: Reading, names: list[str]) -> Reading:
     feats = np.concatenate([record.data.feats[:: max(1, int(record.cost) // 1000)] for record in reading.train]).astype(
         np.float64
     )
     reading.facts = {"mean": feats.mean(0).tolist(), "std": np.where(feats.std(0) > 0, feats.std(0), 1).tolist()}
+    reading.facts["titles"] = {str(label): name for label, name in enumerate(names)}  # a class is known by its number
     return reading
 
 
@@ -135,9 +134,8 @@ def generate(clouds: int = 80) -> Reading:
         )
         parts.append(random.normal(random.uniform((2, 2, 3), (8, 8, 6)), 0.8, (random.randint(50, 250), 3)))
         labels = np.repeat(np.arange(3), [len(part) for part in parts])
-        names = {0: "ground", 1: "roof", 2: "tree"}
         record = _record(
-            f"cloud-{seed}", np.concatenate(parts), random.rand(len(labels), 1), labels, names, None, reading.dropped
+            f"cloud-{seed}", np.concatenate(parts), random.rand(len(labels), 1), labels, None, reading.dropped
         )
         reading.train += [record] if record else []
-    return _with_statistics(reading)
+    return _with_facts(reading, ["ground", "roof", "tree"])

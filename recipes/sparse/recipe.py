@@ -77,7 +77,7 @@ class Sparse(Labelled):
         overlap = counts.diag() / (counts.sum(0) + counts.sum(1) - counts.diag())
         self._draw(predictions["actual"][0], predictions["predicted"][0])
         each = {
-            f"IoU/{name}": value
+            f"IoU/{self.facts['titles'].get(name, name)}": value
             for name, value in zip(self.summary["names"], overlap.tolist())
             if not math.isnan(value)
         }

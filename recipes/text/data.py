@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from trainkit import InputError
-from trainkit_recipes.files import by_split, find, split_named
+from trainkit_recipes.files import by_split, find, split_named, split_of
 from trainkit_recipes.labelled import Reading, Record
 
 from .tables import SUFFIXES, Row, read_rows
@@ -20,18 +20,26 @@ _NAMES = {
 }  # fmt: skip
 
 
+class _NoLabels(InputError):
+    pass
+
+
 def read(root: Path, text_column: Column, label_column: Column, header: bool | None) -> Reading:
     paths = [root] if root.is_file() else find(root, SUFFIXES)
     paths = paths or [path for path in find(root, {".txt", ".json"}) if split_named(path.name)]
     if not paths:
         raise InputError(f"{root} holds no CSV, TSV or JSON Lines file.")
     reading = Reading([])
-    train, val = by_split(((path, split_named(*path.relative_to(root).parts)) for path in paths), reading.notes)
-    parts = [
-        [record for path in part or () for record in _texts(path, text_column, label_column, header, reading)]
-        for part in (train, val)
-    ]
-    reading.train, reading.val = parts[0], parts[1] or None
+    train, val = by_split(((path, split_of(path, root)) for path in paths), reading.dropped)
+    columns = (text_column, label_column, header)
+    reading.train = [record for path in train for record in _texts(path, *columns, reading)]
+    for path in val or ():
+        try:
+            reading.val = (reading.val or []) + _texts(path, *columns, reading)
+        except _NoLabels:
+            if split_of(path, root) != "test":  # competitions hold back the labels of their test file
+                raise
+            reading.dropped[f"test files without labels, such as {path}"] += 1
     return reading
 
 
@@ -91,7 +99,7 @@ def _texts(
                 f"rows of {path.name} dropped because they have no {'label' if cells[text] else 'text'}"
             ] += 1
     if not records:
-        raise InputError(f"{path} has no row with both a text and a label.")
+        raise _NoLabels(f"{path} has no row with both a text and a label.")
     return records
 
 
@@ -136,10 +144,11 @@ def _guess(
         )
     if label is None:
         others = [k for k in columns if k != text]
-        others = [k for k in others if 1 < len(set(columns[k])) < len(columns[k])] or others
+        others = [k for k in others if not names or _fold(names[k]) not in ("id", "index", "idx")]
+        others = [k for k in others if 1 < len(set(columns[k])) < len(columns[k])] or others * (len(rows) <= 20)
         label = others[0] if len(others) == 1 else None
     if text is None or label is None or text == label:
-        raise InputError(
+        raise _NoLabels(
             f"{path}: can't tell the text and the label among the columns {names or list(range(width))}. "
             "Set recipe.text_column and recipe.label_column, to names or to numbers from 0."
         )

@@ -62,11 +62,19 @@ def _csv_rows(text: str, delimiter: str, strict_for: Path | None) -> list[Row]:
 
 
 def _tsv_rows(text: str) -> list[Row]:
+    """A quoted cell with a tab and a line break is two stray quotes, if the rows come out even without it."""
+    plain = _split_tsv(text, trust_quotes=False)
+    is_even = len({len(cells) for _, cells in plain if any(cells)}) == 1
+    quoted = plain if is_even or '"' not in text else _split_tsv(text, trust_quotes=True)
+    return quoted if len({len(cells) for _, cells in quoted if any(cells)}) == 1 else plain
+
+
+def _split_tsv(text: str, trust_quotes: bool) -> list[Row]:
     rows: list[Row] = [(1, [])]
     position, line = 0, 1
     while position < len(text):
         cell: Any = _TSV_CELL.match(text, position)
-        if cell[1] and "\n" in cell[1] and "\t" in cell[1]:  # two stray quotes, with whole rows between them
+        if not trust_quotes and cell[1] and "\n" in cell[1] and "\t" in cell[1]:
             cell = _PLAIN_CELL.match(text, position)
         rows[-1][1].append(cell[1].replace('""', '"') if cell[2] is None else cell[2])
         position, line = cell.end(), line + cell[0].count("\n")
@@ -103,6 +111,6 @@ def _json_rows(path: Path, text: str) -> tuple[list[Row], bool]:
 
 def _cell(value: Any) -> str:
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    if value is None or value != value:
+    if value is None or value == [] or value != value:
         return ""
     return value.strip().replace("\r\n", "\n") if isinstance(value, str) else json.dumps(value)

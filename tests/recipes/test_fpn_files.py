@@ -363,3 +363,18 @@ def test_real_sets_score_1_with_their_own_boxes(data, tmp_path, name):
 def test_real_sets_with_missing_images(data, name, count):
     with pytest.raises(InputError, match=f"{count} images are missing.*recipe.skip_missing=true"):
         recipe(data / name, "train").dataset("train")
+
+
+def test_a_namesake_never_stands_in_for_a_missing_image(tmp_path):
+    content = document(3)
+    for image, name in zip(content["images"], ("cam1/1.jpg", "cam2/1.jpg", "cam1/2.jpg")):
+        image["file_name"] = name
+    write(tmp_path / "a/a.json", content)
+    photo(tmp_path / "a/cam1/1.jpg")
+    photo(tmp_path / "a/masks/2.png")
+    with pytest.raises(InputError, match=r"2 of its 3 images are missing.*cam2/1\.jpg"):
+        recipe(tmp_path / "a").dataset("val")
+    for folder in ("one", "other"):
+        write(tmp_path / folder / "a.json", document(), tmp_path / folder)
+    built = recipe(tmp_path / "one/a.json", "train", val_file=str(tmp_path / "other/a.json"))
+    assert built.record("val", 0).data.source == str(tmp_path / "other/0.png")

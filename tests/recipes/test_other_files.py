@@ -159,3 +159,39 @@ def test_labels_that_look_alike_get_a_warning(tmp_path):
     (tmp_path / "a.csv").write_text(table([*ROWS, ("Gone", "Lost.")]), "utf-8")
     recipe = Text(str(tmp_path))
     assert len(evaluated(recipe)) == 5 and recipe.summary["lines"][-1][1].endswith("look alike: Lost., lost")
+
+
+def test_a_test_file_without_labels_gives_way_to_a_held_out_split(tmp_path):
+    (tmp_path / "train.csv").write_text(table([(k, f"text {k}", k % 2) for k in range(10)], ("id", "text", "target")))
+    (tmp_path / "test.csv").write_text(table([(k, f"text {k}") for k in range(10, 14)], ("id", "text")))
+    recipe = Text(str(tmp_path))
+    assert len(recipe.dataset("val")) == 2 and recipe.summary["names"] == ["0", "1"]
+
+
+def test_a_quoted_tsv_cell_may_hold_a_tab_and_a_line_break(tmp_path):
+    rows = [*ROWS, ("one\ttwo\tthree\nfour", "lost")]
+    (tmp_path / "a.tsv").write_text(table(rows, delimiter="\t"), "utf-8")
+    assert read(tmp_path) == rows
+
+
+def test_a_word_in_a_clouds_name_is_no_split(tmp_path):
+    names = [
+        "split/val/train_station",
+        "split/train/dev_room",
+        *(f"flat/{n}" for n in ("a", "b", "c", "d", "train_station")),
+    ]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.savez(tmp_path / name, coords=np.zeros((2, 3)), labels=np.array([1, np.nan]))
+    assert Sparse(str(tmp_path / "split")).record("val", 0).name == "train_station.npz"
+    assert len(Sparse(str(tmp_path / "flat")).dataset("train")) == 4
+
+
+def test_evaluation_after_fine_tuning_keeps_to_the_held_out_part(tmp_path):
+    state = None
+    for name, mode in (("a", "train"), ("b", "train"), ("b", "eval")):
+        (tmp_path / f"{name}.csv").write_text(table([(f"{name} text {k}", k % 2) for k in range(10)]))
+        recipe = Text(str(tmp_path / f"{name}.csv"))
+        recipe.run_mode, recipe.saved = mode, state
+        state = recipe.state_dict()
+    assert len(recipe.dataset("val")) == 2

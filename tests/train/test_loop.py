@@ -296,3 +296,46 @@ def test_fit_refuses_mistyped_settings(tmp_path):
         fit(Toy(), tmp_path, epoch=1)
     with pytest.raises(InputError, match="whole number"):
         fit(Toy(), tmp_path, batch_size=2.5)
+
+
+class SometimesCounted(Toy):
+    def loss(self, model, batch):
+        errors = self.errors(model, batch)
+        return {
+            "a rare one": Mean(errors[batch["rare"]].sum(), batch["rare"].sum()),
+            "tokens": Mean(errors.sum(), len(errors)),
+        }
+
+
+@on_ranks(2)
+def test_a_loss_that_first_counts_in_the_last_minibatch_is_exact(tmp_path):
+    seed = next(s for s in range(9) if 3 in next(iter(trainkit.RankSampler(4, 4, seed=s, rank=0, world_size=1)))[2:])
+    for accumulate in (1, 2):
+        sgd = functools.partial(torch.optim.SGD, lr=0.1)
+        fit(
+            SometimesCounted(4, norm=False),
+            tmp_path / str(accumulate),
+            sgd,
+            batch_size=4,
+            accumulate=accumulate,
+            seed=seed,
+            precision="fp64",
+        )
+    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in "12"), rtol=0, atol=1e-12)
+
+
+class Fragile(Toy):
+    def loss(self, model, batch):
+        kink = (model.never.bias - model.never.bias.detach()).abs().sqrt().sum()  # 0, with a gradient of NaN
+        return self.errors(model, batch).mean() + (kink if self.global_step == 4 else 0)
+
+
+@on_ranks(2)
+def test_neither_a_fault_in_evaluation_nor_a_nan_gradient_costs_the_checkpoint(tmp_path):
+    settings = {"batch_size": 4, "epochs": 2}
+    with pytest.raises(InputError, match="Did you mean val/error"):
+        fit(Fragile(), tmp_path, monitor="-eror", **settings)
+    assert (tmp_path / "checkpoints/step-00000003.pt").exists()
+    with pytest.raises(InputError, match=r"never\.bias holds NaN after step 5"):
+        fit(Fragile(), tmp_path, monitor="-error", checkpoint_every=1, **settings)
+    assert torch.load(tmp_path / "model.pt")["never.bias"].isfinite().all()

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import signal
 import threading
 import time
@@ -45,11 +46,19 @@ class MapFetcher(Dataset):
         epoch, shares = request
         try:
             with seeds.borrowed() if self.keep_draws else contextlib.nullcontext():
-                return [
-                    Part(self.collate(self._read(epoch, share)), [] if filler else share) for share, filler in shares
-                ]
+                return [Part(self._batch(epoch, share), [] if filler else share) for share, filler in shares]
         except InputError as error:  # returned, since DataLoader would put a traceback into its message
             return error
+
+    def _batch(self, epoch: int, share: list[int]) -> Any:
+        samples = self._read(epoch, share)
+        try:
+            return self.collate(samples)
+        except InputError as error:  # a collate knows only the places in its batch
+            places = {int(place) for place in re.findall(r"sample (\d+)", str(error))} & set(range(len(share)))
+            raise InputError(
+                f"{error}" + "".join(f"\nSample {k} of this batch is dataset[{share[k]}]." for k in sorted(places))
+            ) from None
 
     def _read(self, epoch: int, share: list[int]) -> list[Any]:
         if type(self.dataset) in _DRAW_NOTHING:

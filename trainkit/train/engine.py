@@ -50,7 +50,7 @@ class Engine:
                 raise InputError(
                     f"{error} Or set train.sync_bn=false, and each rank keeps its own statistics."
                 ) from None
-        model.to(self.world.device, torch.float64 if settings.precision == "fp64" else None)
+        (model.double() if settings.precision == "fp64" else model).to(self.world.device)
         if not model.training:  # else the layers that the recipe put in eval mode stay so
             model.train()
         if load:

@@ -70,7 +70,10 @@ def rows_on_main(mine: Any, part: Part, rule: str) -> Any:
     try:
         joined = gather(mine if part.index else None, index=part.index, dst=0)
     except InputError as error:
-        raise InputError(f"{rule}, of one shape; samples whose shapes differ go in a list.\n{error}") from None
+        raise InputError(
+            f"{rule}, of one shape; samples whose shapes differ go in a list. Below, "
+            f"`tree` is that result and `index` lists the samples.\n{error}"
+        ) from None
     return tree.map_tensors(torch.Tensor.cpu, joined)
 
 

@@ -79,6 +79,12 @@ def checkpoints(out: Path) -> list[Path]:
 
 
 def save_checkpoint(state: dict[str, Any], out: Path) -> None:
+    for name, value in state["model"].items():
+        if isinstance(value, torch.Tensor) and value.isnan().any():
+            raise InputError(
+                f"{name} holds NaN after step {state['step']}, so nothing was saved. The losses were finite, but a "
+                "gradient wasn't: look for a square root, norm or logarithm at 0."
+            )
     (out / "checkpoints").mkdir(exist_ok=True)
     save({"format": FORMAT, **state}, out / "checkpoints" / f"step-{state['step']:08d}.pt")
     for old in [*checkpoints(out)[:-KEEP], *(out / "checkpoints").glob("*.partial")]:

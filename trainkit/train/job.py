@@ -138,7 +138,8 @@ class Job:
         )
         if self.world.is_main:
             probe.unlink()
-        world.report_failures_to(self.folder)
+        if not sees[0][1]:  # a run that is there already gets no report of a job that it refuses
+            world.report_failures_to(self.folder)
         if self.mode != "train" or not (blind := [rank for rank, (seen, _) in enumerate(sees) if not seen]):
             return
         if ahead := [rank for rank in blind if sees[rank][1] > sees[0][1]]:
@@ -183,6 +184,7 @@ class Job:
                 text = yaml.safe_dump(self.config | {"out": str(self.out)}, sort_keys=False, allow_unicode=True)
                 (self.folder / "config.yaml").write_text(text, encoding="utf-8")
 
+        world.report_failures_to(self.folder)
         on_main("opening the reports", begin)
         self.recipe.writer = self.reporter.writer
 

@@ -173,6 +173,8 @@ class Training:
     def _evaluate(self) -> None:
         if self.val is None or self.evaluated == self.step:
             return
+        if self.evaluated < 0:  # a fault in predict, score or the data shows now, and mustn't cost the training
+            self._save()
         scores = evaluate(self.engine, self.val, lambda: self._asked_to_stop)
         if scores is None:
             self.signalled = True
@@ -181,6 +183,8 @@ class Training:
         self.job.reporter.record(self.step, scores)
         log.info(f"step {self.step}: {describe(scores)}")
         name, sign = _monitored(self.settings.monitor, scores)
+        if self.best and self.best["name"] != name:  # train.monitor has changed
+            self.best = None
         if name and sign * scores[name] > (sign * self.best["score"] if self.best else -math.inf):
             self.best = {
                 "name": name,

@@ -64,7 +64,7 @@ class Ledger:
         The gradients of earlier minibatches were divided by the counts until then. `carry` is the factor that corrects
         them. One factor serves all keys if the counts keep their proportions; more would take gradients for each key.
         """
-        before = {key: self._divisor(key) for key in sorted(self.counts)}
+        before = {key: self._divisor(key) for key in sorted(self.counts) if self.counts[key] != 0 or self.totals[key]}
         everyone = share(_LOSSES, (samples, {key: (term.number, term.count) for key, term in terms.items()}, note))
         for rows, entries, _ in everyone:
             self.samples += rows

@@ -11,7 +11,7 @@ from trainkit.train.job import Job
 from trainkit.train.stepper import Factory
 
 log = logging.getLogger("trainkit")
-_ALTER_THE_RUN = ("batch_size", "accumulate", "max_cost", "precision", "seed", "clip_norm", "sync_bn", "monitor")
+_ALTER_THE_RUN = ("batch_size", "accumulate", "max_cost", "precision", "seed", "clip_norm", "sync_bn")
 _MAY_MOVE = "recipe.data"
 
 
@@ -46,7 +46,8 @@ def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], job: Job) -> 
     if changed:
         raise InputError(
             f"{job.out} holds a run with other settings:\n  " + "\n  ".join(changed.values()) + "\n"
-            f"Restore them to resume it, or choose another out; weights={job.out / 'model.pt'} starts from its weights."
+            "Restore them to resume it, or choose another out. "
+            f"The same model can start there from weights={job.out / 'model.pt'}."
         )
 
 

@@ -130,7 +130,7 @@ class Stepper:
             table = rank_table({rank: problem for rank, problem in enumerate(problems) if problem})
             raise InputError(
                 f"the loss isn't finite at step {self.done + 1}, so all ranks stopped before the update.\n{table}\n"
-                "Look at these samples, lower optimizer.lr, or set train.clip_norm."
+                "Look at these samples, or start a new run with a lower optimizer.lr or with train.clip_norm."
             )
         return functools.reduce(operator.or_, everyones_flags)
 
