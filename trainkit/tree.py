@@ -43,6 +43,11 @@ def rebuild(kind: Any, values: dict[Any, Any], like: Any = None) -> Any:
     if not issubclass(kind, MutableMapping):
         return kind(values)
     node = kind() if like is None else copy.copy(like)
+    if getattr(like, "__dict__", None) is like is not None:  # its keys are its attributes
+        node.__dict__ = node
+    elif not isinstance(node, dict):  # the copy still shares whatever holds the items
+        held = getattr(node, "__dict__", {})
+        held.update({name: copy.copy(value) for name, value in held.items() if isinstance(value, (Mapping, list))})
     node.clear()
     for key, value in values.items():
         node[key] = value

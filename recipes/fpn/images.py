@@ -62,7 +62,7 @@ class ImageIndex:
         options = [
             next(((name, found) for name in names if (found := self.candidates(name))), ("", [])) for _, names in wanted
         ]
-        # What holds for some of the images must hold for all: lying in this split's folder, and having the named suffix.
+        # What holds for some images must hold for all: lying in this split's folder, and having the named suffix.
         tests = (
             lambda _, path: self.split(path) in (split, None),
             lambda name, path: path.suffix.lower() in name.lower(),

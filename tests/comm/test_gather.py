@@ -276,3 +276,47 @@ def test_a_plain_process_needs_no_init():
     assert_same(gather({"x": torch.ones(2), "n": 3}), {"x": torch.ones(2), "n": [3]})
     assert trainkit.all_gather_object("a") == ["a"]
     assert trainkit.Mean(torch.tensor(6.0), 4).reduce() == 1.5
+
+
+class Attributes(dict):
+    def __init__(self, **values):
+        super().__init__(values)
+        self.__dict__ = self
+
+
+class Holder(collections.abc.MutableMapping):
+    def __init__(self, **values):
+        self.held = values
+
+    def __getitem__(self, key):
+        return self.held[key]
+
+    def __setitem__(self, key, value):
+        self.held[key] = value
+
+    def __delitem__(self, key):
+        del self.held[key]
+
+    def __iter__(self):
+        return iter(self.held)
+
+    def __len__(self):
+        return len(self.held)
+
+
+@on_ranks(2)
+def test_mappings_of_the_users_own():
+    rank, _ = rank_and_size()
+    attributes, holder = Attributes(x=[rank]), Holder(x=[rank])
+    assert gather(attributes).x == gather(holder)["x"] == [0, 1]
+    assert attributes.x == holder["x"] == [rank]
+
+
+@on_ranks(2)
+def test_a_pad_that_the_dtype_cannot_hold_and_parameters_in_a_list():
+    rank, _ = rank_and_size()
+    with pytest.raises(InputError, match=r"pad=-100 isn't a value of tree\['mask'\]"):
+        gather({"mask": torch.ones(1, 1 + rank, dtype=torch.bool)}, pad=-100, dst=0)
+    parameter = torch.nn.Parameter(torch.ones(1))
+    sum(gather([parameter])).backward()
+    assert parameter.grad == 2

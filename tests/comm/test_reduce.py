@@ -111,11 +111,11 @@ def test_all_reduce_of_each_dtype(length):
     world = trainkit.init()
     torch.manual_seed(0)
     for dtype in (torch.float32, torch.bfloat16, torch.int16, torch.int64, torch.uint8):
-        every = torch.randint(0, 50, (world.size, length)).to(dtype)
+        every = torch.randint(0, 200, (world.size, length)).to(dtype)
         if dtype.is_floating_point:
             every[-1, 0] = every[0, 1] = torch.nan
         answers = {"sum": every.sum(0).to(dtype), "max": every.amax(0), "min": every.amin(0)}
-        for op, expected in (answers | {"mean": answers["sum"] / world.size}).items():
+        for op, expected in (answers | {"mean": every.double().mean(0).to(torch.result_type(every, 1.0))}).items():
             torch.testing.assert_close(trainkit.all_reduce(every[world.rank], op), expected, equal_nan=True)
     assert (trainkit.all_reduce(torch.ones(length, dtype=torch.bool)) == world.size).all()
     assert (trainkit.all_reduce(torch.full((length,), 1j)) == world.size * 1j).all()

@@ -106,7 +106,8 @@ def test_the_report_stays_small_at_1000_ranks():
 
 
 def test_only_a_circular_wait_is_a_deadlock():
-    waiting = Status("waiting", raw_count=4)
+    waiting = Status("waiting", raw_count=4, our_count=1)
     assert deadlock({0: waiting, 1: Status("raw", raw_count=5)})
     assert not deadlock({0: waiting, 1: Status("raw", raw_count=4)})  # a long transfer that both have begun
+    assert not deadlock({0: waiting, 1: Status("raw", raw_count=5, our_count=1)})  # it has done its part of ours
     assert not deadlock({0: waiting, 1: Status("raw", raw_count=5), 2: Status("busy")})

@@ -94,3 +94,8 @@ def test_graphs_equal_pytorch_geometric(data):
     for sample, record in zip(samples, read(data / "PROTEINS_full").train[::7], strict=True):  # the reader too
         assert sorted(record.data.edges.T.tolist()) == sorted(sample["edge_index"].T.tolist())
         assert record.data.kinds.tolist() == sample["x"].argmax(1).tolist()
+
+
+def test_samples_that_lack_boxes_or_labels():
+    assert collate([{"b": []}, {"b": [[1.0, 2.0]]}], {"b": "pad"})["b"].tolist() == [[[0, 0]], [[1, 2]]]
+    assert sparse_collate([(torch.zeros(1, 3), torch.ones(1, 1), None)])[2] == [None]

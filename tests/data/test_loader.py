@@ -156,3 +156,9 @@ def test_every_rank_hears_why_a_build_failed():
     with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
         SharedDataset(lambda: (1 / k for k in (1, 0)))
     assert len(SharedDataset(list)) == 0
+
+
+def test_a_pass_that_zip_ends_still_advances_the_epoch():
+    first, second = Loader(range(8), 4), Loader(range(8), 4)
+    pairs = [(a.tolist(), b.tolist()) for _ in range(3) for a, b in zip(first, second)]
+    assert all(a == b for a, b in pairs) and pairs[:2] != pairs[2:4]

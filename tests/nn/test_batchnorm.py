@@ -176,3 +176,25 @@ def test_a_layer_that_would_change_is_refused_by_name(layer):
     with pytest.raises(TypeError, match='"odd"'):
         sync_batchnorm(model)
     assert type(model["first"]) is nn.BatchNorm2d
+
+
+@on_ranks(2)
+def test_second_derivatives_are_refused_and_not_wrong():
+    x = torch.randn(3, 2, requires_grad=True)
+    for function in (SyncBatchNorm(2), trainkit.gather):
+        with pytest.raises(InputError, match="no second derivative"):
+            torch.autograd.grad(function(x).sum(), x, create_graph=True)
+
+
+@on_ranks(2)
+def test_a_filler_stays_out_of_a_recomputation_after_the_step():
+    x = torch.randn(1, 2, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    layers = nn.Sequential(SyncBatchNorm(2), nn.Tanh()).double()
+    loader = trainkit.Loader(x, 1)
+    for batch in loader:
+        with loader.step():
+            loss = trainkit.Mean(checkpoint(layers, batch, use_reentrant=False).sum(), 1).reduce()
+        loss.backward()
+    plain = nn.BatchNorm1d(2).double()
+    plain(x).tanh().sum().backward()
+    torch.testing.assert_close(trainkit.all_reduce(layers[0].weight.grad, "mean"), plain.weight.grad)

@@ -117,3 +117,22 @@ def test_data_parallel_on_several_devices_is_refused():
     wrapped.device_ids = [0, 1]
     with pytest.raises(InputError, match="torchrun --nproc-per-node=2"):
         Extractor(wrapped, "0")
+
+
+def test_inside_activation_checkpointing_and_compiled_code():
+    model, x = small(), torch.randn(3, 4, dtype=torch.float64)
+    with capture(model, "0", lambda output: output.amax(1)) as features:
+        output = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False)
+    gradients = torch.autograd.grad(output.sum() + features["0"].sum(), model[0].weight)
+    torch.testing.assert_close(
+        gradients, torch.autograd.grad(model(x).sum() + model[0](x).amax(1).sum(), model[0].weight)
+    )
+
+    @torch.compile(backend="eager")
+    def step(x):
+        with capture(model, "0") as features:
+            model(x)
+        return features
+
+    for scale in (1, 2):
+        assert torch.equal(step(scale * x)["0"], model[0](scale * x))

@@ -67,7 +67,8 @@ def user_line(frame: FrameType | None = None) -> str:
 def reduction(what: str, name: str | None) -> Call:
     """A reduction is known by its name or else its line: two that are swapped would add up without an error."""
     site = user_line()
-    return Call(what, site, site, SAME_LINE) if name is None else Call(f'{what} "{name}"', site)
+    line = site.rpartition(" in ")[0]  # torch.compile renames functions, on some ranks only
+    return Call(what, site, line, SAME_LINE) if name is None else Call(f'{what} "{name}"', site)
 
 
 def at_step(step: int | None) -> str:

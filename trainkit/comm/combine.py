@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainkit.comm import step, world
 from trainkit.comm.calls import Call
 from trainkit.comm.exchange import require_equal
 from trainkit.comm.parcels import Parcels
+from trainkit.errors import InputError
 
 _LOCAL: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
@@ -58,6 +58,12 @@ def needs_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
+def refuse_second_derivatives(what: str) -> None:
+    """In a backward pass. torch's `once_differentiable` would let some through, with terms missing."""
+    if torch.is_grad_enabled():
+        raise InputError(f"{what} has no second derivative, so create_graph=True can't pass through it.")
+
+
 def attach(call: Call, result: Tensor, local: Tensor | None, take: Callable[[Tensor], Tensor]) -> Tensor:
     """Give `result`, which all ranks hold, a backward pass. Every rank must call it.
 
@@ -78,8 +84,8 @@ class _Shared(torch.autograd.Function):
         return box[0], box[0].new_empty(0)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> Any:
+        refuse_second_derivatives(ctx.call.what.removeprefix("backward of "))
         total, _ = combine(ctx.call, None if gradient is None else gradient.to_dense())
         if total is None or not ctx.needs_input_grad[0]:
             return (None,) * 5

@@ -38,3 +38,24 @@ def ddp_without_buffer_sync(module: torch.nn.Module) -> DistributedDataParallel:
 def hide_worker_info() -> None:
     """Make `get_worker_info()` return None in this loader worker, so that a stream doesn't shard itself."""
     torch.utils.data._utils.worker._worker_info = None
+
+
+def pinned(batch: Any) -> Any:
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def uses_nccl() -> bool:
+    """`get_backend` says "undefined" for a group that was made without naming one."""
+    return dist.is_initialized() and torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+
+
+def timeout_of(group: Any) -> float:
+    """The seconds that the group's maker chose, or else torch's default."""
+    try:
+        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    except (AttributeError, IndexError, RuntimeError):
+        return 1800.0

@@ -93,6 +93,12 @@ class _Join:
                 self.order = joined.argsort(stable=True)
                 self.places = dict(enumerate(self.order.argsort().split(rows)))
         self.plan = agree(self.call, self.outlines, rows, pad is not None)
+        for path, nodes in self.plan.items() if pad is not None else ():
+            rank, node = next(iter(nodes.items()))
+            if node.slot is not None and len({other.shape for other in nodes.values()}) > 1:
+                dtype = parcels.specs[rank][node.slot].dtype
+                if not (dtype.is_floating_point or dtype.is_complex or torch.tensor(pad).to(dtype).item() == pad):
+                    raise InputError(f"{prefix(self.call)}pad={pad} isn't a value of {name(path)}, which is {dtype}.")
 
     def result(self) -> Any:
         if self.dst not in (None, self.rank):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainkit.comm import compat
 from trainkit.comm.calls import Call
 
 Transfers = list[tuple[int, torch.Tensor]]  # (the other rank, a flat tensor of bytes)
@@ -56,7 +57,7 @@ class Link:
         self.count = 0  # checked exchanges so far: the same number on every rank
         self.waiting: Call | None = None
         self.step: int | None = None  # the training step, for reports
-        self.has_nccl = size > 1 and group is not None and "nccl" in str(dist.get_backend(group))
+        self.has_nccl = size > 1 and compat.uses_nccl()
         self._nccl: Any = None
         self._nccl_ready = False
 

@@ -81,6 +81,8 @@ def pack(obj: Any, name: str, keep_gradients: bool = False) -> Packed:
     file = io.BytesIO()
     pickler = pickle.Pickler(file, 4)
     pickler.dispatch_table = {**copyreg.dispatch_table, Tensor: reduce_tensor, np.ndarray: _reduce_array}
+    if keep_gradients:
+        pickler.dispatch_table = {**pickler.dispatch_table, torch.nn.Parameter: reduce_tensor}
     try:
         pickler.dump(obj)
     except Exception as error:

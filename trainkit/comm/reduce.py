@@ -33,10 +33,13 @@ def all_reduce(tensor: Tensor, op: str = "sum", *, name: str | None = None) -> T
             raise InputError(f"complex numbers have no {op}.")
     if op in ("max", "min"):
         return combine(call, tensor, op)[0]
+    dtype = torch.result_type(tensor, 1.0)
+    if op == "mean":  # the sum may not fit where the mean does
+        tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32) if dtype == tensor.dtype else torch.int64)
     result, flags = combine(call, tensor, "sum", needs_gradient(tensor))
     if any(flags):
         result = attach(call, result, tensor, lambda gradient: gradient)
-    return result / len(flags) if op == "mean" else result
+    return (result / len(flags)).to(dtype) if op == "mean" else result
 
 
 @uncompiled
@@ -145,7 +148,7 @@ class Mean:
         is_tensor = isinstance(self.total, Tensor) and total.is_floating_point()
         note = (0 if filler else count, needs_gradient(total), mine.dtype if is_tensor else None)
         # A bare 0 stands for "nothing" beside totals of any shape.
-        nothing = not isinstance(self.total, Tensor) and self.total == 0
+        nothing = isinstance(self.total, (int, float)) and self.total == 0
         result, notes = combine(call, None if nothing else mine, note=note, promote=True)
         result = mine if result is None else result
         if any(note[1] for note in notes):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from trainkit.comm import compat
 from trainkit.errors import InputError
 
 UNGUARDED_FILLER = (
@@ -19,6 +20,7 @@ class State:
 
     filler = False
     unguarded = False  # a loader has handed out a filler to a loop that has never entered `step()`
+    filler_in_backward = False  # a backward pass after `step()` may recompute what ran inside it
     tokens: list[Tensor] | None = None
 
 
@@ -26,7 +28,7 @@ def is_filler() -> bool:
     """Whether this rank must add nothing. Call it inside `shared_errors`."""
     if State.unguarded:
         raise InputError(UNGUARDED_FILLER)
-    return State.filler
+    return State.filler or (State.filler_in_backward and compat.in_backward())
 
 
 @contextlib.contextmanager

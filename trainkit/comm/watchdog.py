@@ -38,7 +38,8 @@ class Status(NamedTuple):
     what: str = ""
     site: str = ""
     remedy: str = ""
-    raw_count: int = 0
+    raw_count: int = 0  # collectives begun: torch's, and ours
+    our_count: int = 0
     beat: int = 0
 
     def __str__(self) -> str:
@@ -53,10 +54,13 @@ class Status(NamedTuple):
 
 
 def deadlock(statuses: dict[int, Status]) -> bool:
-    """Whether some rank waits in our collective for one that sits in a raw collective which the first hasn't begun."""
-    ours = [status.raw_count for status in statuses.values() if status.state == "waiting"]
-    raw = [status.raw_count for status in statuses.values() if status.state == "raw"]
-    return bool(ours and raw) and len(ours) + len(raw) == len(statuses) and min(raw) > max(ours)
+    """Whether two ranks each wait in a collective, one ours and one raw, that the other hasn't begun."""
+    ours = [status for status in statuses.values() if status.state == "waiting"]
+    raw = [status for status in statuses.values() if status.state == "raw"]
+    if not (ours and raw) or len(ours) + len(raw) < len(statuses):
+        return False
+    raw_ahead = min(status.raw_count for status in raw) > max(status.raw_count for status in ours)
+    return raw_ahead and min(status.our_count for status in raw) < max(status.our_count for status in ours)
 
 
 def waiting_report(statuses: dict[int, Status], seconds: float, step: int | None) -> str:
@@ -123,7 +127,7 @@ class Watchdog:
         call = self.link.waiting
         state = "waiting" if call else "busy" if busy else "raw" if _in_raw_collective(frame) else "idle"
         what, site, remedy = (call.what, call.site, call.remedy) if call else (RAW, user_line(frame), "")
-        self.board.post("status", Status(state, what, site, remedy, progress[1], self._beat))
+        self.board.post("status", Status(state, what, site, remedy, progress[1], self.link.count, self._beat))
         if state not in ("waiting", "raw"):
             self._free = self._no_deadlock = now
         elif self.board.claim(f"reporter/{state}/{progress}"):

@@ -21,7 +21,6 @@ from trainkit.comm.watchdog import Watchdog
 from trainkit.errors import InputError
 
 DEFAULT_TIMEOUT = 600.0
-GUEST_TIMEOUT = 1800.0  # without `init`, be no stricter than torch's own default
 
 
 @dataclass(frozen=True)
@@ -54,22 +53,23 @@ def init(device: str | torch.device = "auto", timeout: float | timedelta | None 
     """Join the job and return this rank's place in it. Every rank must call it; a second call is harmless.
 
     It uses NCCL on GPUs, and gloo on CPUs or where ranks share a GPU. A process group that exists is kept.
-    `timeout` is how many seconds ranks wait for one another before the job ends (600 at first).
+    `timeout` is how many seconds ranks wait for one another before the job ends (600, or that group's own).
     """
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if seconds is not None and not seconds > 0:
         raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     first = _State.device is None or not dist.is_initialized()
+    ours = not dist.is_initialized()
     if first:
         _State.device = _choose_device(device)
         if _State.device.type == "cuda":
             torch.cuda.set_device(_State.device)
-        if not dist.is_initialized():
+        if ours:
             _join(_State.device, seconds or DEFAULT_TIMEOUT)
         if dist.get_world_size() > 1:
             sys.excepthook = lambda _kind, error, _traceback: stop(error)
     link()
-    if _State.watchdog and (seconds or first):
+    if _State.watchdog and (seconds or ours):
         _State.watchdog.timeout = seconds or DEFAULT_TIMEOUT
     return current()
 
@@ -140,7 +140,7 @@ def stop(error: BaseException) -> NoReturn:
 def _device() -> torch.device:
     if _State.device is not None:
         return _State.device
-    if dist.is_initialized() and "nccl" in str(dist.get_backend()) and torch.cuda.is_available():
+    if compat.uses_nccl():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
@@ -212,7 +212,9 @@ def _attach(group: object) -> None:
     store = dist.PrefixStore(f"trainkit/{generation}", store)
     _State.link, _State.pid = Link(rank, size, group), os.getpid()
     # The watchdog has a connection of its own: a store client serves one call at a time.
-    _State.watchdog = Watchdog(failure.Board(store.clone(), _State.link, lambda: _State.folder), GUEST_TIMEOUT)
+    _State.watchdog = Watchdog(
+        failure.Board(store.clone(), _State.link, lambda: _State.folder), compat.timeout_of(group)
+    )
     if size > 1:
         _State.link.connect(store)
 

@@ -91,8 +91,8 @@ def _join_leaves(values: Sequence[Any], rule: str | None, where: str, field: str
     if rule and all(isinstance(value, list) for value in values):
         if not all(isinstance(item, _NUMBERS) for value in values for _, item in tree.leaves(value)):
             return [item for value in values for item in value] if rule == "cat" else list(values)
-        dtype = torch.tensor(max(values, key=len)).dtype
-        values = [torch.tensor(value, dtype=None if value else dtype) for value in values]
+        longest = torch.tensor(max(values, key=len) or [0])  # an empty list takes its dtype and row shape
+        values = [torch.tensor(value) if value else longest[:0] for value in values]
     if not all(map(_is_numeric, values)):
         return list(values)
     tensors = [_as_tensor(value) for value in values]
@@ -132,9 +132,13 @@ def sparse_collate(samples: Sequence[Any]) -> Any:
     _require_samples(samples)
     samples = [tuple(sample) if isinstance(sample, list) else sample for sample in samples]
     columns = _columns(samples, "the batch")
-    keys = ["coords", "feats", "labels"] if isinstance(samples[0], Mapping) else [*columns, None, None, None][:3]
+    keys: list[Any] = (
+        ["coords", "feats", "labels"] if isinstance(samples[0], Mapping) else [*columns, None, None, None][:3]
+    )
     if not set(keys[:2]) <= columns.keys():
         raise InputError("a sparse sample is a tuple (coords, feats[, labels]), or a dict with those keys.")
+    if all(label is None for label in columns.get(keys[2], ())):
+        keys[2] = None
     coords, feats, labels = ([_as_tensor(value) for value in columns.get(key, ())] for key in keys)
     for number, points in enumerate(coords):
         for name, values in (("feats", feats), ("labels", labels)):

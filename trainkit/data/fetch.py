@@ -35,6 +35,10 @@ class Part:
     index: list[int]  # empty for a filler
     probe: Any = None  # of a stream: what the ranks compare, or a sample to lend to a rank that has run out
 
+    def pin_memory(self) -> "Part":
+        """DataLoader calls this, and wouldn't look inside by itself."""
+        return Part(compat.pinned(self.batch), self.index, self.probe)
+
 
 class MapFetcher(Dataset):
     """Answers a request (epoch, [(indices, is filler), ...]) with the step's parts."""

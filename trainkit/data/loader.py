@@ -110,8 +110,9 @@ class Loader:
         return whole + (rest > 0 and not self._sampler.drop_last)
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch != self.epoch:
-            self.epoch, self._done, self._resume_at = epoch, 0, 0
+        """A position from `load_state_dict` stays, if it lies in this epoch."""
+        self._done = self._resume_at = self._resume_at if epoch == self.epoch else 0
+        self.epoch = epoch
 
     def state_dict(self) -> dict[str, int]:
         """The position after the current batch. It is the same on all ranks, and holds for any number of them."""
@@ -129,18 +130,22 @@ class Loader:
             yield
 
     def __iter__(self) -> Iterator[Any]:
+        self._ever_entered = False
         try:
             for (part,) in self._steps():
                 self.index, self.is_filler, self._entered = part.index, not part.index, False
                 step.State.unguarded = self.is_filler and not self._ever_entered
+                step.State.filler_in_backward = self.is_filler
                 yield move(part.batch, self._device)
                 if self.is_filler and not self._entered:
                     raise InputError(f"rank {self._sampler.rank}: {step.UNGUARDED_FILLER}")
         finally:
-            step.State.unguarded = False
+            step.State.unguarded = step.State.filler_in_backward = False
 
     def _steps(self) -> Iterator[list[Part]]:
         """One pass: each step's minibatches, equally many on all ranks and not yet moved."""
+        if not self._stream and self._done > self._resume_at and self._done == len(self):
+            self.set_epoch(self.epoch + 1)  # the last pass took every batch, but zip or islice ended it
         self._done, self._resume_at = self._resume_at, 0
         for parts in self._read_stream() if self._stream else self._read_map():
             self._done += 1

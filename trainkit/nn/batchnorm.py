@@ -5,12 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainkit.comm import step, world
 from trainkit.comm.calls import SAME_LAYERS, Call, user_line
-from trainkit.comm.combine import combine, needs_gradient
+from trainkit.comm.combine import combine, needs_gradient, refuse_second_derivatives
 from trainkit.comm.compat import uncompiled
 from trainkit.comm.exchange import prefix, require_equal, shared_errors
 from trainkit.comm.parcels import Parcels
@@ -134,8 +133,8 @@ class _Normalise(torch.autograd.Function):
         return _scale(input, mean, variance, weight, bias, settings[0]), input.new_empty(0)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> Any:
+        refuse_second_derivatives("SyncBatchNorm")
         input, weight, mean, variance = ctx.saved_tensors
         eps, rows, total, call = ctx.settings
         inverse = (variance + eps).rsqrt()

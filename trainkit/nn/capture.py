@@ -80,13 +80,18 @@ def capture(model: nn.Module, layers: Layers, transform: Transform | None = None
     def hook(name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
         key = f"{name}#{calls[name]}" if calls[name] else name
         calls[name] += 1
-        features[key] = tree.map_tensors(torch.clone, output if transform is None else transform(output))
+        features[key] = tree.map_tensors(torch.clone, output)
+        if transform is not None:
+            # What it saves for backward stays out of activation checkpointing, which won't run this hook again.
+            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+                features[key] = tree.map_tensors(torch.clone, transform(features[key]))
 
     with contextlib.ExitStack() as stack:
         for name, layer in select(model, layers).items():
             stack.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
         if "torch._dynamo" in sys.modules:  # code that is compiled already would skip a new hook
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            with contextlib.suppress(RuntimeError):  # inside compiled code, which is traced with the hooks on
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield features
 
 
