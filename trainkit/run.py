@@ -14,7 +14,8 @@ from trainkit.comm.exchange import barrier
 from trainkit.train.engine import seed_all
 from trainkit.train.evaluate import run_eval
 from trainkit.train.extract import run_extract
-from trainkit.train.job import Job, new_folder
+from trainkit.train.folders import new_folder
+from trainkit.train.job import Job
 from trainkit.train.loop import run_train
 from trainkit.train.settings import Features, Settings
 from trainkit.train.verify import run_verify

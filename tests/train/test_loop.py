@@ -339,3 +339,18 @@ def test_neither_a_fault_in_evaluation_nor_a_nan_gradient_costs_the_checkpoint(t
     with pytest.raises(InputError, match=r"never\.bias holds NaN after step 5"):
         fit(Fragile(), tmp_path, monitor="-error", checkpoint_every=1, **settings)
     assert torch.load(tmp_path / "model.pt")["never.bias"].isfinite().all()
+
+
+class Budgeted(Toy):
+    def cost(self, split):
+        return [len(rows) for rows in self.dataset(split).rows]
+
+
+@on_ranks(2)
+def test_max_cost_ends_batches_and_the_run_still_sees_every_epoch(tmp_path):
+    fit(recipe := Budgeted(), tmp_path, batch_size=8, max_cost=15, epochs=3)
+    sampler, steps = trainkit.RankSampler(11, 8, cost=recipe.cost("train"), max_cost=15), [0]
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        steps.append(steps[-1] + len(sampler))
+    assert [step for step, _ in metrics(tmp_path, "val/error")] == steps[1:] and steps[1] > 2

@@ -66,6 +66,7 @@ def test_eval_repeats_trainings_score_and_leaves_its_files(tmp_path):
     assert before == {path: path.read_bytes() for path in before}
     with pytest.raises(InputError, match=r"(?s)doesn't fit the model.*body\.1"):
         main([*TOY, "mode=eval", f"out={tmp_path}", "recipe.norm=false"])
+    assert "the weights' run had recipe.norm=True" in (tmp_path / "eval/eval.log").read_text()
     with pytest.raises(InputError, match=r"rows of layer 'body' aren't samples"):
         main([*TOY, "mode=extract", f"out={tmp_path}", "features.layers=[body]"])
 

@@ -159,3 +159,16 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     assert torch.load(FIXTURE, weights_only=True)["format"] == 1
     assert train(tmp_path)["val/error"] == pytest.approx(0.72514625, abs=1e-6)  # the uninterrupted run's
     assert [step for step, _ in metrics(tmp_path)] == [5, 6, 7, 8, 9]
+
+
+@on_ranks(2)
+def test_a_checkpoint_that_only_another_machine_has_is_not_passed_over(tmp_path):
+    train(tmp_path / "machine1", stop_at=2)
+    here = os.getcwd()
+    (own := tmp_path / f"machine{trainkit.init().rank}").mkdir(exist_ok=True)
+    os.chdir(own)
+    try:
+        with pytest.raises(InputError, match="newest checkpoint is on the machine of rank 1"):
+            train(".")
+    finally:
+        os.chdir(here)

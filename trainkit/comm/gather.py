@@ -77,28 +77,31 @@ class _Join:
         require_equal(self.call, "pad differs", dict(enumerate(pads)))
         self.order: Tensor | None = None  # the joined rows, by ascending index
         self.places: dict[int, Tensor] = {}  # where each rank's rows go
-        rows = None
-        if any(given is not None for given in positions):
-            rows = [len(given or ()) for given in positions]
-            if lacking := [
-                r
-                for r, nodes in enumerate(self.outlines)
-                if positions[r] is None and any(n.rows for n in nodes.values())
-            ]:
-                raise InputError(
-                    f"{prefix(self.call)}index is missing on {name_ranks(lacking)}. Pass it on every rank."
-                )
-            joined = torch.tensor([position for given in positions for position in given or ()], dtype=torch.int64)
-            if (joined[1:] < joined[:-1]).any():
-                self.order = joined.argsort(stable=True)
-                self.places = dict(enumerate(self.order.argsort().split(rows)))
+        rows = self._sort(positions) if any(given is not None for given in positions) else None
         self.plan = agree(self.call, self.outlines, rows, pad is not None)
-        for path, nodes in self.plan.items() if pad is not None else ():
+        if pad is not None:
+            self._check_pad()
+
+    def _sort(self, positions: tuple[list[int] | None, ...]) -> list[int]:
+        """Order the rows by `index`, and return how many each rank has."""
+        filled = [rank for rank, nodes in enumerate(self.outlines) if any(node.rows for node in nodes.values())]
+        if lacking := [rank for rank in filled if positions[rank] is None]:
+            raise InputError(f"{prefix(self.call)}index is missing on {name_ranks(lacking)}. Pass it on every rank.")
+        rows = [len(given or ()) for given in positions]
+        joined = torch.tensor([position for given in positions for position in given or ()], dtype=torch.int64)
+        if (joined[1:] < joined[:-1]).any():
+            self.order = joined.argsort(stable=True)
+            self.places = dict(enumerate(self.order.argsort().split(rows)))
+        return rows
+
+    def _check_pad(self) -> None:
+        for path, nodes in self.plan.items():
             rank, node = next(iter(nodes.items()))
-            if node.slot is not None and len({other.shape for other in nodes.values()}) > 1:
-                dtype = parcels.specs[rank][node.slot].dtype
-                if not (dtype.is_floating_point or dtype.is_complex or torch.tensor(pad).to(dtype).item() == pad):
-                    raise InputError(f"{prefix(self.call)}pad={pad} isn't a value of {name(path)}, which is {dtype}.")
+            if node.slot is None or len({other.shape for other in nodes.values()}) == 1:
+                continue
+            dtype, pad = self.parcels.specs[rank][node.slot].dtype, self.pad
+            if not (dtype.is_floating_point or dtype.is_complex or torch.tensor(pad).to(dtype).item() == pad):
+                raise InputError(f"{prefix(self.call)}pad={pad} isn't a value of {name(path)}, which is {dtype}.")
 
     def result(self) -> Any:
         if self.dst not in (None, self.rank):

@@ -1,15 +1,10 @@
-"""What every mode begins with: the world, one folder that no other job is using, the log, weights and data."""
+"""What every mode begins with: the world, the folder, the first lines, weights and data."""
 
 import contextlib
 import dataclasses
-import errno
-import fcntl
-import itertools
 import logging
 import math
 import os
-import time
-import uuid
 from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any
@@ -25,40 +20,13 @@ from trainkit.comm.objects import broadcast
 from trainkit.data.loader import Loader
 from trainkit.data.sampler import share_of
 from trainkit.errors import InputError, group_ranks, name_ranks
-from trainkit.train import files
+from trainkit.train import files, folders
 from trainkit.train.engine import seed_all
 from trainkit.train.recipe import NoWriter, Recipe
-from trainkit.train.report import Console, Reporter
+from trainkit.train.report import Reporter
 from trainkit.train.settings import Settings
 
 log = logging.getLogger("trainkit")
-_folders_made = itertools.count()
-
-
-def new_folder(name: str) -> Path:
-    """A new folder under runs/, the same on all ranks, and the same again after a torchrun restart."""
-    number = next(_folders_made)
-
-    def make() -> Path:
-        stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-        for attempt in itertools.count(1):
-            path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-            with contextlib.suppress(FileExistsError):
-                _make_folder(path.parent)
-                path.mkdir()
-                break
-        if (first := Path(world.remember(f"out/{number}", str(path)))) != path:
-            path.rmdir()
-        return first
-
-    return on_main("choosing a folder", make)
-
-
-def _make_folder(path: Path) -> None:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"can't make the folder {path}: {error.strerror}. Choose another out.") from None
 
 
 def load_on_main(what: str, read: Callable[[], Any]) -> Any:
@@ -76,7 +44,6 @@ class Job:
     given_out: str | os.PathLike[str] | None = None
     weights: str | os.PathLike[str] | None = None
     config: dict[str, Any] | None = None  # the command line's, resolved
-    trained_here: bool = dataclasses.field(default=False, init=False)  # before this job; rank 0 knows
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -85,16 +52,24 @@ class Job:
         self.world = world.init(self.settings.device, self.settings.timeout)
         world.link().step = None
         call = Call("the start of the job")
-        for key, values in _columns(share(call, {"mode": self.mode, **self._shared_settings()})):
+        everyone = share(call, {"mode": self.mode, **self._shared_settings()})
+        for key in everyone[0]:
+            values = {rank: settings.get(key) for rank, settings in enumerate(everyone)}
             require_equal(
                 call, f"{key} differs between the ranks", values, "Start every machine with the same command."
             )
         name = type(self.recipe).__name__.lower()
-        self.out = new_folder(name) if self.given_out is None else Path(self.given_out).expanduser()
+        self.out = folders.new_folder(name) if self.given_out is None else Path(self.given_out).expanduser()
         with contextlib.ExitStack() as stack:
-            self.folder = on_main("opening the folder", lambda: self._open_folder(stack))
+            self.trained_here = on_main("looking at the folder", lambda: folders.holds_training(self.out))
+            # Other modes keep their files in a subfolder of a training run's.
+            self.folder = self.out / self.mode if self.trained_here and self.mode != "train" else self.out
+            on_main("opening the folder", lambda: folders.occupy(self.folder, self.mode, stack))
             self.reporter = stack.enter_context(contextlib.closing(Reporter(self.folder)))
-            self._check_shared()
+            if self.mode == "train":
+                folders.check_shared(self.out)
+            if not self.trained_here:  # a run that is there already gets no report of a job that it refuses
+                world.report_failures_to(self.folder)
             self.recipe.out, self.recipe.run_mode, self.recipe.global_step = self.folder, self.mode, 0
             stack.callback(setattr, self.recipe, "writer", NoWriter())
             self._introduce()
@@ -105,58 +80,6 @@ class Job:
     def _shared_settings(self) -> dict[str, Any]:
         own = ("workers", "timeout", "device")  # these may differ by machine
         return {f"train.{key}": value for key, value in dataclasses.asdict(self.settings).items() if key not in own}
-
-    def _open_folder(self, stack: contextlib.ExitStack) -> Path:
-        """Modes other than training keep their files in a subfolder of a training run's."""
-        self.trained_here = any((self.out / name).exists() for name in ("checkpoints", "model.pt", "train.log"))
-        folder = self.out / self.mode if self.trained_here and self.mode != "train" else self.out
-        _make_folder(folder)
-        try:
-            lock = stack.enter_context(open(folder / ".lock", "a"))  # noqa: SIM115
-        except OSError as error:
-            raise InputError(f"can't write to {folder}: {error.strerror}. Choose another out.") from None
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # it goes with the process, and workers don't inherit it
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # anything else: a file system without locks
-                raise InputError(f"another job is using {folder}. Wait for it, or choose another out.") from None
-        file = logging.FileHandler(folder / f"{self.mode}.log", encoding="utf-8")
-        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        stack.callback(file.close)
-        for handler in (file, Console(None)):
-            handler.setLevel(logging.DEBUG if handler is file else logging.INFO)
-            log.addHandler(handler)
-            stack.callback(log.removeHandler, handler)
-        log.setLevel(logging.DEBUG)
-        return folder
-
-    def _check_shared(self) -> None:
-        """Rank 0 alone reads and writes the folder. But after a restart, rank 0 may be on another machine."""
-        probe = on_main("probing the folder", lambda: self._touch(self.folder / f".probe-{uuid.uuid4().hex}"))
-        sees = share(
-            Call("probing the folder"), (probe.exists(), [path.name for path in files.checkpoints(self.out)][-1:])
-        )
-        if self.world.is_main:
-            probe.unlink()
-        if not sees[0][1]:  # a run that is there already gets no report of a job that it refuses
-            world.report_failures_to(self.folder)
-        if self.mode != "train" or not (blind := [rank for rank, (seen, _) in enumerate(sees) if not seen]):
-            return
-        if ahead := [rank for rank in blind if sees[rank][1] > sees[0][1]]:
-            raise InputError(
-                f"{self.out} isn't on a shared file system, and the newest checkpoint is on the machine of "
-                f"{name_ranks(ahead)}, where rank 0 can't read it. "
-                "Copy the folder to shared storage and set out to that."
-            )
-        log.warning(
-            f"{name_ranks(blind)} can't see {self.out}. Without a shared file system, "
-            "a resume needs rank 0 on this machine."
-        )
-
-    @staticmethod
-    def _touch(path: Path) -> Path:
-        path.touch()
-        return path
 
     def _introduce(self) -> None:
         size, device, batch = self.world.size, self.world.device, self.settings.batch_size
@@ -200,6 +123,8 @@ class Job:
         weights, state = load_on_main("reading the weights", lambda: files.load_weights(Path(source).expanduser()))
         if state:
             self.recipe.load_state_dict(state)
+        if self.config and self.mode != "train" and self.world.is_main:
+            _point_out_changes(Path(source).expanduser().with_name("config.yaml"), self.config["recipe"])
         return lambda model: files.fill(model, weights, source)
 
     def dataset(self, split: str, required: bool = False) -> Any:
@@ -245,9 +170,14 @@ class Job:
         return loader
 
 
-def _columns(rows: list[dict[str, Any]]) -> list[tuple[str, dict[int, Any]]]:
-    return [(key, {rank: row.get(key) for rank, row in enumerate(rows)}) for key in rows[0]]
+def _point_out_changes(trained_with: Path, arguments: dict[str, Any]) -> None:
+    """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
+    import yaml
 
-
-log.propagate = False  # a job's lines appear once, whatever the root logger does
-log.addHandler(logging.NullHandler())
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError, KeyError, TypeError, AttributeError):
+        before = yaml.safe_load(trained_with.read_text(encoding="utf-8"))["recipe"]
+        changed = [
+            f"recipe.{key}={old}" for key, old in before.items() if key != "data" and arguments.get(key, old) != old
+        ]
+        if changed:
+            log.info(f"Unlike this job, the weights' run had {' '.join(changed)}.")

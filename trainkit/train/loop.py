@@ -30,6 +30,7 @@ log = logging.getLogger("trainkit")
 STOP, SAVE = 1, 2  # what one rank may ask of all, at the end of a step
 SAVE_SHARE = 0.02  # of the time, that checkpoints after short epochs may take
 SAVE_SECONDS = 600  # between checkpoints at most, unless train.checkpoint_every is set
+_OPTIMIZER_KEYS = ("lr", "weight_decay", "momentum", "betas")
 
 
 def fit(
@@ -82,10 +83,8 @@ class Training:
         self.stepper = Stepper(self.engine, optimizer, scheduler, self.total)
         files.require_storable(recipe.state_dict(), "Recipe.state_dict")
         built = {"the number of training samples": None if loader._stream else len(loader.dataset)}
-        built |= resume.flatten(
-            {k: self.stepper.optimizer.defaults.get(k) for k in ("lr", "weight_decay", "momentum", "betas")},
-            "optimizer",
-        )
+        defaults = self.stepper.optimizer.defaults  # a factory that is no partial shows its settings only here
+        built |= resume.flatten({key: defaults.get(key) for key in _OPTIMIZER_KEYS}, "optimizer")
         self.identity |= built
 
         self.scores: dict[str, float] = {}
@@ -132,7 +131,7 @@ class Training:
         self._summarise(self.step - first, time.monotonic() - started)
 
     def _epoch(self, profiler: Any) -> None:
-        link, reporter, timed = world.link(), self.job.reporter, self.settings.checkpoint_every is None
+        link, reporter = world.link(), self.job.reporter
         for parts in self.loader._steps():
             link.step = self.step + 1
             losses, flags = self.stepper.gradients(parts, self._requests)
@@ -152,9 +151,8 @@ class Training:
         self._epoch_began = self.step
         if self.settings.eval_every is None:
             self._evaluate()
-        if timed and on_main(
-            "planning a checkpoint", lambda: time.monotonic() - self.saved_time > self._save_took / SAVE_SHARE
-        ):
+        is_cheap = self._save_took < SAVE_SHARE * (time.monotonic() - self.saved_time)
+        if self.settings.checkpoint_every is None and on_main("planning a checkpoint", lambda: is_cheap):
             self._save()
 
     def _requests(self) -> int:
@@ -226,11 +224,7 @@ class Training:
             log.info(f"Saved and stopped after step {self.step}. Run again with out={self.job.out} to resume.")
             return
         log.info(f"Done: {steps} steps in {seconds:.0f} s. {describe(self.scores)}")
-        best = (
-            f" The best {self.best['name']}, {self.best['score']:.4g} at step {self.best['step']}, is best.pt."
-            if self.best
-            else ""
-        )
+        best = " The best {name}, {score:.4g} at step {step}, is best.pt.".format(**self.best) if self.best else ""
         log.info(f"The weights are {self.job.out / 'model.pt'}.{best}")
 
     @contextlib.contextmanager
@@ -250,13 +244,9 @@ class Training:
 
 
 def _steps_in(loader: Loader, epochs: int) -> int | None:
-    if not loader._stream:
-        return (
-            sum(loader._sampler._steps(epoch) for epoch in range(epochs))
-            if loader._sampler.max_cost
-            else len(loader) * epochs
-        )
-    with contextlib.suppress(TypeError):
+    if loader._sampler.max_cost:  # then epochs differ in length
+        return sum(loader._sampler._steps(epoch) for epoch in range(epochs))
+    with contextlib.suppress(TypeError):  # a stream may have no length
         return len(loader) * epochs
     return None
 
