@@ -22,8 +22,8 @@ def _layout(seed: int) -> Record:
     random = np.random.RandomState(seed)
     size = random.randint(56, 97, 2)
     boxes: list[np.ndarray] = []
-    for _ in range(random.randint(1, 7) if seed % 16 else 0):  # some scenes are empty
-        extent = random.randint(18, 36) + random.randint(0, 6, 2)
+    for _ in range(random.randint(4, 14) if seed % 16 != 15 else 0):  # some scenes are empty
+        extent = random.randint(16, 32) + random.randint(0, 6, 2)
         corner = random.randint(0, size - extent)
         if not any((corner < other[2:]).all() and (corner + extent > other[:2]).all() for other in boxes):
             boxes.append(np.concatenate([corner, corner + extent]))

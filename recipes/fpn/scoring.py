@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from faster_coco_eval import COCO, COCOeval_faster
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from .data import Scene
 
@@ -63,6 +63,7 @@ def picture(image: Image.Image, scene: Scene, detections: dict[str, torch.Tensor
     zoom = max(1, round(512 / max(image.size)))
     image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC)
     pen, scale = ImageDraw.Draw(image), image.width / scene.size[0]
+    pen.font = ImageFont.load_default(15)
     rows = sorted(zip(*(detections[key].tolist() for key in ("scores", "labels", "boxes"))))
     for score, label, box in [row for row in rows if row[0] >= 0.4] or rows[-1:]:
         x0, y0, x1, y1 = (value * scale for value in box)

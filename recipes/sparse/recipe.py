@@ -83,7 +83,7 @@ class Sparse(Labelled):
         }
         return {"accuracy": float(counts.trace() / counts.sum()), "mIoU": float(overlap.nanmean()), **each}
 
-    def _draw(self, *labellings: torch.Tensor, side: int = 64) -> None:
+    def _draw(self, *labellings: torch.Tensor, side: int = 32) -> None:
         """The first cloud from above: its labels, then the prediction."""
         points = torch.from_numpy(self.record("val", 0).data.points)
         cells = (points[:, :2] / points[:, :2].max().clamp(min=1e-6) * (side - 1)).long() @ torch.tensor([1, side])
@@ -94,6 +94,6 @@ class Sparse(Labelled):
             for labels in labellings
         ]
         picture = (
-            torch.cat([view.view(side, side, 3) for view in views], 1).repeat_interleave(4, 0).repeat_interleave(4, 1)
+            torch.cat([view.view(side, side, 3) for view in views], 1).repeat_interleave(8, 0).repeat_interleave(8, 1)
         )
         self.writer.add_image("val/labels and prediction", picture, self.global_step, dataformats="HWC")
