@@ -35,7 +35,7 @@ def test_the_two_file_recipe_trains_and_verifies(tmp_path):
     page = ROOT / "docs/recipes.md"
     (tmp_path / "conf/recipe").mkdir(parents=True)
     for text in blocks(page, "python") + blocks(page, "yaml"):
-        (tmp_path / text.split()[1]).write_text(text)  # each begins with its file's name
+        (tmp_path / re.search(r"^# (\S+)$", text, re.M)[1]).write_text(text)  # a comment gives each file's name
     train, verify = (
         Job(tmp_path, *shlex.split(line), env={"PYTHONPATH": ""}).finish().output
         for line in blocks(page, "sh")[0].splitlines()
