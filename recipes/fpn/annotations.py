@@ -26,6 +26,8 @@ class Photo:
 
 
 def _number(value: Any) -> float:
+    if type(value) is float and value - value == 0:  # the usual case, millions of times
+        return value
     number = float(value.replace(",", ".") if isinstance(value, str) else value)
     if not math.isfinite(number):
         raise ValueError(f"{value!r} isn't a finite number")
@@ -33,7 +35,7 @@ def _number(value: Any) -> float:
 
 
 def _flag(value: Any) -> bool:
-    return str(value).strip().lower() in ("1", "1.0", "true", "yes")
+    return bool(value) and str(value).strip().lower() in ("1", "1.0", "true", "yes")
 
 
 def _size(width: Any, height: Any) -> tuple[float, float] | None:
@@ -43,6 +45,8 @@ def _size(width: Any, height: Any) -> tuple[float, float] | None:
 
 def _key(value: Any) -> str:
     """7, 7.0 and "7" are one id."""
+    if type(value) is int:
+        return str(value)
     if not isinstance(value, (int, float, str)):
         raise ValueError(f"{value!r} is no id")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

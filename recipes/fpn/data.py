@@ -169,11 +169,13 @@ def _record(photo: Photo, dropped: Counter[str]) -> Record:
     width, height = size = photo.size or upright_size(photo.path)
     names, rows = [], []
     for name, x, y, across, down, area, crowd in photo.boxes:
-        x0, y0, x1, y1 = max(x, 0), max(y, 0), min(x + across, width), min(y + down, height)
+        x0, y0, x1, y1 = x, y, x + across, y + down
+        if outside := x0 < 0 or y0 < 0 or x1 > width or y1 > height:
+            x0, y0, x1, y1 = max(x0, 0), max(y0, 0), min(x1, width), min(y1, height)
         if x1 <= x0 or y1 <= y0:
             dropped["boxes dropped because they have no area inside their image"] += 1
             continue
-        if max(x0 - x, y0 - y, x + across - x1, y + down - y1) > 0.5:  # less is rounding
+        if outside and max(x0 - x, y0 - y, x + across - x1, y + down - y1) > 0.5:  # less is rounding
             dropped["boxes clipped to their image"] += 1
         names.append(name)
         rows.append((x0, y0, x1, y1, area or (x1 - x0) * (y1 - y0), crowd))
