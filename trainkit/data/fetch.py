@@ -118,6 +118,12 @@ class StreamFetcher(IterableDataset):
         return Part(self.collate([item for _, item in share or items[:1]]), [position for position, _ in share], probe)
 
 
+def raise_returned(parts: list[Part] | InputError) -> list[Part]:
+    if isinstance(parts, InputError):
+        raise parts
+    return parts
+
+
 def unchanged(value: Any) -> Any:
     return value
 

@@ -15,7 +15,7 @@ from trainkit.comm.calls import Call, user_line
 from trainkit.comm.exchange import require_equal, share
 from trainkit.comm.objects import broadcast
 from trainkit.data.collate import collate as default_collate
-from trainkit.data.fetch import Collate, MapFetcher, Part, StreamFetcher, start_worker, unchanged
+from trainkit.data.fetch import Collate, MapFetcher, Part, StreamFetcher, raise_returned, start_worker, unchanged
 from trainkit.data.sampler import RankSampler, cut, require_count
 from trainkit.errors import InputError
 
@@ -161,13 +161,13 @@ class Loader:
         if self._torch_loader is None:
             fetcher = MapFetcher(self.dataset, self._collate, self._sampler.seed, self._keep_draws)
             self._torch_loader = DataLoader(fetcher, sampler=self._requests, **self._options)
-        return map(_raise_returned, self._torch_loader)
+        return map(raise_returned, self._torch_loader)
 
     def _read_stream(self) -> Iterator[list[Part]]:
         fetcher = StreamFetcher(
             self.dataset, self._collate, self._sampler, self._parts, self._sharded, (self.epoch, self._done)
         )
-        steps = map(_raise_returned, DataLoader(fetcher, **{**self._options, "persistent_workers": False}))
+        steps = map(raise_returned, DataLoader(fetcher, **{**self._options, "persistent_workers": False}))
         call = Call("the next batch of a stream", user_line())
         if self._sharded:
             return self._even_out(call, steps)
@@ -200,9 +200,3 @@ class _Requests:
 
     def __iter__(self) -> Iterator[Any]:
         return self.source
-
-
-def _raise_returned(parts: list[Part] | InputError) -> list[Part]:
-    if isinstance(parts, InputError):
-        raise parts
-    return parts

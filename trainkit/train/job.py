@@ -130,14 +130,12 @@ class Job:
     def dataset(self, split: str, required: bool = False) -> Any:
         seed_all(self.settings.seed, "dataset", split)  # so that a random split is the same on all ranks
         dataset = self.recipe.dataset(split)
-        sharded = isinstance(dataset, IterableDataset) and getattr(dataset, "sharded", False)
-        size = (
-            "none"
-            if dataset is None
-            else f"{len(dataset)} samples"
-            if isinstance(dataset, Sized) and not sharded
-            else "a stream"
-        )
+        if dataset is None:
+            size = "none"
+        elif isinstance(dataset, Sized) and not _shards_itself(dataset):
+            size = f"{len(dataset)} samples"
+        else:
+            size = "a stream"
         call = Call(f"Recipe.dataset({split!r})")
         remedy = "Every rank must return the whole data set, so every machine needs the same files."
         require_equal(call, "the ranks have different data", dict(enumerate(share(call, size))), remedy)
@@ -163,11 +161,15 @@ class Job:
             workers=settings.workers,
             cost=cost,
             max_cost=settings.max_cost if training or cost is not None else None,
-            sharded=isinstance(dataset, IterableDataset) and getattr(dataset, "sharded", False),
+            sharded=_shards_itself(dataset),
         )
         if training:
             loader._parts, loader._keep_draws = settings.accumulate, False
         return loader
+
+
+def _shards_itself(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) and getattr(dataset, "sharded", False)
 
 
 def _point_out_changes(trained_with: Path, arguments: dict[str, Any]) -> None:

@@ -63,7 +63,7 @@ class Usage:
             return
         for bit, parameter in enumerate(self.parameters):
             self._hooks.enter_context(parameter.register_hook(functools.partial(self._note, 1 << bit, None)))
-        if self._ddp and self._waits_for_all():
+        if self._waits_for_all():
             # DDP rearranges its buckets after its first pass, and their layout decides the order of additions.
             # With that pass made here, a resumed run rounds as the uninterrupted one does.
             wrapped(lambda: None)

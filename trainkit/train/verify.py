@@ -17,9 +17,8 @@ from trainkit import tree
 from trainkit.comm import world
 from trainkit.comm.exchange import on_main
 from trainkit.comm.objects import all_gather_object, broadcast
-from trainkit.data.fetch import MapFetcher, Part
+from trainkit.data.fetch import MapFetcher, Part, raise_returned
 from trainkit.data.sampler import share_of
-from trainkit.errors import InputError
 from trainkit.nn.batchnorm import SyncBatchNorm
 from trainkit.train import probes
 from trainkit.train.engine import Engine
@@ -134,10 +133,7 @@ def _run(engine: Engine, data: list[Any], count: int, optimizer: Factory, schedu
 
 
 def _fetch(dataset: Any, engine: Engine, shares: list[tuple[list[int], bool]]) -> list[Part]:
-    parts = MapFetcher(dataset, engine.recipe.collate, engine.settings.seed)[0, shares]
-    if isinstance(parts, InputError):
-        raise parts
-    return parts
+    return raise_returned(MapFetcher(dataset, engine.recipe.collate, engine.settings.seed)[0, shares])
 
 
 def _numbers(value: Any) -> Tensor | None:
