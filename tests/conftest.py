@@ -9,8 +9,8 @@ from tests import ranks
 @pytest.fixture(scope="session", autouse=True)
 def _close_pools():
     yield
-    for key in list(ranks.POOLS):
-        ranks.close_pool(key)
+    for pool in ranks.POOLS.values():
+        pool.close()
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -18,6 +19,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+from tests.gpu import hardware
+from tests.gpu.simulator import journal
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -49,42 +53,66 @@ def _serve(pipe, rank, size, port, device):
             pipe.send((False, traceback.format_exc()))
 
 
+class Pool:
+    """Ranks that stay alive between tests. `device` is "cpu", "cuda" for a GPU each, or "cuda:0" to share one."""
+
+    def __init__(self, size, device):
+        self.folder = tempfile.TemporaryDirectory()
+        environment = {}
+        if device != "cpu":
+            environment = hardware.environment(size if device == "cuda" else 1, self.folder.name)
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        self.pipes, self.processes = [], []
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in environment.items():
+                patch.setenv(name, value)
+            if "PYTHONPATH" in environment:  # a spawned process takes over this one's path
+                patch.syspath_prepend(environment["PYTHONPATH"].split(os.pathsep)[0])
+            for rank in range(size):
+                ours, theirs = context.Pipe()
+                self.pipes.append(ours)
+                self.processes.append(context.Process(target=_serve, args=(theirs, rank, size, port, device)))
+                self.processes[-1].start()
+
+    def run(self, function, args, kwargs, deadline):
+        waiting = {pipe: rank for rank, pipe in enumerate(self.pipes)}
+        for pipe in waiting:
+            pipe.send((function.__module__, function.__name__, args, kwargs))
+        results, end = {}, time.monotonic() + deadline
+        while waiting:
+            ready = wait([*waiting, *(process.sentinel for process in self.processes)], max(0, end - time.monotonic()))
+            ready = [pipe for pipe in ready if pipe in waiting]
+            if not ready:
+                journal.check(self.folder.name, finished=False)
+                pytest.fail(f"ranks {list(waiting.values())} died, or gave no answer in {deadline} s", pytrace=False)
+            rank = waiting.pop(ready[0])
+            ok, results[rank] = ready[0].recv()
+            if not ok:
+                pytest.fail(f"rank {rank} of {len(self.pipes)}: {results[rank]}", pytrace=False)
+        journal.check(self.folder.name)
+        return [results[rank] for rank in sorted(results)]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
 def run_on(size, function, *args, deadline=120, device="cpu", **kwargs):
     """Call a module-level function on every rank of a pool, and return each rank's result."""
     key = (size, device)
     if key not in POOLS:
-        context, port = multiprocessing.get_context("spawn"), free_port()
-        pipes = [context.Pipe() for _ in range(size)]
-        POOLS[key] = [
-            (context.Process(target=_serve, args=(theirs, rank, size, port, device)), ours)
-            for rank, (ours, theirs) in enumerate(pipes)
-        ]
-        for process, _ in POOLS[key]:
-            process.start()
-    waiting = {pipe: rank for rank, (_, pipe) in enumerate(POOLS[key])}
-    for pipe in waiting:
-        pipe.send((function.__module__, function.__name__, args, kwargs))
-    results, end = {}, time.monotonic() + deadline
-    while waiting:
-        ready = wait([*waiting, *(process.sentinel for process, _ in POOLS[key])], max(0, end - time.monotonic()))
-        ready = [pipe for pipe in ready if pipe in waiting]
-        ok, value = ready[0].recv() if ready else (False, f"died, or gave no answer within {deadline} s")
-        rank = waiting.pop(ready[0]) if ready else sorted(waiting.values())
-        if not ok:
-            close_pool(key)
-            pytest.fail(f"rank {rank} of {size}: {value}", pytrace=False)
-        results[rank] = value
-    return [results[rank] for rank in range(size)]
-
-
-def close_pool(key):
-    for process, _ in POOLS.pop(key):
-        process.kill()
-        process.join()
+        POOLS[key] = Pool(size, device)
+    try:
+        return POOLS[key].run(function, args, kwargs, deadline)
+    except BaseException:
+        POOLS.pop(key).close()
+        raise
 
 
 def on_ranks(*sizes, device="cpu", deadline=120):
-    """Run a test's body on every rank, for each of these numbers of ranks."""
+    """Run a test's body on every rank, for each of these numbers of ranks. A test's own `device` comes first."""
 
     def decorate(function):
         @functools.wraps(function)
@@ -94,7 +122,8 @@ def on_ranks(*sizes, device="cpu", deadline=120):
                 if "tmp_path" in own:
                     (path := own["tmp_path"] / f"on-{size}").mkdir()
                     own["tmp_path"] = path
-                run_on(size, function, device=device, deadline=deadline, **own)
+                arguments = [own.pop(name) for name in inspect.signature(function).parameters if name in own]
+                run_on(size, function, *arguments, device=kwargs.get("device", device), deadline=deadline)
 
         return test
 
@@ -102,17 +131,18 @@ def on_ranks(*sizes, device="cpu", deadline=120):
 
 
 class Job:
-    """A command in the background, with its output in a file."""
+    """A command in the background, with its output in a file. It sees `gpus` GPUs, real or simulated."""
 
-    def __init__(self, folder, *command, name="output", env=None):
+    def __init__(self, folder, *command, name="output", env=None, gpus=0, simulated=False):
         self.log = Path(folder) / f"{name}.txt"
-        environment = {
-            **os.environ,
-            "PYTHONPATH": str(ROOT),
-            "OMP_NUM_THREADS": "1",
-            "CUDA_VISIBLE_DEVICES": "",
-            **(env or {}),
-        }
+        self.journals = Path(folder) / f"{name}-journals"
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        if gpus:
+            self.journals.mkdir()
+            environment |= hardware.environment(gpus, self.journals, simulated)
+        else:
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        environment |= env or {}
         with open(self.log, "w") as log:
             command = [str(BIN / command[0]), *map(str, command[1:])]
             self.process = subprocess.Popen(
@@ -152,6 +182,7 @@ class Job:
         self.until(lambda: self.process.poll() is not None, deadline)
         self.ended, self.code = time.time(), self.process.returncode
         self.until(lambda: not self.descendants(), 5)
+        journal.check(self.journals, finished=self.code == 0)
         return self
 
     def kill(self):
