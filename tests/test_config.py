@@ -5,14 +5,16 @@ import sys
 
 import pytest
 
-from trainkit import InputError, config, launch
+from trainkit import InputError
+from trainkit.cli import config, launch
+from trainkit.cli.arguments import Parser, sweep
 from trainkit.train import schedules
 from trainkit.train.settings import Settings
 
 
 def configure(*arguments):
-    args = config.Parser().parse_intermixed_args(arguments)
-    (overrides,) = config.sweep(args)
+    args = Parser().parse(arguments)
+    (overrides,) = sweep(args)
     return config.check(config.compose(overrides, args.config_dir), args.config_dir)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import trainkit
 from tests.ranks import ROOT, Job, metrics, run_on
-from trainkit import config
+from trainkit.cli import config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

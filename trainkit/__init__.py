@@ -1,12 +1,12 @@
 """Distributed training on torch.distributed: N ranks give the one-process answer, or stop and say why."""
 
-from trainkit.comm.exchange import barrier
 from trainkit.comm.gather import gather
-from trainkit.comm.objects import all_gather_object, broadcast, main_first
+from trainkit.comm.objects import all_gather_object, barrier, broadcast, main_first
 from trainkit.comm.reduce import Mean, all_index_add, all_index_reduce, all_reduce
 from trainkit.comm.world import World, init
-from trainkit.data.collate import collate, graph_collate, minibatch_collate, sparse_collate
+from trainkit.data.collate import collate
 from trainkit.data.loader import Loader
+from trainkit.data.ragged import graph_collate, minibatch_collate, sparse_collate
 from trainkit.data.sampler import RankSampler
 from trainkit.data.shared import SharedDataset
 from trainkit.errors import InputError, RankMismatch

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import trainkit
-from trainkit.comm.link import frame_size, hops
+from trainkit.comm.group import frame_size, hops
 
 from .measure import Row, compare, in_turn, judged, peak_bytes, shown
 

@@ -4,13 +4,14 @@ import os
 import sys
 import time
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import trainkit
 from tests.toy import announce
-from trainkit.comm import watchdog
+from trainkit.comm import group, watchdog
 
 
 def left_out_of_the_loss():
@@ -55,6 +56,30 @@ def foreign_group():
     joined = trainkit.gather({"x": x, "names": [f"r{rank}"]})
     trainkit.Mean(joined["x"].sum(), 1).reduce().backward()
     print(f"{joined['names']} {x.grad.tolist()}\n", end="")
+
+
+def count_connections():
+    """With frames as small as a large job's, so that a payload takes the second round."""
+    group.frame_size = lambda ranks: 512
+    world = trainkit.init()
+
+    def connections():
+        store = int(os.environ["MASTER_PORT"])
+        own = psutil.Process().net_connections("tcp")
+        return sum(each.status == psutil.CONN_ESTABLISHED and each.raddr.port != store for each in own)
+
+    assert trainkit.all_gather_object("x" * 1000 * world.rank) == ["x" * 1000 * rank for rank in range(world.size)]
+    before = connections()
+    trainkit.barrier()
+    assert len(trainkit.gather(torch.ones(1000))) == 1000 * world.size
+    counts = trainkit.all_gather_object((before, connections()))
+    if world.is_main:
+        print("connections", set(counts))
+
+
+def meet():
+    world = trainkit.init()
+    print(f"met {trainkit.gather([world.rank])}\n", end="")
 
 
 if __name__ == "__main__":

@@ -233,12 +233,12 @@ def test_results_are_the_callers_own():
 @on_ranks(3)
 def test_a_small_payload_takes_one_round_and_all_ranks_count_alike():
     rank, _ = rank_and_size()
-    link = world.link()
+    group = world.group()
 
     def rounds(value):
-        before = link.rounds
+        before = group.rounds
         gather(value)
-        return link.rounds - before
+        return group.rounds - before
 
     assert rounds({"loss": torch.ones(3), "name": "x"}) == 1
     assert rounds(torch.ones(1_000_000 if rank == 1 else 1)) == 2

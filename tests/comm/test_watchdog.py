@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.ranks import ROOT, torchrun
-from trainkit.comm.watchdog import Status, deadlock, waiting_report
+from trainkit.comm.status import Status, deadlock, waiting_report
 
 TOY = ["-m", "trainkit.run", "--config-dir", ROOT / "tests/conf", "+recipe=toy", "out=run"]
 slow = pytest.mark.slow

@@ -1,28 +1,24 @@
-"""Skipped without a GPU. With one, two ranks share it through gloo; with two, they use NCCL."""
+"""Collectives and BatchNorm with tensors on GPUs: over NCCL, and over gloo where the ranks share a GPU."""
 
 import pytest
 import torch
 import torch.distributed as dist
+from torchvision import tv_tensors
 
 import trainkit
 from tests.nn.test_batchnorm import OPTIONS, SHAPES, compare
-from tests.ranks import metrics, on_ranks
-from tests.toy import Toy
-from tests.train.test_loop import ADAMW, CASES, check
-from trainkit.run import main
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+from tests.ranks import on_ranks, run_on
 
 
-@pytest.mark.parametrize("ranks", [1, 2, pytest.param(-2, marks=two_gpus, id="2 on one GPU")])
-def test_cuda_tensors_through_every_collective(ranks):
-    on_ranks(abs(ranks), device="cuda" if ranks > 0 else "cuda:0")(every_collective)(shared=ranks < 0)
+@pytest.mark.parametrize(("ranks", "device"), [(1, "cuda"), (2, "cuda"), (3, "cuda"), (2, "cuda:0")])
+def test_cuda_tensors_through_every_collective(ranks, device):
+    run_on(ranks, every_collective, shared=device == "cuda:0", device=device)
 
 
 def every_collective(shared):
     world = trainkit.init()
-    assert dist.get_backend() == ("gloo" if shared or world.size > torch.cuda.device_count() else "nccl")
+    assert dist.get_backend() == ("gloo" if shared else "nccl")
+    assert world.device == torch.device("cuda", 0 if shared else world.rank)
     for length in (3, 100_000):
         every = [torch.arange(length + rank, device=world.device).double() for rank in range(world.size)]
         mine = every[world.rank].clone().requires_grad_()
@@ -43,8 +39,72 @@ def every_collective(shared):
         assert trainkit.all_index_reduce(1, index, mine, "amax") == every[-1][-1]
 
 
-@on_ranks(2, device="cuda")
-def test_batchnorm():
+@pytest.mark.parametrize("device", ["cuda", "cuda:0"])
+@on_ranks(2, deadline=60)
+def test_gradients_of_cpu_and_gpu_tensors_in_one_backward_pass(device):
+    world = trainkit.init()
+    torch.manual_seed(0)
+    for _ in range(20):
+        every = [torch.randn(1 + rank, 3, dtype=torch.float64, requires_grad=True) for rank in range(world.size)]
+        whole = torch.cat(every)
+        (whole.sin().sum() + whole.cos().sum() + whole.sum().square() + whole.exp().sum()).backward()
+
+        on_cpu = every[world.rank].detach().requires_grad_()
+        on_gpu = on_cpu.detach().to(world.device).requires_grad_()
+        joined = trainkit.gather({"x": on_gpu, "y": on_cpu})
+        total = trainkit.all_reduce(on_cpu.sum())
+        detour = trainkit.gather(on_gpu).cpu()  # a collective on the GPU, which backward reaches from the CPU
+        (joined["x"].sin().sum() + joined["y"].cos().sum() + total.square() + detour.exp().sum()).backward()
+        torch.testing.assert_close((on_cpu.grad + on_gpu.grad.cpu()) / world.size, every[world.rank].grad)
+
+
+class OwnPickle(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        return super().__reduce_ex__(protocol)
+
+
+def kinds_of_tensor(rank, device):
+    values = torch.arange(8.0, device=device).view(2, 4) + rank
+    return [
+        tv_tensors.Image(values),
+        tv_tensors.BoundingBoxes(values, format="XYWH", canvas_size=(5, 6 + rank)),
+        torch.nn.Parameter(values),
+        values[1].as_subclass(OwnPickle),
+    ]
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@on_ranks(2)
+def test_any_kind_of_tensor_arrives_on_the_receivers_device(device):
+    world = trainkit.init()
+    mine = kinds_of_tensor(world.rank, world.device)
+    expected = [kinds_of_tensor(rank, world.device) for rank in range(world.size)]
+    with torch.no_grad():
+        arrivals = [*trainkit.all_gather_object(mine), trainkit.broadcast(mine, 1), trainkit.gather(mine)[4:]]
+    for arrived, sent in zip(arrivals, [*expected, expected[1], expected[1]], strict=True):
+        assert [(type(tensor), tensor.device) for tensor in arrived] == [(type(t), world.device) for t in sent]
+        assert all(map(torch.equal, arrived, sent)) and vars(arrived[1]) == vars(sent[1])
+    shared = trainkit.SharedDataset(lambda: [mine])
+    assert [(type(tensor), tensor.device.type) for tensor in shared[0][:3]] == [(type(t), "cpu") for t in mine[:3]]
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@on_ranks(2)
+def test_a_subclass_in_a_list_keeps_its_gradient(device):
+    world = trainkit.init()
+    x = torch.full((1, 2, 2), 1.0 + world.rank, device=world.device, requires_grad=True)
+    images = trainkit.gather([(2 * x).as_subclass(tv_tensors.Image)])
+    assert [type(image) for image in images] == [tv_tensors.Image] * 2
+    sum(image.square().sum() for image in images).backward()
+    torch.testing.assert_close(x.grad, world.size * 8 * x.detach())
+
+
+@pytest.mark.parametrize(("ranks", "device"), [(2, "cuda"), (3, "cuda"), (2, "cuda:0")])
+def test_batchnorm(ranks, device):
+    run_on(ranks, batchnorm_equals_one_process, device=device)
+
+
+def batchnorm_equals_one_process():
     device = trainkit.init().device
     for shapes in SHAPES.values():
         for options in OPTIONS:
@@ -53,7 +113,6 @@ def test_batchnorm():
     compare(SHAPES["images"], {}, torch.float16, 0.01, device=device)
 
 
-@two_gpus
 @on_ranks(2, device="cuda")
 def test_batchnorm_does_not_wait_for_the_device():
     layer, x = trainkit.SyncBatchNorm(8, momentum=None).cuda(), torch.randn(4, 8, 5, device="cuda", requires_grad=True)
@@ -66,37 +125,26 @@ def test_batchnorm_does_not_wait_for_the_device():
     assert layer.num_batches_tracked == 2
 
 
-@pytest.mark.parametrize("case", CASES)
-@on_ranks(1, 2, device="cuda")
-def test_fit_equals_plain_torch_on_the_cpu(tmp_path, case):
-    arguments, settings = CASES[case]
-    if "strategy" not in settings or dist.get_backend() == "nccl":  # FSDP on GPUs needs NCCL
-        check(Toy(**arguments), tmp_path, **settings)
+class Remembered:
+    """A batch that tells whether it was pinned when it was moved."""
 
+    def __init__(self, samples):
+        self.tensor = torch.stack(samples)
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@on_ranks(1, 2, device="cuda")
-def test_half_precision_with_a_fused_optimiser(tmp_path, precision):
-    trainkit.fit(
-        Toy(samples=8), tmp_path, ADAMW, batch_size=8, epochs=40, eval_every=0, checkpoint_every=0, precision=precision
-    )
-    assert metrics(tmp_path)[-1][1] < 0.8 * metrics(tmp_path)[0][1]
-    assert torch.load(tmp_path / "checkpoints/step-00000040.pt")["optimizer"]["param_groups"][0]["fused"]
+    def pin_memory(self):
+        self.tensor = self.tensor.pin_memory()
+        return self
+
+    def to(self, device):
+        return self.tensor.is_pinned()
 
 
 @on_ranks(1, device="cuda")
 def test_batches_are_pinned_and_copied_without_waiting():
-    loader = trainkit.Loader(torch.ones(4, 2), 4)
-    assert next(loader._steps())[0].batch.is_pinned()
+    assert list(trainkit.Loader(torch.ones(4, 2), 4, collate=Remembered)) == [True]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        (batch,) = loader
+        (batch,) = trainkit.Loader(torch.ones(4, 2), 4)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert batch.is_cuda
-
-
-@pytest.mark.parametrize("recipe", ["fpn", "sparse", "graph", "text"])
-@on_ranks(2, device="cuda", deadline=300)
-def test_recipes_verify(tmp_path, recipe):
-    assert main([f"+recipe={recipe}", "mode=verify", f"out={tmp_path}"]) == 0

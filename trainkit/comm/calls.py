@@ -2,15 +2,15 @@
 
 import contextlib
 import functools
+import inspect
 import os
-import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import FrameType
 from typing import NamedTuple
 
 import torch
 
-from trainkit.errors import rank_table
+from trainkit.errors import at_step, rank_table
 
 _TORCH = os.path.dirname(torch.__file__)
 _OURS = os.path.dirname(os.path.dirname(__file__))
@@ -34,16 +34,22 @@ class Call(NamedTuple):
     """The signature of one collective."""
 
     what: str  # shown in reports, and equal on all ranks
-    site: str = ""  # shown in reports
-    identity: str = ""  # equal on all ranks too
+    site: str = ""  # the user's line, shown in reports
+    identity: str = ""  # not shown, and equal on all ranks too
     remedy: str = SAME_ORDER
-    # (this layer's number, the layers built so far). It parts layers of one name in two models. The
-    # numbers are compared only where all ranks built equally many, since one rank may own a model more.
-    serial: tuple[int, int] = (0, 0)
+    # These part layers of one name in two models. The numbers are compared only where all ranks have built equally
+    # many layers, since one rank may own a model more.
+    layer_number: int = 0
+    layers_built: int = 0
 
-    def backward(self, count: int) -> "Call":
-        """The signature of the backward pass of this call, which was the job's collective number `count`."""
-        return Call(f"backward of {self.what}", self.site, f"{self.identity} {count}", REACH_LOSS)
+    def backward(self, number: int) -> "Call":
+        """The signature of the backward pass of this call, which was the job's collective number `number`."""
+        return Call(f"backward of {self.what}", self.site, f"{self.identity} {number}", REACH_LOSS)
+
+    @property
+    def label(self) -> str:
+        """How a message about this call begins."""
+        return f"{self.what} ({self.site})" if self.site else self.what
 
     def __str__(self) -> str:
         return f"{self.what}   {self.site}".rstrip()
@@ -56,9 +62,10 @@ def _user_file(filename: str) -> str | None:
 
 def user_line(frame: FrameType | None = None) -> str:
     """The innermost line outside torch and trainkit. It has no folder, since that may differ by machine."""
-    frame = frame or sys._getframe(1)
+    frame = frame or inspect.currentframe()
     while frame is not None:
-        if file := _user_file(frame.f_code.co_filename):
+        file = _user_file(frame.f_code.co_filename)
+        if file:
             return f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
         frame = frame.f_back
     return "trainkit's loop"
@@ -67,24 +74,29 @@ def user_line(frame: FrameType | None = None) -> str:
 def reduction(what: str, name: str | None) -> Call:
     """A reduction is known by its name or else its line: two that are swapped would add up without an error."""
     site = user_line()
+    if name is not None:
+        return Call(f'{what} "{name}"', site)
     line = site.rpartition(" in ")[0]  # torch.compile renames functions, on some ranks only
-    return Call(what, site, line, SAME_LINE) if name is None else Call(f'{what} "{name}"', site)
-
-
-def at_step(step: int | None) -> str:
-    return "" if step is None else f" at step {step}"
+    return Call(what, site, line, SAME_LINE)
 
 
 def mismatch_report(calls: Mapping[int, Call], step: int | None) -> str:
     names = {rank: call.what for rank, call in calls.items()}
-    remedies = {call.remedy for call in calls.values()}
-    if len(set(names.values())) == 1 and len({call.serial for call in calls.values()}) > 1:
-        names = {rank: f"{call.what} (layer #{call.serial[0]})" for rank, call in calls.items()}
-    if len(remedies) > 1:
-        remedies.discard(SAME_LINE)
+    are_namesakes = len(set(names.values())) == 1 and len({call.layer_number for call in calls.values()}) > 1
+    if are_namesakes:
+        names = {rank: f"{call.what} (layer #{call.layer_number})" for rank, call in calls.items()}
     width = max(map(len, names.values()))
     table = rank_table({rank: f"{names[rank]:<{width}}  {call.site}" for rank, call in calls.items()})
-    remedy = next(
-        remedy for remedy in (REACH_LOSS, SAME_LAYERS, SAME_LINE, SAME_ORDER) if remedy in {*remedies, SAME_ORDER}
-    )
-    return f"the ranks are in different collectives{at_step(step)}.\n{table}\n{remedy}"
+    return f"the ranks are in different collectives{at_step(step)}.\n{table}\n{_remedy(calls.values())}"
+
+
+def _remedy(calls: Collection[Call]) -> str:
+    """The most telling of the calls' remedies."""
+    remedies = {call.remedy for call in calls}
+    if REACH_LOSS in remedies:
+        return REACH_LOSS
+    if SAME_LAYERS in remedies:
+        return SAME_LAYERS
+    if remedies == {SAME_LINE}:
+        return SAME_LINE
+    return SAME_ORDER

@@ -2,60 +2,84 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from trainkit.comm import step, world
 from trainkit.comm.calls import Call
 from trainkit.comm.exchange import require_equal
-from trainkit.comm.parcels import Parcels
+from trainkit.comm.group import Group, Reduction
+from trainkit.comm.scope import anchor, scope
+from trainkit.comm.wire import Shipment
 from trainkit.errors import InputError
 
-_LOCAL: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+Note = TypeVar("Note")
+_PAIRWISE: dict[Reduction, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
-def combine(
-    call: Call, tensor: Tensor | None, op: str = "sum", note: Any = None, promote: bool = False
-) -> tuple[Any, list[Any]]:
-    """The reduced tensor, the same bits on all ranks, and every rank's `note`.
+def combine(group: Group, call: Call, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
+    """The reduced tensor, with the same bits on all ranks and no gradient."""
+    result, _ = combine_with_notes(group, call, tensor, None, reduction)
+    assert result is not None
+    return result
+
+
+def combine_with_notes(
+    group: Group, call: Call, tensor: Tensor | None, note: Note, reduction: Reduction = "sum", promote: bool = False
+) -> tuple[Tensor | None, list[Note]]:
+    """As `combine`, with every rank's small `note`.
 
     In a sum, None adds nothing; the result is None if all ranks pass it. `promote` lets dtypes differ.
     """
-    parcels = Parcels(call, note, [] if tensor is None else [tensor])
-    specs = {rank: specs[0] for rank, specs in enumerate(parcels.specs) if specs}
+    shipment = Shipment(group, call, note, [] if tensor is None else [tensor])
+    specs = {rank: specs[0] for rank, specs in enumerate(shipment.specs) if specs}
     if not specs:
-        return None, parcels.notes
-    require_equal(call, "the shapes differ", {r: s.shape for r, s in specs.items()}, "Use gather for unequal shapes.")
+        return None, shipment.notes
+    shapes = {rank: spec.shape for rank, spec in specs.items()}
+    dtypes = {rank: spec.dtype for rank, spec in specs.items()}
+    require_equal(call, "the shapes differ", shapes, "Use gather for unequal shapes.")
     if not promote:
-        require_equal(call, "the dtypes differ", {r: s.dtype for r, s in specs.items()}, "Convert them to one dtype.")
-    dtype = functools.reduce(torch.promote_types, {spec.dtype for spec in specs.values()})
-    on_gpu = any(spec.on_gpu for spec in specs.values())
-    device = parcels.device(on_gpu)
-    # Narrow types would round or overflow at every addition, and the backends lack some of them.
-    wide = (
-        dtype if dtype.itemsize >= 4 and dtype.is_signed else torch.float32 if dtype.is_floating_point else torch.int64
-    )
-    if parcels.arrived:
-        parts = [part.to(device, wide) for tensors in parcels.receive() for part in tensors]
-        result = functools.reduce(_LOCAL[op], parts) if len(parts) > 1 else parts[0].clone()
+        require_equal(call, "the dtypes differ", dtypes, "Convert them to one dtype.")
+    dtype = functools.reduce(torch.promote_types, set(dtypes.values()))
+    wide = _wide(dtype)
+    device = shipment.device(shipment.any_on_gpu())
+
+    if shipment.has_arrived:
+        parts = [part.to(device, wide) for tensors in shipment.receive() for part in tensors]
+        result = functools.reduce(_PAIRWISE[reduction], parts) if len(parts) > 1 else parts[0].clone()
     else:
-        shape = next(iter(specs.values())).shape
-        result = torch.zeros(shape, dtype=wide, device=parcels.device(on_gpu and parcels.link.has_nccl))
+        result = torch.zeros(shapes[min(shapes)], dtype=wide, device=shipment.device(shipment.over_nccl))
         if tensor is not None:
             result.copy_(tensor.detach())
-        if op != "sum" and wide.is_floating_point:  # the backends may drop a NaN, so it travels as a flag
-            both = torch.stack([result, result.isnan() * (1 if op == "max" else -1)])
-            parcels.link.all_reduce(call, both, op)
-            result = both[0].masked_fill(both[1] != 0, torch.nan)
-        else:
-            parcels.link.all_reduce(call, torch.view_as_real(result) if wide.is_complex else result, op)
-    return result.to(device, wide if dtype == torch.bool and op == "sum" else dtype), parcels.notes
+        result = _all_reduce(group, call, result, reduction)
+
+    is_count = dtype == torch.bool and reduction == "sum"
+    return result.to(device, wide if is_count else dtype), shipment.notes
 
 
-def needs_gradient(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """Narrow types would round or overflow at every addition, and the backends lack some of them."""
+    if dtype.itemsize >= 4 and dtype.is_signed:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int64
+
+
+def _all_reduce(group: Group, call: Call, tensor: Tensor, reduction: Reduction) -> Tensor:
+    if reduction == "sum" or not tensor.is_floating_point():
+        group.all_reduce(call, torch.view_as_real(tensor) if tensor.is_complex() else tensor, reduction)
+        return tensor
+    # The backends may drop a NaN from a maximum or minimum, so it travels as a flag that wins.
+    winning = 1 if reduction == "max" else -1
+    both = torch.stack([tensor, tensor.isnan() * winning])
+    group.all_reduce(call, both, reduction)
+    values, flags = both
+    return values.masked_fill(flags != 0, torch.nan)
 
 
 def refuse_second_derivatives(what: str) -> None:
@@ -64,31 +88,50 @@ def refuse_second_derivatives(what: str) -> None:
         raise InputError(f"{what} has no second derivative, so create_graph=True can't pass through it.")
 
 
-def attach(call: Call, result: Tensor, local: Tensor | None, take: Callable[[Tensor], Tensor]) -> Tensor:
+def attach(group: Group, call: Call, result: Tensor, local: Tensor | None, take: Callable[[Tensor], Tensor]) -> Tensor:
     """Give `result`, which all ranks hold, a backward pass. Every rank must call it.
 
     The ranks' gradients of `result` are summed, and `take` cuts the gradient of this rank's `local` from the sum.
     DDP then averages over ranks, so the objective is the mean of the ranks' losses.
     """
-    output, token = _Shared.apply(local, step.anchor(), [result], call.backward(world.link().count), take)
-    step.keep(token)
+    way_back = _WayBack(group, call, group.exchanges, take)
+    output, token = _Shared.apply(local, anchor(result.device), lambda: result, way_back)
+    scope.keep(token)
     return output
+
+
+@dataclass
+class _WayBack:
+    group: Group
+    call: Call
+    number: int  # of the forward call among the group's exchanges
+    take: Callable[[Tensor], Tensor]
 
 
 class _Shared(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor | None, _anchor: Tensor, box: list[Tensor], call: Call, take: Any) -> Any:
+    def forward(
+        ctx: Any, local: Tensor | None, _anchor: Tensor, get_result: Callable[[], Tensor], way_back: _WayBack
+    ) -> tuple[Tensor, Tensor]:
+        """The result comes through a function: as a tensor argument, autograd would return a view of it."""
         ctx.set_materialize_grads(False)  # a result that no rank uses must leave gradients None, as in one process
-        ctx.call, ctx.take = call, take
-        ctx.like = None if local is None else (local.shape, local.dtype, local.device)
-        return box[0], box[0].new_empty(0)
+        ctx.way_back = way_back
+        if local is not None:
+            ctx.shape, ctx.dtype, ctx.device = local.shape, local.dtype, local.device
+        result = get_result()
+        return result, result.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> Any:
-        refuse_second_derivatives(ctx.call.what.removeprefix("backward of "))
-        total, _ = combine(ctx.call, None if gradient is None else gradient.to_dense())
+    def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        way: _WayBack = ctx.way_back
+        refuse_second_derivatives(way.call.what)
+        if gradient is not None:
+            gradient = gradient.to_dense()
+        total, _ = combine_with_notes(way.group, way.call.backward(way.number), gradient, None)
         if total is None or not ctx.needs_input_grad[0]:
-            return (None,) * 5
-        shape, dtype, device = ctx.like
-        mine = ctx.take(total).to(device, dtype) if shape.numel() else torch.zeros(shape, dtype=dtype, device=device)
-        return mine, None, None, None, None
+            mine = None
+        elif ctx.shape.numel():
+            mine = way.take(total).to(ctx.device, ctx.dtype)
+        else:
+            mine = torch.zeros(ctx.shape, dtype=ctx.dtype, device=ctx.device)
+        return mine, None, None, None

@@ -1,51 +1,31 @@
-"""All that differs between the supported torch versions, and every use of torch's private API."""
+"""What differs between the supported versions of torch, and every use of a private API, torch's or Python's."""
 
+import argparse
+import atexit
 import inspect
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+BatchNorm = _BatchNorm  # the base of all of torch's BatchNorm layers
 
-def uncompiled(function: F) -> F:
-    """Keep torch.compile out of `function`. torch.compiler.disable would add a second to `import trainkit`."""
-    return cast(F, torch._disable_dynamo(function))
+
+# ---- Process groups ----
 
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
-
-
-def raw_collectives(group: Any) -> int:
-    """How many collectives this rank has started on `group`, DDP's among them."""
-    try:
-        return int(group._get_sequence_number_for_group())
-    except RuntimeError:  # a backend that doesn't count
-        return 0
-
-
-def ddp_without_buffer_sync(module: torch.nn.Module) -> DistributedDataParallel:
-    """DDP without its buffer broadcast, which is an unchecked collective in every forward call."""
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return DistributedDataParallel(module, **options)
-
-
-def hide_worker_info() -> None:
-    """Make `get_worker_info()` return None in this loader worker, so that a stream doesn't shard itself."""
-    torch.utils.data._utils.worker._worker_info = None
-
-
-def pinned(batch: Any) -> Any:
-    return torch.utils.data._utils.pin_memory.pin_memory(batch)
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def uses_nccl() -> bool:
@@ -53,9 +33,118 @@ def uses_nccl() -> bool:
     return dist.is_initialized() and torch.cuda.is_available() and "nccl" in dist.get_backend_config()
 
 
-def timeout_of(group: Any) -> float:
+def raw_collectives(group: dist.ProcessGroup | None) -> int:
+    """How many collectives this rank has started on `group`, DDP's among them."""
+    if group is None:
+        return 0
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:  # a backend that doesn't count
+        return 0
+
+
+def nccl_backend(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The part of a group that serves GPUs. A group can have gloo beside it, and each counts its own collectives."""
+    return cast(dist.ProcessGroup, group._get_backend(torch.device("cuda")))
+
+
+def timeout_of(group: dist.ProcessGroup) -> float:
     """The seconds that the group's maker chose, or else torch's default."""
     try:
-        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+        backend: Any = group._get_backend(group._device_types[0])
+        return float(backend.options._timeout.total_seconds())
     except (AttributeError, IndexError, RuntimeError):
         return 1800.0
+
+
+def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    for device in group._device_types:
+        backend: Any = group._get_backend(device)
+        backend._set_default_timeout(timedelta(seconds=seconds))
+
+
+# ---- DDP and autograd ----
+
+
+def ddp_without_buffer_sync(module: nn.Module) -> DistributedDataParallel:
+    """DDP without its buffer broadcast, which is an unchecked collective in every forward call."""
+    options: dict[str, Any] = {"broadcast_buffers": False}
+    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
+        options = {"forward_sync_buffers": False}
+    return DistributedDataParallel(module, **options)
+
+
+def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it at the end of the backward pass that is running. Callbacks run in the order in which they were added."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# ---- Tensors and modules ----
+
+
+def uncompiled(function: F) -> F:
+    """Keep torch.compile out of `function`. torch.compiler.disable would add a second to `import trainkit`."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+def multiply_all(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_children`, which would hide a layer's second name."""
+    for name, child in module._modules.items():
+        if child is not None:
+            yield name, child
+
+
+def subclass_state(tensor: Tensor) -> object:
+    """What a subclass of Tensor holds besides its numbers, as its pickle would."""
+    return torch._utils._get_obj_state(tensor)
+
+
+def as_subclass(plain: Tensor, kind: type[Tensor], state: object) -> Tensor:
+    return torch._tensor._rebuild_from_type_v2(lambda: plain, kind, (), state)
+
+
+def untyped(storage: torch.TypedStorage | torch.UntypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage
+
+
+def storage_of(data: Tensor, dtype: torch.dtype | None) -> torch.TypedStorage | torch.UntypedStorage:
+    if dtype is None:
+        return data.untyped_storage()
+    return torch.TypedStorage(wrap_storage=data.untyped_storage(), dtype=dtype, _internal=True)
+
+
+# ---- Loader workers, and the process ----
+
+
+def hide_worker_info() -> None:
+    """Make `get_worker_info()` return None in this loader worker, so that a stream doesn't shard itself."""
+    torch.utils.data._utils.worker._worker_info = None
+
+
+def pinned(batch: object) -> object:
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
+
+
+def flags_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    return parser._option_string_actions
+
+
+def main_threads_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()

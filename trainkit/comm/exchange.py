@@ -5,52 +5,83 @@ all frames, so they agree on whether they match, whether one of them failed, and
 """
 
 import contextlib
+import enum
 import functools
 import hashlib
 import pickle
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
-import torch
-
-from trainkit.comm import world
-from trainkit.comm.calls import Call, mismatch_report, user_line
-from trainkit.comm.link import Link
-from trainkit.errors import InputError, RankMismatch, group_ranks, name_ranks, rank_table
+from trainkit.comm.calls import Call, mismatch_report
+from trainkit.comm.failure import headline_of
+from trainkit.comm.group import Group
+from trainkit.comm.scope import scope
+from trainkit.errors import InputError, RankMismatch, RemoteError, name_ranks, rank_table
 
 T = TypeVar("T")
-HEADER = struct.Struct("<8sII?Q")  # signature, Call.serial, whether the payload is an error, its length
 
 
-def exchange(call: Call, payload: bytes = b"", failed: bool = False) -> list[bytes]:
-    """Every rank's payload. Raises on all ranks if their calls differ or one of them has `failed`."""
-    link = world.link()
-    if link.size == 1:
-        payloads, failures = [payload], [0] * failed
+class Purpose(enum.IntEnum):
+    CALL = 0
+    FAILURE = 1  # the payload is a `_Failure`
+    PASSING = 2  # the rank is in no call, and only says what it holds; see `pass_by`
+
+
+class Header(NamedTuple):
+    signature: bytes
+    layer_number: int
+    layers_built: int
+    purpose: int
+    length: int  # of the payload
+    held: int  # the launches that this rank holds back
+    launched: int  # and those that it has made, on the NCCL of torch's group
+
+
+_HEADER = struct.Struct("<8sIIBQIQ")
+
+
+class _Failure(NamedTuple):
+    is_bad_input: bool
+    text: str
+    headline: str
+
+
+def room(group: Group) -> int:
+    """The bytes of payload that fit in a frame."""
+    return group.frame_size - _HEADER.size
+
+
+def exchange(group: Group, call: Call, payload: bytes = b"", purpose: Purpose = Purpose.CALL) -> list[bytes]:
+    """Every rank's payload. Raises on all ranks if their calls differ or one of them has failed."""
+    if group.size == 1:
+        payloads, purposes = [payload], [int(purpose)]
     else:
-        link.count += 1
-        headers, frames = _swap(link, call, payload, failed)
-        same_layer = len({h[1] for h in headers}) == 1 or len({h[2] for h in headers}) > 1
-        if len({h[0] for h in headers}) > 1 or not same_layer:
-            mine = pickle.dumps(call)
-            calls = map(pickle.loads, _payloads(link, call, mine, *_swap(link, call, mine, False)))
-            raise RankMismatch(mismatch_report(dict(enumerate(calls)), link.step))
-        payloads = _payloads(link, call, payload, headers, frames)
-        failures = [rank for rank, header in enumerate(headers) if header[3]]
-    if failures:
-        raise _error(call, {rank: pickle.loads(payloads[rank]) for rank in failures}, link)
+        group.exchanges += 1
+        headers, frames = _meet(group, call, payload, purpose)
+        if not _match(headers):
+            raise _mismatch(group, call)
+        payloads = _payloads(group, call, payload, headers, frames)
+        purposes = [header.purpose for header in headers]
+    if Purpose.FAILURE in purposes:
+        failed = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.FAILURE]
+        raise _shared_error(call, {rank: pickle.loads(payloads[rank]) for rank in failed})
     return payloads
 
 
-def share(call: Call, value: T) -> list[T]:
+def exchange_values(group: Group, call: Call, value: T) -> list[T]:
     """Every rank's small, plain Python value."""
-    return [pickle.loads(payload) for payload in exchange(call, pickle.dumps(value))]
+    return [pickle.loads(payload) for payload in exchange(group, call, pickle.dumps(value))]
+
+
+def pass_by(group: Group, call: Call) -> None:
+    """Meet the other ranks wherever they are next, to launch what all of them hold. Their calls go on unharmed."""
+    _swap(group, call, b"", Purpose.PASSING)
 
 
 @contextlib.contextmanager
-def shared_errors(call: Call) -> Iterator[None]:
-    """Wrap the local work before `exchange(call)`: an exception in it is raised on all ranks.
+def shared_errors(group: Group, call: Call) -> Iterator[None]:
+    """Wrap the local work before `exchange(group, call)`: an exception in it is raised on all ranks.
 
     Bad input is the same InputError everywhere. Any other exception stays as it is on its own rank.
     """
@@ -58,40 +89,33 @@ def shared_errors(call: Call) -> Iterator[None]:
         yield
     except RankMismatch:
         raise
-    except Exception as error:
-        expected = isinstance(error, InputError)
-        text = str(error) if expected else f"{type(error).__name__}: {error}"
+    except InputError as error:
         try:
-            exchange(call, pickle.dumps((expected, text)), failed=True)
+            _report(group, call, _Failure(True, str(error), ""))
         except (InputError, RuntimeError) as shared:
-            if expected:
-                raise shared from error.__cause__
+            raise shared from error.__cause__
+    except Exception as error:
+        with contextlib.suppress(InputError, RuntimeError):
+            _report(group, call, _Failure(False, f"{type(error).__name__}: {error}", headline_of(error, group.rank)))
         raise
 
 
-def on_main(what: str, function: Callable[[], T]) -> T:
+def on_main(group: Group, what: str, function: Callable[[], T]) -> T:
     """Call `function` on rank 0 alone. All ranks get its small result, or its error."""
     call = Call(what)
-    with shared_errors(call):
-        payload = pickle.dumps(function()) if world.link().rank == 0 else b""
-    return pickle.loads(exchange(call, payload)[0])
+    payload = b""
+    if group.is_main:
+        with shared_errors(group, call):
+            payload = pickle.dumps(function())
+    return pickle.loads(exchange(group, call, payload)[0])
 
 
-def require_equal(call: Call, problem: str, values: Mapping[int, Any], remedy: str = "") -> None:
+def require_equal(call: Call, problem: str, values: Mapping[int, object], remedy: str = "") -> None:
     """Raise, with each rank's value, unless they are equal. All ranks hold the same `values`, so all raise."""
     first = next(iter(values.values()), None)
     if any(value != first for value in values.values()):
         table = rank_table({rank: str(value) for rank, value in values.items()})
-        raise InputError(f"{prefix(call)}{problem}.\n{table}\n{remedy}".rstrip())
-
-
-def prefix(call: Call) -> str:
-    return f"{call.what} ({call.site}): " if call.site else f"{call.what}: "
-
-
-def barrier() -> None:
-    """Wait until every rank has called it, from any line."""
-    exchange(Call("barrier", user_line()))
+        raise InputError(f"{call.label}: {problem}.\n{table}\n{remedy}".rstrip())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -99,35 +123,70 @@ def _signature(what: str, identity: str) -> bytes:
     return hashlib.blake2b(f"{what}\0{identity}".encode(errors="replace"), digest_size=8).digest()
 
 
-def _swap(link: Link, call: Call, payload: bytes, failed: bool) -> tuple[list[Any], list[memoryview]]:
-    header = HEADER.pack(_signature(call.what, call.identity), *call.serial, failed, len(payload))
-    frames = link.swap_frames(call, header + payload if HEADER.size + len(payload) <= link.frame_size else header)
-    return [HEADER.unpack_from(frame) for frame in frames], frames
+def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> tuple[list[Header], list[memoryview]]:
+    """One round of frames. Afterwards all ranks launch what all of them hold, so they launch it at the same point."""
+    frame = _HEADER.pack(
+        _signature(call.what, call.identity),
+        call.layer_number,
+        call.layers_built,
+        purpose,
+        len(payload),
+        len(group.held),
+        group.raw_nccl_launches(),
+    )
+    if len(payload) <= room(group):
+        frame += payload
+    frames = group.swap_frames(call, frame)
+    headers = [Header(*_HEADER.unpack_from(frame)) for frame in frames]
+    if group.has_nccl:
+        group.launches_match = len({header.launched for header in headers}) == 1
+        for _ in range(min(header.held for header in headers)):
+            launch = group.held.pop(0)
+            launch()
+    return headers, frames
 
 
-def _payloads(link: Link, call: Call, mine: bytes, headers: list[Any], frames: list[memoryview]) -> list[bytes]:
-    """The payloads in the frames, and those that didn't fit, which take a second round."""
-    payloads = [bytes(frame[HEADER.size : HEADER.size + header[4]]) for header, frame in zip(headers, frames)]
-    long = [rank for rank, header in enumerate(headers) if header[4] > len(payloads[rank])]
-    if long:
-        receives = [
-            (rank, torch.empty(headers[rank][4], dtype=torch.uint8, device="cpu")) for rank in long if rank != link.rank
-        ]
-        sends = []
-        if link.rank in long:
-            payloads[link.rank], data = mine, torch.frombuffer(bytearray(mine), dtype=torch.uint8)
-            sends = [(rank, data) for rank in range(link.size) if rank != link.rank]
-        link.transfer(call, sends, receives)
-        for rank, data in receives:
-            payloads[rank] = data.numpy().tobytes()
-    return payloads
+def _meet(group: Group, call: Call, payload: bytes, purpose: Purpose) -> tuple[list[Header], list[memoryview]]:
+    """Swap frames until every rank is in a call."""
+    while True:
+        headers, frames = _swap(group, call, payload, purpose)
+        if all(header.purpose != Purpose.PASSING for header in headers):
+            return headers, frames
 
 
-def _error(call: Call, failures: dict[int, tuple[bool, str]], link: Link) -> Exception:
-    text, ranks = next(iter(group_ranks({rank: text for rank, (_, text) in failures.items()}).items()))
-    expected = failures[ranks[0]][0]
-    if call.site or not expected:
-        text = f"{prefix(call)[:-2]} failed on {name_ranks(ranks)}: {text}"
-    error: Any = InputError(text) if expected else RuntimeError(text)
-    error.second_hand = not expected
-    return error
+def _match(headers: list[Header]) -> bool:
+    if len({header.signature for header in headers}) > 1:
+        return False
+    numbers_compare = len({header.layers_built for header in headers}) == 1
+    return not numbers_compare or len({header.layer_number for header in headers}) == 1
+
+
+def _mismatch(group: Group, call: Call) -> RankMismatch:
+    """Frames hold only a hash, so the report takes a further round."""
+    mine = pickle.dumps(call)
+    headers, frames = _meet(group, call, mine, Purpose.CALL)
+    calls = map(pickle.loads, _payloads(group, call, mine, headers, frames))
+    return RankMismatch(mismatch_report(dict(enumerate(calls)), scope.step))
+
+
+def _payloads(group: Group, call: Call, mine: bytes, headers: list[Header], frames: list[memoryview]) -> list[bytes]:
+    """The payloads in the frames. If one didn't fit, all come in a second round."""
+    lengths = [header.length for header in headers]
+    if max(lengths) > room(group):
+        return [bytes(payload) for payload in group.all_gather_bytes(call, mine, lengths)]
+    return [bytes(frame[_HEADER.size : _HEADER.size + length]) for frame, length in zip(frames, lengths)]
+
+
+def _report(group: Group, call: Call, failure: _Failure) -> None:
+    exchange(group, call, pickle.dumps(failure), Purpose.FAILURE)
+
+
+def _shared_error(call: Call, failures: dict[int, _Failure]) -> Exception:
+    """The error of the first rank that failed, in the name of all that failed alike."""
+    first = failures[min(failures)]
+    ranks = [rank for rank, failure in failures.items() if failure.text == first.text]
+    message = f"{call.label} failed on {name_ranks(ranks)}: {first.text}"
+    if not first.is_bad_input:
+        return RemoteError(message, first.headline)
+    # A call without a line is one of trainkit's own, whose name would tell the user nothing.
+    return InputError(message if call.site else first.text)

@@ -1,32 +1,45 @@
 """`gather`: what one process would hold for the whole batch."""
 
-import math
 import pickle
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainkit.comm import step, world
+from trainkit.comm import world
 from trainkit.comm.calls import Call, user_line
 from trainkit.comm.combine import attach
 from trainkit.comm.compat import uncompiled
-from trainkit.comm.exchange import prefix, require_equal, shared_errors
+from trainkit.comm.exchange import require_equal, shared_errors
 from trainkit.comm.objects import require_rank
-from trainkit.comm.outline import Node, Outline, Path, agree, name
+from trainkit.comm.outline import Outline, Place, Places, Planner, SparseRows, all_keys, name
 from trainkit.comm.packing import Packed, pack, unpack
-from trainkit.comm.parcels import Parcels, empty
-from trainkit.comm.reduce import as_index
+from trainkit.comm.reduce import Index, as_index
+from trainkit.comm.scope import scope
+from trainkit.comm.wire import Shipment, Slot, Spec, empty
 from trainkit.errors import InputError, name_ranks
-from trainkit.tree import rebuild
+from trainkit.tree import Path, Tree, rebuild
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NOTHING_PICKLED = b""
+
+Region = tuple[Any, ...]  # an index into a joined tensor: the rows, then a slice for each further dimension
+
+
+class _Note(NamedTuple):
+    """What a rank says beside its tensors: first the raw leaves, then those of `Packed`, in the order of its fields."""
+
+    places: dict[Path, tuple[Any, ...]]  # plain tuples, which pickle several times as fast as records
+    positions: list[int] | None  # its `index`
+    pad: str
+    stream: bytes | None
+    leaves: int  # how many raw ones
+    buffers: int
 
 
 @uncompiled
-def gather(tree: Any, *, index: Any = None, dst: int | None = None, pad: float | None = None) -> Any:
+def gather(tree: Tree, *, index: Index | None = None, dst: int | None = None, pad: float | None = None) -> Tree:
     """Join the ranks' trees: tensors and arrays on dim 0, with gradients; lists end to end; structures by field.
 
     Anything else becomes a list with one entry per rank. None, an empty value or a missing key adds nothing.
@@ -34,191 +47,247 @@ def gather(tree: Any, *, index: Any = None, dst: int | None = None, pad: float |
     of each of this rank's rows. With `dst` only that rank receives, without gradients; the others get None.
     `pad` is the fill value for tensors whose later dimensions differ.
     """
+    group = world.group()
     call = Call("gather" if dst is None else f"gather(dst={dst})", user_line())
     with torch.set_grad_enabled(torch.is_grad_enabled() and dst is None):
-        with shared_errors(call):
+        with shared_errors(group, call):
             if dst is not None:
-                require_rank(dst, "dst")
+                require_rank(group, dst, "dst")
             if pad is not None and not isinstance(pad, (int, float, complex, np.number)):
                 raise InputError(f"pad must be a number, not {pad!r}.")
-            filler = step.is_filler()
-            positions = None if index is None else [] if filler else as_index(index).tolist()
-            outline = Outline(tree, None if positions is None else len(positions), filler)
+            is_filler = scope.is_filler()
+            positions: list[int] | None = None
+            if index is not None:
+                positions = [] if is_filler else as_index(index).tolist()
+            outline = Outline(tree, None if positions is None else len(positions), is_filler)
             packed = _pack(outline)
-        live = [(tensor.dtype, tuple(tensor.shape)) for tensor in packed.live]
-        note = ({path: tuple(node) for path, node in outline.nodes.items()}, positions, str(pad), packed.stream, live)
-        parcels = Parcels(call, note, [*outline.tensors, *packed.live, *packed.buffers])
-        return _Join(parcels, outline, packed, dst, pad).result()
+        places = {path: tuple(place) for path, place in outline.places.items()}
+        note = _Note(places, positions, str(pad), packed.stream, len(outline.tensors), len(packed.buffers))
+        shipment = Shipment(group, call, tuple(note), [*outline.tensors, *packed.buffers, *packed.with_gradients])
+        return _Join(shipment, outline, packed, pad).result(dst)
 
 
 def _pack(outline: Outline) -> Packed:
     try:
-        pickle.dumps(list(outline.nodes))
+        pickle.dumps(list(outline.places))
     except Exception as error:
         raise InputError(f"a key of the tree can't be pickled ({error}).") from error
     if not outline.pickled:
-        return Packed(b"", [], [])
+        return Packed(_NOTHING_PICKLED, [], [])
     try:
         return pack(outline.pickled, "tree", torch.is_grad_enabled())
     except InputError:
         for path, value in outline.pickled.items():  # again, one by one, for the exact name
-            pack(value[0] if outline.nodes[path].kind == "object" else value, name(path))
+            pack(value[0] if outline.places[path].kind == "object" else value, name(path))
         raise
 
 
 class _Join:
     """The second half of `gather`, once every rank has every outline."""
 
-    def __init__(self, parcels: Parcels, outline: Outline, packed: Packed, dst: int | None, pad: Any) -> None:
-        self.parcels, self.outline, self.packed, self.dst, self.pad = parcels, outline, packed, dst, pad
-        self.call, self.rank = parcels.call, world.link().rank
-        notes, positions, pads, self.streams, self.live = zip(*parcels.notes)
-        self.outlines = [{path: Node(*node) for path, node in nodes.items()} for nodes in notes]
-        require_equal(self.call, "pad differs", dict(enumerate(pads)))
-        self.order: Tensor | None = None  # the joined rows, by ascending index
-        self.places: dict[int, Tensor] = {}  # where each rank's rows go
-        rows = self._sort(positions) if any(given is not None for given in positions) else None
-        self.plan = agree(self.call, self.outlines, rows, pad is not None)
+    def __init__(self, shipment: Shipment[tuple[Any, ...]], outline: Outline, packed: Packed, pad: Any) -> None:
+        self.shipment = shipment
+        self.group = shipment.group
+        self.call = shipment.call
+        self.own = outline
+        self.own_packed = packed
+        self.pad = pad
+        self.notes = [_Note(*note) for note in shipment.notes]
+        self.outlines = [{path: Place(*place) for path, place in note.places.items()} for note in self.notes]
+        require_equal(self.call, "pad differs", {rank: note.pad for rank, note in enumerate(self.notes)})
+
+        self.order: Tensor | None = None  # the joined rows by ascending index, unless rank order gives that
+        self.rows_of: dict[int, Tensor] = {}  # then: where each rank's rows go
+        if any(note.positions is not None for note in self.notes):
+            self._sort_by_index()
+        indexed = [rank for rank, note in enumerate(self.notes) if note.positions]
+        self.plan = Planner(self.call, self.outlines, indexed, can_pad=pad is not None).plan()
+        self.raw = {path: places for path, places in self.plan.items() if _first(places).position is not None}
         if pad is not None:
             self._check_pad()
 
-    def _sort(self, positions: tuple[list[int] | None, ...]) -> list[int]:
-        """Order the rows by `index`, and return how many each rank has."""
-        filled = [rank for rank, nodes in enumerate(self.outlines) if any(node.rows for node in nodes.values())]
-        if lacking := [rank for rank in filled if positions[rank] is None]:
-            raise InputError(f"{prefix(self.call)}index is missing on {name_ranks(lacking)}. Pass it on every rank.")
-        rows = [len(given or ()) for given in positions]
-        joined = torch.tensor([position for given in positions for position in given or ()], dtype=torch.int64)
+    def _sort_by_index(self) -> None:
+        lacking = [
+            rank
+            for rank, outline in enumerate(self.outlines)
+            if self.notes[rank].positions is None and any(place.rows for place in outline.values())
+        ]
+        if lacking:
+            raise InputError(f"{self.call.label}: index is missing on {name_ranks(lacking)}. Pass it on every rank.")
+        indices = [note.positions or [] for note in self.notes]
+        joined = torch.tensor([position for index in indices for position in index], dtype=torch.int64)
         if (joined[1:] < joined[:-1]).any():
             self.order = joined.argsort(stable=True)
-            self.places = dict(enumerate(self.order.argsort().split(rows)))
-        return rows
+            self.rows_of = dict(enumerate(self.order.argsort().split(list(map(len, indices)))))
 
     def _check_pad(self) -> None:
-        for path, nodes in self.plan.items():
-            rank, node = next(iter(nodes.items()))
-            if node.slot is None or len({other.shape for other in nodes.values()}) == 1:
+        for path, places in self.raw.items():
+            dtype = self._specs(places)[0].dtype
+            if dtype.is_floating_point or dtype.is_complex or not _needs_padding(places):
                 continue
-            dtype, pad = self.parcels.specs[rank][node.slot].dtype, self.pad
-            if not (dtype.is_floating_point or dtype.is_complex or torch.tensor(pad).to(dtype).item() == pad):
-                raise InputError(f"{prefix(self.call)}pad={pad} isn't a value of {name(path)}, which is {dtype}.")
+            if torch.tensor(self.pad).to(dtype).item() != self.pad:
+                raise InputError(f"{self.call.label}: pad={self.pad} isn't a value of {name(path)}, which is {dtype}.")
 
-    def result(self) -> Any:
-        if self.dst not in (None, self.rank):
-            self.parcels.receive(self.dst)
+    def _specs(self, places: Places) -> list[Spec]:
+        return [self.shipment.specs[rank][position] for rank, position in _slots(places)]
+
+    def _layout(self, places: Places) -> tuple[tuple[int, ...], dict[int, Region]]:
+        """The joined shape, and the part of it that each rank fills."""
+        regions, rows = {}, 0
+        for rank, place in places.items():
+            own_rows = self.rows_of.get(rank, slice(rows, rows + place.rows))
+            regions[rank] = (own_rows, *map(slice, place.row_shape))
+            rows += place.rows
+        row_shape = map(max, zip(*(place.row_shape for place in places.values())))
+        return (rows, *row_shape), regions
+
+    def result(self, dst: int | None) -> Tree:
+        if dst not in (None, self.group.rank):
+            self.shipment.receive(dst)
             return None
         # Allocate the results first, so that rows arrive in their place and are never copied again.
-        self.outputs: dict[Path, tuple[Tensor, dict[int, Any]]] = {}
-        into = {}
-        for path, nodes in self.plan.items():
-            if next(iter(nodes.values())).slot is not None:
-                output, regions = self.outputs[path] = self._allocate(nodes)
-                for rank, node in nodes.items():
-                    if self.order is None and node.shape == output.shape[1:]:
-                        into[rank, node.slot or 0] = output[regions[rank][0]]
-        self.received = self.parcels.receive(self.dst, into=into)
-        self.into = into
+        self.outputs: dict[Path, tuple[Tensor, dict[int, Region]]] = {}
+        self.offered: dict[Slot, Tensor] = {}
+        for path, places in self.raw.items():
+            self._allocate(path, places)
+        self.received = self.shipment.receive(dst, into=self.offered)
         self.pickled = self._unpickle()
         return self._build(())
 
-    def _allocate(self, nodes: dict[int, Node]) -> tuple[Tensor, dict[int, Any]]:
-        specs = [self.parcels.specs[rank][node.slot or 0] for rank, node in nodes.items()]
-        shape, regions = self._regions(nodes)
-        output = empty(shape, specs[0].dtype, self.parcels.device(any(s.on_gpu for s in specs)))
-        if any(node.shape != shape[1:] for node in nodes.values()):
+    def _allocate(self, path: Path, places: Places) -> None:
+        specs = self._specs(places)
+        shape, regions = self._layout(places)
+        output = empty(shape, specs[0].dtype, self.shipment.device(any(spec.on_gpu for spec in specs)))
+        if _needs_padding(places):
             output.fill_(self.pad)
-        return output, regions
+        self.outputs[path] = output, regions
+        for slot in _slots(places):
+            if self.order is None and places[slot.rank].row_shape == shape[1:]:
+                own_rows = regions[slot.rank][0]
+                self.offered[slot] = output[own_rows]
 
-    def _regions(self, nodes: dict[int, Node]) -> tuple[tuple[int, ...], dict[int, Any]]:
-        """The joined shape, and the part of it that each rank fills."""
-        ends = list(accumulate(node.rows for node in nodes.values()))
-        regions = {
-            rank: (self.places.get(rank, slice(end - node.rows, end)), *map(slice, node.shape))
-            for (rank, node), end in zip(nodes.items(), ends)
-        }
-        return (ends[-1], *map(max, zip(*(node.shape for node in nodes.values())))), regions
-
-    def _unpickle(self) -> list[dict[Path, Any]]:
-        starts = [sum(node.slot is not None for node in nodes.values()) for nodes in self.outlines]
-        live = [
-            received[start : start + len(specs)] for received, start, specs in zip(self.received, starts, self.live)
-        ]
-        # Tensors with gradients inside lists and objects share one backward pass for each dtype.
-        for dtype in dict.fromkeys(dtype for specs in self.live for dtype, _ in specs):
-            members = [
-                (r, i, shape) for r, specs in enumerate(self.live) for i, (d, shape) in enumerate(specs) if d == dtype
-            ]
-            device = self.parcels.device(any(live[r][i].is_cuda for r, i, _ in members))
-            mine = [tensor.flatten().to(device) for tensor in self.packed.live if tensor.dtype == dtype]
-            start = sum(math.prod(shape) for r, _, shape in members if r < self.rank)
-            region = slice(start, start + sum(map(len, mine)))
-            joined = torch.cat([live[r][i].flatten().to(device) for r, i, _ in members])
-            joined = self._attach(f"lists of {dtype}", joined, torch.cat(mine) if mine else None, region)
-            for (r, i, shape), piece in zip(members, joined.split([math.prod(shape) for _, _, shape in members])):
-                live[r][i] = piece.view(shape).to(live[r][i].device, copy=True)
+    def _unpickle(self) -> list[dict[Path, Tree]]:
+        """Each rank's lists and objects."""
+        packs = []
+        for note, tensors in zip(self.notes, self.received):
+            end = note.leaves + note.buffers
+            packs.append(Packed(note.stream, tensors[note.leaves : end], tensors[end:]))
+        with_gradients = [packed.with_gradients for packed in packs]
+        for dtype in dict.fromkeys(tensor.dtype for tensors in with_gradients for tensor in tensors):
+            self._attach_listed(with_gradients, dtype)
         return [
-            {}
-            if stream == b""
-            else unpack(stream, self.received[r][starts[r] + len(live[r]) :], r == self.rank, live[r])
-            for r, stream in enumerate(self.streams)
+            {} if packed.stream == _NOTHING_PICKLED else unpack(packed, copy=rank == self.group.rank)
+            for rank, packed in enumerate(packs)
         ]
 
-    def _attach(self, key: str, joined: Tensor, mine: Tensor | None, region: Any) -> Tensor:
-        return attach(self.call._replace(what=f"gather of {key}"), joined, mine, lambda gradient: gradient[region])
+    def _attach_listed(self, by_rank: list[list[Tensor]], dtype: torch.dtype) -> None:
+        """Give the tensors of one dtype that came inside lists and objects one backward pass, in place in `by_rank`."""
+        arrived = {
+            Slot(rank, position): tensor
+            for rank, tensors in enumerate(by_rank)
+            for position, tensor in enumerate(tensors)
+            if tensor.dtype == dtype
+        }
+        device = self.shipment.device(any(tensor.is_cuda for tensor in arrived.values()))
+        joined = _end_to_end(list(arrived.values()), device)
 
-    def _build(self, path: Path) -> Any:
-        if not (nodes := self.plan.get(path)):
+        own = [tensor for tensor in self.own_packed.with_gradients if tensor.dtype == dtype]
+        start = sum(tensor.numel() for slot, tensor in arrived.items() if slot.rank < self.group.rank)
+        region = (slice(start, start + sum(tensor.numel() for tensor in own)),)
+        joined = self._attach(f"lists of {dtype}", joined, _end_to_end(own, device) if own else None, region)
+
+        pieces = joined.split([tensor.numel() for tensor in arrived.values()])
+        for (slot, tensor), piece in zip(arrived.items(), pieces):
+            by_rank[slot.rank][slot.position] = piece.view(tensor.shape).to(tensor.device, copy=True)
+
+    def _attach(self, what: str, joined: Tensor, own: Tensor | None, region: Region) -> Tensor:
+        call = Call(f"gather of {what}", self.call.site)
+        return attach(self.group, call, joined, own, lambda gradient: gradient[region])
+
+    def _build(self, path: Path) -> Tree:
+        places = self.plan.get(path)
+        if not places:
             return None
-        first = next(iter(nodes.values()))
+        first = _first(places)
         if first.keys is not None:
-            like = self.outline.structures[path] if self.rank in nodes else None
-            keys = dict.fromkeys(key for node in nodes.values() for key in node.keys or ())
-            kind = pickle.loads(first.pickled_type or b"") if like is None else type(like)
-            return rebuild(kind, {key: self._build((*path, key)) for key in keys}, like)
-        if first.slot is not None:
-            joined = self._tensor(path, nodes)
+            return self._structure(path, places)
+        if path in self.raw:
+            joined = self._tensor(path, places)
             return joined.numpy() if first.kind == "array" else joined
-        parts = {rank: self.pickled[rank][path] for rank in nodes}
+        parts = {rank: self.pickled[rank][path] for rank in places}
         if first.kind == "array":
-            return self._array(parts, nodes)
-        if first.dtype:
-            return self._sparse(parts, nodes)
+            return self._array(parts, places)
+        if first.kind.startswith("sparse"):
+            return self._sparse(parts, places)
         items = [item for part in parts.values() for item in part]
-        return items if self.order is None else [items[position] for position in self.order.tolist()]
+        if self.order is None:
+            return items
+        return [items[position] for position in self.order.tolist()]
 
-    def _tensor(self, path: Path, nodes: dict[int, Node]) -> Tensor:
+    def _structure(self, path: Path, places: Places) -> Tree:
+        values = {key: self._build((*path, key)) for key in all_keys(places)}
+        if self.group.rank in places:
+            like = self.own.structures[path]
+            return rebuild(type(like), values, like)
+        return rebuild(pickle.loads(_first(places).pickled_type or b""), values)
+
+    def _tensor(self, path: Path, places: Places) -> Tensor:
         output, regions = self.outputs[path]
-        for rank, node in nodes.items():
-            part = self.received[rank][node.slot or 0]
-            if part is not self.into.get((rank, node.slot or 0)):
-                bits = _SAME_WIDTH.get(output.itemsize, output.dtype)  # indexing lacks some dtypes, such as uint16
-                output.view(bits)[regions[rank]] = part.to(output.device).view(bits)
-        # An empty tensor's graph counts too: DDP waits for that rank's gradients.
-        wanted = any(path in outline and outline[path].gradient for outline in self.outlines)
-        if not wanted or not (output.is_floating_point() or output.is_complex()):
-            return output
-        own = self.outline.nodes.get(path)
-        mine = None if own is None or own.slot is None else self.outline.tensors[own.slot]
-        return self._attach(name(path), output, mine, regions.get(self.rank))
+        bits = _SAME_WIDTH.get(output.itemsize, output.dtype)  # indexing lacks some dtypes, such as uint16
+        for slot in _slots(places):
+            part = self.received[slot.rank][slot.position]
+            if part is not self.offered.get(slot):
+                output.view(bits)[regions[slot.rank]] = part.to(output.device).view(bits)
 
-    def _array(self, parts: dict[int, np.ndarray], nodes: dict[int, Node]) -> np.ndarray:
-        shape, regions = self._regions(nodes)
-        output = np.zeros(shape, np.concatenate([part.ravel()[:0] for part in parts.values()]).dtype)
-        if any(node.shape != shape[1:] for node in nodes.values()):
+        # The ranks whose tensor is empty count too: DDP waits for their gradients.
+        present = {rank: outline[path] for rank, outline in enumerate(self.outlines) if path in outline}
+        is_wanted = any(spec.needs_gradient for spec in self._specs(present))
+        if not is_wanted or not (output.is_floating_point() or output.is_complex()):
+            return output
+        position = self.own.places[path].position if path in self.own.places else None
+        own = None if position is None else self.own.tensors[position]
+        return self._attach(name(path), output, own, regions.get(self.group.rank, ()))
+
+    def _array(self, parts: dict[int, np.ndarray], places: Places) -> np.ndarray:
+        """An array that torch can't hold, such as one of text."""
+        shape, regions = self._layout(places)
+        widest = np.concatenate([part.ravel()[:0] for part in parts.values()]).dtype
+        output = np.zeros(shape, widest)
+        if _needs_padding(places):
             output[...] = self.pad
         for rank, (rows, *rest) in regions.items():
-            output[(rows if isinstance(rows, slice) else rows.numpy(), *rest)] = parts[rank]
+            if isinstance(rows, Tensor):
+                rows = rows.numpy()
+            output[(rows, *rest)] = parts[rank]
         return output
 
-    def _sparse(self, parts: dict[int, Any], nodes: dict[int, Node]) -> Tensor:
-        shape, regions = self._regions(nodes)
-        indices, values = [], []
-        for rank, (where, what, _) in parts.items():
-            used = slice(None if nodes[rank].rows else 0)
-            rows = torch.arange(shape[0])[regions[rank][0]].to(where.device)
-            indices.append(torch.cat([rows[where[:1, used]], where[1:, used]]))
-            values.append(what[used])
+    def _sparse(self, parts: dict[int, SparseRows], places: Places) -> Tensor:
+        shape, regions = self._layout(places)
+        all_indices, all_values = [], []
+        for rank, (indices, values, _) in parts.items():
+            if not places[rank].rows:  # a filler's
+                indices, values = indices[:, :0], values[:0]
+            new_rows = torch.arange(shape[0])[regions[rank][0]].to(indices.device)
+            all_indices.append(torch.cat([new_rows[indices[:1]], indices[1:]]))
+            all_values.append(values)
         joined = torch.sparse_coo_tensor(
-            torch.cat(indices, 1), torch.cat(values), shape, check_invariants=False
-        ).coalesce()
-        return joined.to_sparse_csr() if all(is_csr for _, _, is_csr in parts.values()) else joined
+            torch.cat(all_indices, 1), torch.cat(all_values), shape, check_invariants=False
+        )
+        joined = joined.coalesce()
+        return joined.to_sparse_csr() if all(part.was_csr for part in parts.values()) else joined
+
+
+def _first(places: Places) -> Place:
+    return next(iter(places.values()))
+
+
+def _slots(places: Places) -> list[Slot]:
+    return [Slot(rank, place.position) for rank, place in places.items() if place.position is not None]
+
+
+def _needs_padding(places: Places) -> bool:
+    return len({place.row_shape for place in places.values()}) > 1
+
+
+def _end_to_end(tensors: list[Tensor], device: torch.device) -> Tensor:
+    return torch.cat([tensor.flatten().to(device) for tensor in tensors])

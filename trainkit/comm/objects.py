@@ -1,19 +1,25 @@
-"""Python objects between ranks. They are pickled, so the ranks must trust each other."""
+"""Python objects between ranks, and waiting for one another. They are pickled, so ranks must trust each other."""
 
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from trainkit.comm import world
 from trainkit.comm.calls import Call, user_line
-from trainkit.comm.exchange import exchange, share, shared_errors
+from trainkit.comm.exchange import exchange, exchange_values, on_main, shared_errors
+from trainkit.comm.group import Group
 from trainkit.comm.packing import Packed, pack, unpack
-from trainkit.comm.parcels import Parcels
+from trainkit.comm.wire import Shipment
 from trainkit.errors import InputError
 
 T = TypeVar("T")
+
+
+def barrier() -> None:
+    """Wait until every rank has called it, from any line."""
+    exchange(world.group(), Call("barrier", user_line()))
 
 
 def all_gather_object(obj: T) -> list[T]:
@@ -21,37 +27,49 @@ def all_gather_object(obj: T) -> list[T]:
 
     Tensors come without gradients, and one from a GPU arrives on this rank's device.
     """
+    group = world.group()
     call = Call("all_gather_object", user_line())
-    with shared_errors(call):
+    with shared_errors(group, call):
         packed = pack(obj, "obj")
-    parcels = Parcels(call, packed.stream, packed.buffers)
-    received = enumerate(zip(parcels.notes, parcels.receive()))
-    return [unpack(stream, buffers, copy=rank == parcels.link.rank) for rank, (stream, buffers) in received]
+    shipment = Shipment(group, call, packed.stream, packed.buffers)
+    return [
+        unpack(Packed(shipment.notes[rank], buffers, []), copy=rank == group.rank)
+        for rank, buffers in enumerate(shipment.receive())
+    ]
 
 
 def broadcast(obj: T, src: int = 0) -> T:
     """A copy of rank `src`'s object, on every rank. Every rank must call it; the others' `obj` is ignored."""
-    call, rank = Call(f"broadcast(src={src})", user_line()), world.link().rank
-    with shared_errors(call):
-        require_rank(src, "src")
-        packed = pack(obj, "obj") if rank == src else Packed(None, [], [])
-    parcels = Parcels(call, packed.stream, packed.buffers)
-    return unpack(parcels.notes[src], parcels.receive(src=src)[src], copy=rank == src)
+    group = world.group()
+    call = Call(f"broadcast(src={src})", user_line())
+    with shared_errors(group, call):
+        require_rank(group, src, "src")
+        packed = pack(obj, "obj") if group.rank == src else Packed(None, [], [])
+    shipment = Shipment(group, call, packed.stream, packed.buffers)
+    buffers = shipment.receive(src=src)[src]
+    return unpack(Packed(shipment.notes[src], buffers, []), copy=group.rank == src)
 
 
-def require_rank(value: Any, name: str) -> None:
-    size = world.link().size
-    if not hasattr(value, "__index__") or not 0 <= value < size:
-        raise InputError(f"{name} must be a rank from 0 to {size - 1}, not {value!r}.")
+def load_on_main(group: Group, what: str, read: Callable[[], T]) -> T:
+    """As `on_main`, for a result of any size. Other machines needn't see the file that rank 0 reads."""
+    loaded: list[T] = []
+    on_main(group, what, lambda: loaded.append(read()))
+    if group.size > 1:
+        loaded = broadcast(loaded)
+    return loaded[0]
 
 
-def machine_leaders(call: Call) -> list[int]:
-    """For each rank, the first rank that shares its machine: its kernel and, in containers, its processes."""
+def require_rank(group: Group, value: int, name: str) -> None:
+    if not hasattr(value, "__index__") or not 0 <= value < group.size:
+        raise InputError(f"{name} must be a rank from 0 to {group.size - 1}, not {value!r}.")
+
+
+def machine_leader(group: Group, call: Call) -> int:
+    """The first rank that shares this one's machine: its kernel and, in containers, its processes."""
     machine = [socket.gethostname()]
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         machine += [boot.read(), os.readlink("/proc/self/ns/pid")]
-    first: dict[str, int] = {}
-    return [first.setdefault(name, rank) for rank, name in enumerate(share(call, " ".join(machine)))]
+    return exchange_values(group, call, machine).index(machine)
 
 
 @contextlib.contextmanager
@@ -60,12 +78,16 @@ def main_first() -> Iterator[None]:
 
     Every rank must enter it, and the block must hold no collective. If it fails on an early rank, all raise.
     """
-    call, rank = Call("main_first", user_line()), world.link().rank
-    leader = machine_leaders(call)[rank]
-    turn = 0 if rank == 0 else 1 if rank == leader else 2
-    for _ in range(turn):
-        exchange(call)
-    with shared_errors(call) if turn < 2 else contextlib.nullcontext():
+    group = world.group()
+    call = Call("main_first", user_line())
+    is_leader = machine_leader(group, call) == group.rank
+    if group.is_main:
+        with shared_errors(group, call):
+            yield
+    exchange(group, call)
+    if is_leader and not group.is_main:
+        with shared_errors(group, call):
+            yield
+    exchange(group, call)
+    if not is_leader:
         yield
-    for _ in range(turn, 2):
-        exchange(call)

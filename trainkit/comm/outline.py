@@ -1,8 +1,9 @@
-"""The first half of `gather`: each rank describes its tree, and all ranks check the descriptions alike."""
+"""The first half of `gather`: each rank outlines its tree, and all ranks make the same plan from the outlines."""
 
 import functools
 import pickle
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,48 +11,63 @@ from torch import Tensor
 
 from trainkit import tree
 from trainkit.comm.calls import Call
-from trainkit.comm.combine import needs_gradient
-from trainkit.comm.exchange import prefix, require_equal
-from trainkit.comm.parcels import require_plain
+from trainkit.comm.exchange import require_equal
+from trainkit.comm.wire import require_plain
 from trainkit.errors import InputError, name_ranks
+from trainkit.tree import Path, Tree
 
-Path = tuple[Any, ...]
 
+class Place(NamedTuple):
+    """One place in one rank's tree: a structure, or a leaf with rows."""
 
-class Node(NamedTuple):
-    """One place in one rank's tree."""
-
-    kind: str  # "tensor", "array", "list", "object", or a structure's type name
+    kind: str  # "tensor", "array", "list", "object", "sparse tensor ...", or a structure's type name
     rows: int = 0  # of a structure: its number of fields
-    dtype: str = ""
-    shape: tuple[int, ...] = ()  # after the first dimension
-    single: bool = False  # a 0-d value or an object: one entry for the rank
-    slot: int | None = None  # its position among the raw tensors; None: it is pickled
-    gradient: bool = False
-    keys: tuple[Any, ...] | None = None  # of a structure
+    dtype: str = ""  # only of what has numbers
+    row_shape: tuple[int, ...] = ()
+    is_single: bool = False  # a 0-d value or an object: one entry for the rank
+    position: int | None = None  # among the rank's raw tensors; None: it is pickled
+    keys: tuple[Hashable, ...] | None = None  # of a structure
     pickled_type: bytes | None = None  # of a structure, for ranks that lack it
 
 
-class Outline:
-    """This rank's tree, cut into descriptions, raw tensors and values to pickle."""
+class SparseRows(NamedTuple):
+    indices: Tensor
+    values: Tensor
+    was_csr: bool
 
-    def __init__(self, root: Any, rows: int | None, filler: bool) -> None:
-        self.nodes: dict[Path, Node] = {}
+
+Places = dict[int, Place]  # the same place on each rank that fills it
+Plan = dict[Path, Places]  # parents come before their children
+
+
+def name(path: Path) -> str:
+    return tree.name_path(path, "tree")
+
+
+def all_keys(places: Places) -> list[Hashable]:
+    """The fields that a structure has on any rank."""
+    return list(dict.fromkeys(key for place in places.values() for key in place.keys or ()))
+
+
+class Outline:
+    """This rank's tree, cut into places, raw tensors and values to pickle. `rows` is what each leaf must have."""
+
+    def __init__(self, root: Tree, rows: int | None, is_filler: bool) -> None:
+        self.places: dict[Path, Place] = {}
         self.tensors: list[Tensor] = []
-        self.pickled: dict[Path, Any] = {}
-        self.structures: dict[Path, Any] = {}
-        self._rows, self._filler = rows, filler
+        self.pickled: dict[Path, Tree] = {}
+        self.structures: dict[Path, Tree] = {}
+        self._rows = rows
+        self._is_filler = is_filler
         self._visit(root, (), ())
 
-    def _visit(self, value: Any, path: Path, parents: tuple[int, ...]) -> None:
+    def _visit(self, value: Tree, path: Path, parents: tuple[int, ...]) -> None:
         if value is None:
             return
         children = tree.fields(value)
         if children is None:
-            node = self.nodes[path] = self._leaf(value, path)
-            if self._rows is not None and not self._filler and (node.single or node.rows != self._rows):
-                has = "is a single value" if node.single else f"has {node.rows} rows"
-                raise InputError(f"{name(path)} {has}, but index has {self._rows}. Give every leaf one row per index.")
+            self.places[path] = self._leaf(value, path)
+            self._check_rows(path)
             return
         if id(value) in parents:
             raise InputError(f"{name(path)} contains itself.")
@@ -62,42 +78,63 @@ class Outline:
                 f"{name(path)} is a tuple of strings, which could be fields or samples. Samples go in a list: "
                 "pass list(...), or use trainkit.collate in place of torch's default_collate."
             )
-        pickled_type = _pickled(type(value))  # type: ignore[arg-type]
-        self.nodes[path] = Node(
-            type(value).__qualname__, len(children), keys=tuple(children), pickled_type=pickled_type
-        )
+        kind: type = type(value)
+        self.places[path] = Place(kind.__qualname__, len(children), keys=tuple(children), pickled_type=_pickled(kind))
         self.structures[path] = value
         for key, child in children.items():
             self._visit(child, (*path, key), (*parents, id(value)))
 
-    def _leaf(self, value: Any, path: Path) -> Node:
-        if not isinstance(value, (Tensor, np.ndarray)):
-            is_list = isinstance(value, list)
-            self.pickled[path] = [] if self._filler else list(value) if is_list else [value]
-            return Node("list" if is_list else "object", len(self.pickled[path]), single=not is_list)
-        single = value.ndim == 0
+    def _check_rows(self, path: Path) -> None:
+        place = self.places[path]
+        if self._rows is None or self._is_filler or (place.rows == self._rows and not place.is_single):
+            return
+        has = "is a single value" if place.is_single else f"has {place.rows} rows"
+        raise InputError(f"{name(path)} {has}, but index has {self._rows}. Give every leaf one row per index.")
+
+    def _leaf(self, value: Tree, path: Path) -> Place:
         if isinstance(value, Tensor) and value.layout != torch.strided and not value.is_nested:
-            sparse = value.to_sparse_coo().coalesce()
-            self.pickled[path] = (sparse.indices(), sparse.values(), value.layout == torch.sparse_csr)
-            kind = f"sparse tensor with {sparse.sparse_dim()} sparse dimensions"
-            return Node(kind, 0 if self._filler else len(value), str(value.dtype), tuple(value.shape[1:]))
-        value = value[None] if single else value
-        value = value[:0] if self._filler else value
-        kind, dtype = "tensor", str(value.dtype)
-        if isinstance(value, np.ndarray):
-            kind = "array"
-            if value.dtype.kind not in "biufc" or not value.dtype.isnative or value.dtype.char in "gG":
-                self.pickled[path] = value
-                dtype = {"U": "str", "S": "bytes"}.get(value.dtype.kind, dtype)  # of any width
-                return Node(kind, len(value), dtype, value.shape[1:], single)
-            value = torch.from_numpy(
-                value if value.flags.writeable and min(value.strides) > 0 and value.flags.c_contiguous else value.copy()
-            )
-        require_plain(value, name(path))
-        self.tensors.append(value)
-        return Node(
-            kind, len(value), dtype, tuple(value.shape[1:]), single, len(self.tensors) - 1, needs_gradient(value)
-        )
+            return self._sparse(value, path)
+        if isinstance(value, (Tensor, np.ndarray)):
+            return self._numbers(value, path)
+        is_list = isinstance(value, list)
+        items = list(value) if is_list else [value]
+        if self._is_filler:
+            items = []
+        self.pickled[path] = items
+        return Place("list" if is_list else "object", len(items), is_single=not is_list)
+
+    def _sparse(self, value: Tensor, path: Path) -> Place:
+        sparse = value.to_sparse_coo().coalesce()
+        self.pickled[path] = SparseRows(sparse.indices(), sparse.values(), value.layout == torch.sparse_csr)
+        kind = f"sparse tensor with {sparse.sparse_dim()} sparse dimensions"
+        return Place(kind, 0 if self._is_filler else len(value), str(value.dtype), tuple(value.shape[1:]))
+
+    def _numbers(self, value: Tensor | np.ndarray, path: Path) -> Place:
+        is_single = value.ndim == 0
+        if is_single:
+            value = value[None]
+        if self._is_filler:
+            value = value[:0]
+        if isinstance(value, Tensor):
+            require_plain(value, name(path))
+            kind, tensor = "tensor", value
+        elif _torch_can_hold(value.dtype):
+            kind, tensor = "array", torch.from_numpy(value if _torch_can_view(value) else value.copy())
+        else:
+            self.pickled[path] = value
+            dtype = {"U": "str", "S": "bytes"}.get(value.dtype.kind, str(value.dtype))  # text of any width joins
+            return Place("array", len(value), dtype, value.shape[1:], is_single)
+        self.tensors.append(tensor)
+        return Place(kind, len(value), str(value.dtype), tuple(value.shape[1:]), is_single, len(self.tensors) - 1)
+
+
+def _torch_can_hold(dtype: np.dtype) -> bool:
+    is_long_double = dtype.char in "gG"
+    return dtype.kind in "biufc" and dtype.isnative and not is_long_double
+
+
+def _torch_can_view(array: np.ndarray) -> bool:
+    return array.flags.writeable and array.flags.c_contiguous and min(array.strides) > 0
 
 
 @functools.lru_cache(maxsize=256)
@@ -108,55 +145,72 @@ def _pickled(kind: type) -> bytes | None:
         return None
 
 
-def name(path: Path) -> str:
-    return tree.name_path(path, "tree")
+class Planner:
+    """Finds the ranks that fill each place of the joined tree. It raises on all ranks if their outlines clash."""
 
+    def __init__(self, call: Call, outlines: list[dict[Path, Place]], indexed: list[int], can_pad: bool) -> None:
+        self.call = call
+        self.outlines = outlines
+        self.indexed = indexed  # the ranks whose `index` has rows, which must then fill every leaf
+        self.can_pad = can_pad
+        self._plan: Plan = {}
 
-def agree(
-    call: Call, outlines: list[dict[Path, Node]], index_rows: list[int] | None, pad: bool
-) -> dict[Path, dict[int, Node]]:
-    """For each place in the joined tree, parents first, the ranks that fill it. Raises on all ranks if they clash."""
-    if all(outline == outlines[0] for outline in outlines) and all(node.rows for node in outlines[0].values()):
-        return {path: dict.fromkeys(range(len(outlines)), node) for path, node in outlines[0].items()}
-    plan: dict[Path, dict[int, Node]] = {}
+    def plan(self) -> Plan:
+        ranks, first = range(len(self.outlines)), self.outlines[0]
+        if all(outline == first for outline in self.outlines) and all(place.rows for place in first.values()):
+            return {path: dict.fromkeys(ranks, place) for path, place in first.items()}  # the usual case, quickly
+        self._visit((), ranks)
+        return self._plan
 
-    def visit(path: Path, ranks: Any) -> None:
-        present = {rank: outlines[rank][path] for rank in ranks if path in outlines[rank]}
+    def _visit(self, path: Path, ranks: Iterable[int]) -> None:
+        present = {rank: self.outlines[rank][path] for rank in ranks if path in self.outlines[rank]}
         if not present:
             return
         # What is empty adds nothing, so it can't clash. Where all are empty, the most telling one stands.
-        nodes = {rank: node for rank, node in present.items() if node.rows} or dict(
-            [max(present.items(), key=lambda item: (bool(item[1].dtype), len(item[1].shape)))]
-        )
-        plan[path], first, where = nodes, next(iter(nodes.values())), name(path)
-        kinds = {rank: "0-d " * (node.single and bool(node.dtype)) + node.kind for rank, node in nodes.items()}
-        require_equal(call, f"{where} is of different kinds", kinds, "Give all ranks the same structure.")
-        if first.keys is not None:
-            if first.kind == "tuple":
-                require_equal(
-                    call,
-                    f"{where} is a tuple of different lengths",
-                    {r: n.rows for r, n in nodes.items()},
-                    "Samples go in a list.",
-                )
-            if first.pickled_type is None and len(nodes) < len(outlines):
-                raise InputError(
-                    f"{prefix(call)}only {name_ranks(nodes)} gave {where}, and its class {first.kind} can't be pickled."
-                )
-            for key in dict.fromkeys(key for node in nodes.values() for key in node.keys or ()):
-                visit((*path, key), nodes)
-            return
-        require_equal(
-            call, f"{where} has different dtypes", {r: n.dtype for r, n in nodes.items()}, "Convert them to one dtype."
-        )
-        if len({len(node.shape) if pad else node.shape for node in nodes.values()}) > 1:
-            shapes = {rank: (node.rows, *node.shape) for rank, node in nodes.items()}
-            remedy = (
-                "pad can't add dimensions." if pad else "Pass pad=0 to fill them out, or put the samples in a list."
-            )
-            require_equal(call, f"{where} has shapes that differ after the first dimension", shapes, remedy)
-        if index_rows and (lacking := [rank for rank, rows in enumerate(index_rows) if rows and rank not in nodes]):
-            raise InputError(f"{prefix(call)}{where} is missing on {name_ranks(lacking)}, where index isn't empty.")
+        places = {rank: place for rank, place in present.items() if place.rows}
+        if not places:
+            rank = max(present, key=lambda rank: (bool(present[rank].dtype), len(present[rank].row_shape)))
+            places = {rank: present[rank]}
+        self._plan[path] = places
 
-    visit((), range(len(outlines)))
-    return plan
+        kinds = {rank: _kind(place) for rank, place in places.items()}
+        require_equal(self.call, f"{name(path)} is of different kinds", kinds, "Give all ranks the same structure.")
+        if places[min(places)].keys is None:
+            self._check_leaves(name(path), places)
+            return
+        self._check_structures(name(path), places)
+        for key in all_keys(places):
+            self._visit((*path, key), places)
+
+    def _check_structures(self, where: str, places: Places) -> None:
+        first = places[min(places)]
+        if first.kind == "tuple":
+            lengths = {rank: place.rows for rank, place in places.items()}
+            require_equal(self.call, f"{where} is a tuple of different lengths", lengths, "Samples go in a list.")
+        if first.pickled_type is None and len(places) < len(self.outlines):
+            raise InputError(
+                f"{self.call.label}: only {name_ranks(places)} gave {where}, "
+                f"and its class {first.kind} can't be pickled."
+            )
+
+    def _check_leaves(self, where: str, places: Places) -> None:
+        dtypes = {rank: place.dtype for rank, place in places.items()}
+        require_equal(self.call, f"{where} has different dtypes", dtypes, "Convert them to one dtype.")
+
+        row_shapes = {place.row_shape for place in places.values()}
+        shapes = {rank: (place.rows, *place.row_shape) for rank, place in places.items()}
+        problem = f"{where} has shapes that differ after the first dimension"
+        if self.can_pad and len(set(map(len, row_shapes))) > 1:
+            require_equal(self.call, problem, shapes, "pad can't add dimensions.")
+        if not self.can_pad and len(row_shapes) > 1:
+            require_equal(self.call, problem, shapes, "Pass pad=0 to fill them out, or put the samples in a list.")
+
+        lacking = [rank for rank in self.indexed if rank not in places]
+        if lacking:
+            raise InputError(
+                f"{self.call.label}: {where} is missing on {name_ranks(lacking)}, where index isn't empty."
+            )
+
+
+def _kind(place: Place) -> str:
+    return f"0-d {place.kind}" if place.is_single and place.dtype else place.kind

@@ -1,12 +1,12 @@
-"""Any object as a pickle stream plus a few flat tensors that hold the bytes of all its tensors."""
+"""Any object as a pickle stream, plus a few flat tensors that hold the bytes of all its tensors."""
 
 import contextlib
-import copyreg
 import gc
 import io
 import math
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,32 +14,116 @@ import torch
 from torch import Tensor
 
 from trainkit import tree
-from trainkit.comm.parcels import empty, is_plain
+from trainkit.comm import compat
+from trainkit.comm.wire import empty, is_plain
 from trainkit.errors import InputError
 
 LARGE = 2**16  # bytes from which a tensor travels alone, without a copy into a bundle
 LONG_STREAM = 2**13  # bytes from which the stream travels as a tensor too
 
+Reduced = Any  # what pickle takes from a reducer: a function and its arguments, or NotImplemented
+
 
 class Packed(NamedTuple):
     stream: bytes | None  # None: it is the last of the buffers
     buffers: list[Tensor]
-    live: list[Tensor]  # those that carry gradients, where the caller asked to send them itself
+    with_gradients: list[Tensor]  # where the caller asked to send these itself
 
 
-def _tensor(slot: int) -> Tensor:
-    raise NotImplementedError("stands for a tensor in the stream; `unpack` replaces it")
+@dataclass
+class _Bundle:
+    """Small tensors of one dtype and device, which travel end to end; or one large tensor, which keeps its shape."""
+
+    numbers: list[int] = field(default_factory=list)
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+
+    def joined(self) -> Tensor:
+        if len(self.tensors) == 1:
+            return self.tensors[0]
+        return torch.cat([tensor.flatten() for tensor in self.tensors])
+
+
+def _tensor(number: int) -> Tensor:
+    """Stands for a tensor in the stream, and `_Unpickler` replaces it. Those with gradients count down from -1."""
+    raise NotImplementedError
 
 
 def _array(data: Tensor, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     return data.numpy().view(dtype).reshape(shape)
 
 
-def _reduce_array(array: np.ndarray) -> Any:
-    if array.nbytes < LARGE or array.dtype.hasobject:
-        return array.__reduce__()
-    data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
-    return _array, (torch.from_numpy(data), array.dtype, array.shape)
+class _Pickler(pickle.Pickler):
+    """Takes every tensor out of the stream. One that stayed in it would arrive on the sender's GPU."""
+
+    def __init__(self, file: io.BytesIO, keep_gradients: bool) -> None:
+        super().__init__(file, 4)
+        self.keep_gradients = keep_gradients
+        self.bundles: dict[Hashable, _Bundle] = {}
+        self.with_gradients: list[Tensor] = []
+        self.count = 0
+
+    def reducer_override(self, obj: object) -> Reduced:
+        if type(obj) is Tensor:
+            return self._reduce_tensor(obj)
+        if type(obj) is np.ndarray:
+            return self._reduce_array(obj)
+        if isinstance(obj, Tensor):
+            return self._reduce_subclass(obj)
+        if isinstance(obj, (torch.TypedStorage, torch.UntypedStorage)):
+            return self._reduce_storage(obj)
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: Tensor) -> Reduced:
+        if not is_plain(tensor):
+            return tensor.detach().__reduce_ex__(4)  # into plain tensors or storages
+        if tensor.requires_grad:
+            if self.keep_gradients:
+                self.with_gradients.append(tensor)
+                return _tensor, (-len(self.with_gradients),)
+            tensor = tensor.detach()
+        key = self.count if tensor.nbytes >= LARGE else (tensor.dtype, tensor.get_device())
+        if key not in self.bundles:
+            self.bundles[key] = _Bundle()
+        bundle = self.bundles[key]
+        bundle.numbers.append(self.count)
+        bundle.shapes.append(tuple(tensor.shape))
+        bundle.tensors.append(tensor)
+        self.count += 1
+        return _tensor, (self.count - 1,)
+
+    def _reduce_subclass(self, tensor: Tensor) -> Reduced:
+        if not is_plain(tensor):
+            return NotImplemented
+        if type(tensor).__reduce_ex__ is Tensor.__reduce_ex__:
+            return compat.as_subclass, (tensor.as_subclass(Tensor), type(tensor), compat.subclass_state(tensor))
+        if self.keep_gradients and tensor.requires_grad:  # a Parameter, whose own pickle would cut the graph
+            return self._reduce_tensor(tensor.as_subclass(Tensor))
+        return NotImplemented
+
+    def _reduce_storage(self, storage: torch.TypedStorage | torch.UntypedStorage) -> Reduced:
+        memory = compat.untyped(storage)
+        if memory.device.type != "cuda":
+            return NotImplemented
+        data = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+        return compat.storage_of, (data, getattr(storage, "dtype", None))
+
+    def _reduce_array(self, array: np.ndarray) -> Reduced:
+        if array.nbytes < LARGE or array.dtype.hasobject:
+            return NotImplemented
+        data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+        return _array, (torch.from_numpy(data), array.dtype, array.shape)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, tensors: dict[int, Tensor]) -> None:
+        super().__init__(file)
+        self.tensors = tensors
+
+    def find_class(self, module: str, name: str) -> object:
+        if name == "_tensor" and module == __name__:
+            return self.tensors.__getitem__
+        return super().find_class(module, name)
 
 
 @contextlib.contextmanager
@@ -55,81 +139,51 @@ def _without_collections() -> Iterator[None]:
 
 
 @_without_collections()
-def pack(obj: Any, name: str, keep_gradients: bool = False) -> Packed:
+def pack(obj: object, name: str, keep_gradients: bool = False) -> Packed:
     """Raises an InputError that names the part of `obj`, called `name`, which can't be pickled."""
-    bundles: dict[Any, tuple[list[int], list[Any], list[Tensor]]] = {}  # slots, shapes, flat tensors
-    live: list[Tensor] = []
-    slots = 0
-
-    def reduce_tensor(tensor: Tensor) -> Any:
-        nonlocal slots
-        if not is_plain(tensor):
-            return tensor.detach().__reduce_ex__(4)
-        if tensor.requires_grad:
-            if keep_gradients:
-                live.append(tensor)
-                return _tensor, (-len(live),)
-            tensor = tensor.detach()
-        key = slots if tensor.nbytes >= LARGE else (tensor.dtype, tensor.get_device())
-        members, shapes, flats = bundles.get(key) or bundles.setdefault(key, ([], [], []))
-        members.append(slots)
-        shapes.append(tuple(tensor.shape))
-        flats.append(tensor if key == slots else tensor.flatten())
-        slots += 1
-        return _tensor, (slots - 1,)
-
     file = io.BytesIO()
-    pickler = pickle.Pickler(file, 4)
-    pickler.dispatch_table = {**copyreg.dispatch_table, Tensor: reduce_tensor, np.ndarray: _reduce_array}
-    if keep_gradients:
-        pickler.dispatch_table = {**pickler.dispatch_table, torch.nn.Parameter: reduce_tensor}
+    pickler = _Pickler(file, keep_gradients)
     try:
         pickler.dump(obj)
     except Exception as error:
-        raise InputError(
-            f"{_culprit(obj, name, error)} can't be pickled ({error}). Send plain data instead."
-        ) from error
-    layout = [(members, None if isinstance(key, int) else shapes) for key, (members, shapes, _) in bundles.items()]
-    stream = pickle.dumps((slots, layout)) + file.getvalue()
-    buffers = [flats[0] if len(flats) == 1 else torch.cat(flats) for _, _, flats in bundles.values()]
+        culprit = name if isinstance(error, RecursionError) else _culprit(obj, name)
+        raise InputError(f"{culprit} can't be pickled ({error}). Send plain data instead.") from error
+    bundles = pickler.bundles.values()
+    stream = pickle.dumps([(bundle.numbers, bundle.shapes) for bundle in bundles]) + file.getvalue()
+    buffers = [bundle.joined() for bundle in bundles]
     if len(stream) < LONG_STREAM:
-        return Packed(stream, buffers, live)
-    return Packed(None, [*buffers, torch.frombuffer(bytearray(stream), dtype=torch.uint8)], live)
-
-
-class _Unpickler(pickle.Unpickler):
-    tensors: list[Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name == "_tensor" and module == __name__:
-            return self.tensors.__getitem__
-        return super().find_class(module, name)
+        return Packed(stream, buffers, pickler.with_gradients)
+    buffers.append(torch.frombuffer(bytearray(stream), dtype=torch.uint8))
+    return Packed(None, buffers, pickler.with_gradients)
 
 
 @_without_collections()
-def unpack(stream: bytes | None, buffers: Sequence[Tensor], copy: bool, live: Sequence[Tensor] = ()) -> Any:
+def unpack(packed: Packed, copy: bool) -> tree.Tree:
     """The object again, each tensor in memory of its own. `copy` says that the buffers are still the sender's."""
-    file = io.BytesIO(buffers[-1].numpy().data if stream is None else stream)
-    slots, layout = pickle.load(file)
-    tensors: list[Any] = [None] * slots + list(reversed(live))
-    for (members, shapes), buffer in zip(layout, buffers):
-        if shapes is None:
-            tensors[members[0]] = empty(buffer.shape, buffer.dtype, buffer.device).copy_(buffer) if copy else buffer
+    file = io.BytesIO(packed.buffers[-1].numpy().data if packed.stream is None else packed.stream)
+    tensors = {-1 - position: tensor for position, tensor in enumerate(packed.with_gradients)}
+    for (numbers, shapes), buffer in zip(pickle.load(file), packed.buffers):
+        if len(numbers) > 1:
+            tensors.update(zip(numbers, _split(buffer, shapes)))
+        elif copy:
+            tensors[numbers[0]] = empty(buffer.shape, buffer.dtype, buffer.device).copy_(buffer)
+        else:
+            tensors[numbers[0]] = buffer
+    return _Unpickler(file, tensors).load()
+
+
+def _split(buffer: Tensor, shapes: Sequence[tuple[int, ...]]) -> Iterator[Tensor]:
+    pieces: Any = torch.split_with_sizes_copy(buffer, list(map(math.prod, shapes)))  # type: ignore[func-returns-value]
+    for piece, shape in zip(pieces, shapes):
+        yield piece if len(shape) == 1 else piece.resize_(shape)
+
+
+def _culprit(obj: object, name: str) -> str:
+    for path, leaf in tree.leaves(obj):
+        if isinstance(leaf, Tensor):
             continue
-        sizes = [math.prod(shape) for shape in shapes]
-        pieces: Any = torch.split_with_sizes_copy(buffer, sizes)  # type: ignore[func-returns-value]
-        for slot, shape, piece in zip(members, shapes, pieces):
-            tensors[slot] = piece if len(shape) == 1 else piece.resize_(shape)
-    unpickler = _Unpickler(file)
-    unpickler.tensors = tensors
-    return unpickler.load()
-
-
-def _culprit(obj: Any, name: str, error: Exception) -> str:
-    if not isinstance(error, RecursionError):
-        for path, leaf in tree.leaves(obj):
-            try:
-                pickle.dumps(None if isinstance(leaf, Tensor) else leaf)
-            except Exception:
-                return tree.name_path(path, name)
+        try:
+            pickle.dumps(leaf)
+        except Exception:
+            return tree.name_path(path, name)
     return name

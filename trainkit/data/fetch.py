@@ -1,15 +1,13 @@
-"""What runs in a loader worker, or in the rank itself where there are none: reading samples and collating them."""
+"""Reading samples and collating them. It runs in a loader worker, or in the rank itself where there are none.
+
+A fetcher returns an InputError and doesn't raise it, since DataLoader would put a traceback into its message.
+"""
 
 import contextlib
 import itertools
-import os
-import re
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -18,132 +16,162 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 from trainkit import tree
 from trainkit.comm import compat
 from trainkit.data import seeds
+from trainkit.data.collate import Collate, SampleError
 from trainkit.data.sampler import RankSampler, cut, share_of
 from trainkit.data.shared import SharedDataset
 from trainkit.errors import InputError
+from trainkit.tree import Tree
 
-Collate = Callable[[list[Any]], Any]
+AnyDataset: TypeAlias = Any  # with __len__ and __getitem__, or an IterableDataset
 # Seeding would take longer than reading a sample from these.
 _DRAW_NOTHING = (list, tuple, range, torch.Tensor, np.ndarray, TensorDataset, SharedDataset)
 
 
 @dataclass
-class Part:
+class Minibatch:
     """This rank's share of one minibatch."""
 
-    batch: Any
-    index: list[int]  # empty for a filler
-    probe: Any = None  # of a stream: what the ranks compare, or a sample to lend to a rank that has run out
+    batch: Tree
+    index: list[int]  # the samples' positions in the data set; none for a filler
+    digest: str | None = None  # of a stream that all ranks read: of the whole minibatch, for them to compare
+    spare: Tree = None  # of a sharded stream: a sample to lend to a rank that has run out
 
-    def pin_memory(self) -> "Part":
+    @property
+    def is_filler(self) -> bool:
+        return not self.index
+
+    def pin_memory(self) -> "Minibatch":
         """DataLoader calls this, and wouldn't look inside by itself."""
-        return Part(compat.pinned(self.batch), self.index, self.probe)
+        return Minibatch(compat.pinned(self.batch), self.index, self.digest, self.spare)
+
+
+class Share(NamedTuple):
+    positions: list[int]
+    is_filler: bool
+
+
+class Request(NamedTuple):
+    """What to read for one step: a share of each minibatch."""
+
+    epoch: int
+    shares: list[Share]
+
+
+Fetched = list[Minibatch] | InputError
+
+
+def unwrap(fetched: Fetched) -> list[Minibatch]:
+    if isinstance(fetched, InputError):
+        raise fetched
+    return fetched
 
 
 class MapFetcher(Dataset):
-    """Answers a request (epoch, [(indices, is filler), ...]) with the step's parts."""
+    """For a data set with `__getitem__`. With `keep_draws`, the global generators are left as they were."""
 
-    def __init__(self, dataset: Any, collate: Collate, seed: int, keep_draws: bool = True) -> None:
-        self.dataset, self.collate, self.seed, self.keep_draws = dataset, collate, seed, keep_draws
+    def __init__(self, dataset: AnyDataset, collate: Collate, seed: int, keep_draws: bool = True) -> None:
+        self.dataset = dataset
+        self.collate = collate
+        self.seed = seed
+        self.keep_draws = keep_draws
 
-    def __getitem__(self, request: tuple[int, list[tuple[list[int], bool]]]) -> list[Part] | InputError:
-        epoch, shares = request
+    def __getitem__(self, request: Request) -> Fetched:
         try:
             with seeds.borrowed() if self.keep_draws else contextlib.nullcontext():
-                return [Part(self._batch(epoch, share), [] if filler else share) for share, filler in shares]
-        except InputError as error:  # returned, since DataLoader would put a traceback into its message
+                return [self._minibatch(request.epoch, share) for share in request.shares]
+        except InputError as error:
             return error
 
-    def _batch(self, epoch: int, share: list[int]) -> Any:
-        samples = self._read(epoch, share)
-        try:
-            return self.collate(samples)
-        except InputError as error:  # a collate knows only the places in its batch
-            places = {int(place) for place in re.findall(r"sample (\d+)", str(error))} & set(range(len(share)))
-            raise InputError(
-                f"{error}" + "".join(f"\nSample {k} of this batch is dataset[{share[k]}]." for k in sorted(places))
-            ) from None
+    def _minibatch(self, epoch: int, share: Share) -> Minibatch:
+        samples = self._read(epoch, share.positions)
+        batch = _collated(self.collate, samples, share.positions, "dataset[{}]")
+        return Minibatch(batch, [] if share.is_filler else share.positions)
 
-    def _read(self, epoch: int, share: list[int]) -> list[Any]:
+    def _read(self, epoch: int, positions: list[int]) -> list[Tree]:
         if type(self.dataset) in _DRAW_NOTHING:
-            seeds.seed_cpu(seeds.derive(self.seed, epoch, share[-1]))  # for the collate
-            return [self.dataset[position] for position in share]
+            seeds.seed_cpu(seeds.derive(self.seed, epoch, positions[-1]))  # for the collate
+            return [self.dataset[position] for position in positions]
         samples = []
-        for position in share:
+        for position in positions:
             seeds.seed_cpu(seeds.derive(self.seed, epoch, position))
             samples.append(self.dataset[position])
         return samples
 
 
+class _Item(NamedTuple):
+    position: int
+    sample: Tree
+
+
+@dataclass
 class StreamFetcher(IterableDataset):
-    """Reads a stream whole and keeps this rank's share. Workers take turns at the steps, which keeps their order."""
+    """Reads one epoch of a stream, from its beginning, and yields this rank's shares from step `start`.
 
-    def __init__(
-        self, stream: Any, collate: Collate, sampler: RankSampler, parts: int, sharded: bool, at: tuple[int, int]
-    ) -> None:
-        self.stream, self.collate, self.sampler, self.parts, self.sharded = stream, collate, sampler, parts, sharded
-        self.epoch, self.start = at
+    Each worker reads all of it too. They take turns at the steps, which keeps their order.
+    """
 
-    def __iter__(self) -> Iterator[list[Part] | InputError]:
-        worker = torch.utils.data.get_worker_info()
-        turn, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        compat.hide_worker_info()
-        sampler, items = self.sampler, self._items()
-        own = share_of(sampler.batch_size, sampler.rank, sampler.world_size)
-        wanted = own.stop - own.start if self.sharded else sampler.batch_size
+    stream: IterableDataset
+    collate: Collate
+    sampler: RankSampler
+    parts: int
+    is_sharded: bool
+    epoch: int
+    start: int
+
+    def __iter__(self) -> Iterator[Fetched]:
         try:
-            for step in itertools.count():
-                with seeds.borrowed():
-                    batch = list(itertools.islice(items, wanted))
-                    if not batch or (sampler.drop_last and len(batch) < wanted):
-                        return
-                    if step < self.start or (step - self.start) % workers != turn:
-                        continue
-                    parts = [self._part(part, step == self.start) for part in cut(batch, self.parts)]
-                yield parts
+            yield from self._steps()
         except InputError as error:
             yield error
 
-    def _items(self) -> Iterator[tuple[int, Any]]:
-        sampler = self.sampler
-        first, stride = (sampler.rank, sampler.world_size) if self.sharded else (0, 1)
-        seeds.seed_cpu(seeds.derive(sampler.seed, self.epoch, first))
-        for position, item in zip(itertools.count(first, stride), self.stream):
-            yield position, item
-            seeds.seed_cpu(seeds.derive(sampler.seed, self.epoch, position + stride))
+    def _steps(self) -> Iterator[list[Minibatch]]:
+        worker = torch.utils.data.get_worker_info()
+        turn, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        compat.hide_worker_info()
+        wanted = self.sampler.batch_size
+        if self.is_sharded:
+            own = self._own(wanted)
+            wanted = own.stop - own.start
+        items = self._items()
+        for step in itertools.count():
+            with seeds.borrowed():
+                batch = list(itertools.islice(items, wanted))
+                if not batch or (self.sampler.drop_last and len(batch) < wanted):
+                    return
+                if step < self.start or (step - self.start) % workers != turn:
+                    continue
+                minibatches = [self._minibatch(part, step == self.start) for part in cut(batch, self.parts)]
+            yield minibatches
 
-    def _part(self, items: list[tuple[int, Any]], first: bool) -> Part:
-        share = items if self.sharded else items[share_of(len(items), self.sampler.rank, self.sampler.world_size)]
-        probe = items[0][1] if self.sharded else tree.digest([item for _, item in items]) if first else None
-        return Part(self.collate([item for _, item in share or items[:1]]), [position for position, _ in share], probe)
+    def _own(self, count: int) -> slice:
+        return share_of(count, self.sampler.rank, self.sampler.world_size)
+
+    def _items(self) -> Iterator[_Item]:
+        """The generators are seeded before each item is drawn. Shards number their items as if dealt out in turn."""
+        first, stride = (self.sampler.rank, self.sampler.world_size) if self.is_sharded else (0, 1)
+        seeds.seed_cpu(seeds.derive(self.sampler.seed, self.epoch, first))
+        for position, sample in zip(itertools.count(first, stride), self.stream):
+            yield _Item(position, sample)
+            seeds.seed_cpu(seeds.derive(self.sampler.seed, self.epoch, position + stride))
+
+    def _minibatch(self, items: list[_Item], is_first: bool) -> Minibatch:
+        digest = spare = None
+        if self.is_sharded:
+            own, spare = items, items[0].sample
+        else:
+            own = items[self._own(len(items))]
+            if is_first:
+                digest = tree.digest([item.sample for item in items])
+        read = own or items[:1]
+        samples, positions = [item.sample for item in read], [item.position for item in read]
+        batch = _collated(self.collate, samples, positions, "item {} of the stream")
+        return Minibatch(batch, [item.position for item in own], digest, spare)
 
 
-def raise_returned(parts: list[Part] | InputError) -> list[Part]:
-    if isinstance(parts, InputError):
-        raise parts
-    return parts
-
-
-def unchanged(value: Any) -> Any:
-    return value
-
-
-def start_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    """Tie a worker's life to its rank's. Signals sent to the whole job are the rank's to act on."""
-    parent = os.getppid()
-    signals = {signal.SIGTERM, signal.SIGUSR1}
-    can_tell_sender = hasattr(signal, "sigtimedwait")
-    if can_tell_sender:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            if not can_tell_sender:
-                time.sleep(0.25)
-            elif (received := signal.sigtimedwait(signals, 0.25)) and received.si_pid == parent:
-                break
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
-    if then:
-        then(worker)
+def _collated(collate: Collate, samples: list[Tree], positions: list[int], name: str) -> Tree:
+    try:
+        return collate(samples)
+    except SampleError as error:
+        places = [place for place in error.places if place < len(positions)]
+        lines = [f"Sample {place} of this batch is {name.format(positions[place])}." for place in places]
+        raise InputError("\n".join([str(error), *lines])) from None

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator, Sequence, Sized
 from itertools import pairwise
 from numbers import Integral
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,8 +12,11 @@ import torch
 from trainkit.comm import world
 from trainkit.errors import InputError
 
+T = TypeVar("T")
+Costs = Sequence[float] | np.ndarray | torch.Tensor
 
-def require_count(value: Any, name: str, least: int) -> None:
+
+def require_count(value: object, name: str, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
@@ -22,10 +25,11 @@ def share_of(count: int, part: int, parts: int) -> slice:
     """Part number `part` of `count` things in a row. The first parts take one more where they don't divide."""
     each, extra = divmod(count, parts)
     start = part * each + min(part, extra)
-    return slice(start, start + each + (part < extra))
+    length = each + 1 if part < extra else each
+    return slice(start, start + length)
 
 
-def cut(items: list[Any], parts: int) -> list[list[Any]]:
+def cut(items: list[T], parts: int) -> list[list[T]]:
     """At most `parts` runs of nearly equal length, none of them empty."""
     return [items[share_of(len(items), part, parts)] for part in range(min(parts, len(items)))]
 
@@ -58,7 +62,7 @@ class RankSampler:
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
-        cost: Any = None,
+        cost: Costs | None = None,
         max_cost: float | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -66,64 +70,93 @@ class RankSampler:
         self.n = len(n) if isinstance(n, Sized) else n
         self.rank = world.joined().rank if rank is None else rank
         self.world_size = world.joined().size if world_size is None else world_size
-        self.batch_size, self.shuffle, self.seed, self.drop_last = batch_size, shuffle, seed, drop_last
-        for name, least in (("n", 0), ("batch_size", 1), ("seed", 0), ("rank", 0), ("world_size", self.rank + 1)):
-            require_count(getattr(self, name), name, least)
+        require_count(self.n, "n", least=0)
+        require_count(batch_size, "batch_size", least=1)
+        require_count(seed, "seed", least=0)
+        require_count(self.rank, "rank", least=0)
+        require_count(self.world_size, "world_size", least=self.rank + 1)
         if max_cost is not None and (cost is None or not max_cost > 0):
             raise InputError("max_cost must be positive, and needs a cost for each sample.")
-        self.cost, self.max_cost = None if cost is None else _costs(cost, self.n), max_cost
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.drop_last = drop_last
+        self.cost = None if cost is None else _checked_costs(cost, self.n)
+        self.max_cost = max_cost
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return self._steps(self.epoch)
+        return steps_in(self, self.epoch)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return map(self._share, self._batches(self.epoch))
-
-    def _steps(self, epoch: int) -> int:
-        return len(self._bounds(None if self.max_cost is None else self._order(epoch))) - 1
-
-    def _batches(self, epoch: int, start: int = 0) -> Iterator[list[int]]:
-        """The global batches of an epoch, from step `start`."""
-        order = self._order(epoch)
-        return (order[begin:end].tolist() for begin, end in pairwise(self._bounds(order)[start:]))
-
-    def _share(self, batch: list[int]) -> list[int]:
-        if self.cost is None or self.world_size == 1:
-            return batch[share_of(len(batch), self.rank, self.world_size)]
-        owners = deal(self.cost[batch].tolist(), self.world_size)
-        return [sample for sample, owner in zip(batch, owners) if owner == self.rank]
-
-    def _order(self, epoch: int) -> np.ndarray:
-        if not self.shuffle:
-            return np.arange(self.n)
-        # NumPy keeps RandomState's stream fixed across its versions, which a resumed run relies on.
-        return np.random.RandomState([*divmod(self.seed % 2**64, 2**32), epoch]).permutation(self.n)
-
-    def _bounds(self, order: np.ndarray | None) -> list[int]:
-        """Where each batch begins in `order`, and where the last one ends."""
-        if self.cost is None or self.max_cost is None:
-            bounds = [*range(0, self.n, self.batch_size), self.n]
-        else:
-            spent = np.concatenate([[0.0], self.cost[order].cumsum()])
-            affordable = (spent.searchsorted(spent[:-1] + self.max_cost, "right") - 1).data
-            bounds, begin = [0], 0
-            while begin < self.n:  # a sample over the budget makes a batch of its own
-                bounds.append(begin := max(begin + 1, min(affordable[begin], begin + self.batch_size)))
-        short = len(bounds) > 1 and bounds[-1] - bounds[-2] < self.batch_size
-        return bounds[:-1] if self.drop_last and short else bounds
+        return (own_share(self, batch) for batch in global_batches(self, self.epoch))
 
 
-def _costs(cost: Any, n: int) -> np.ndarray:
+# These are functions, since a method of RankSampler would be public for good.
+
+
+def steps_in(sampler: RankSampler, epoch: int) -> int:
+    order = None if sampler.max_cost is None else _order(sampler, epoch)  # only a budget depends on it
+    return len(_bounds(sampler, order)) - 1
+
+
+def global_batches(sampler: RankSampler, epoch: int, start: int = 0) -> Iterator[list[int]]:
+    """The batches of an epoch, from step `start`."""
+    order = _order(sampler, epoch)
+    return (order[begin:end].tolist() for begin, end in pairwise(_bounds(sampler, order)[start:]))
+
+
+def own_share(sampler: RankSampler, batch: list[int]) -> list[int]:
+    if sampler.cost is None or sampler.world_size == 1:
+        return batch[share_of(len(batch), sampler.rank, sampler.world_size)]
+    owners = deal(sampler.cost[batch].tolist(), sampler.world_size)
+    return [sample for sample, owner in zip(batch, owners) if owner == sampler.rank]
+
+
+def _order(sampler: RankSampler, epoch: int) -> np.ndarray:
+    if not sampler.shuffle:
+        return np.arange(sampler.n)
+    high, low = divmod(sampler.seed % 2**64, 2**32)
+    # NumPy keeps RandomState's stream fixed across its versions, which a resumed run relies on.
+    return np.random.RandomState([high, low, epoch]).permutation(sampler.n)
+
+
+def _bounds(sampler: RankSampler, order: np.ndarray | None) -> list[int]:
+    """Where each batch begins in `order`, and where the last one ends."""
+    if sampler.cost is None or sampler.max_cost is None:
+        bounds = [*range(0, sampler.n, sampler.batch_size), sampler.n]
+    else:
+        bounds = _bounds_by_budget(sampler.cost[order], sampler.max_cost, sampler.batch_size)
+    last_is_short = len(bounds) > 1 and bounds[-1] - bounds[-2] < sampler.batch_size
+    if sampler.drop_last and last_is_short:
+        bounds.pop()
+    return bounds
+
+
+def _bounds_by_budget(costs: np.ndarray, budget: float, batch_size: int) -> list[int]:
+    spent = np.concatenate([[0.0], costs.cumsum()])
+    # For each sample, where a batch that begins with it must end. A memoryview gives Python's ints quickly.
+    affordable = (spent.searchsorted(spent[:-1] + budget, "right") - 1).data
+    bounds = [0]
+    begin = 0
+    while begin < len(costs):
+        end = min(affordable[begin], begin + batch_size)
+        begin = max(end, begin + 1)  # a sample over the budget makes a batch of its own
+        bounds.append(begin)
+    return bounds
+
+
+def _checked_costs(cost: Costs, n: int) -> np.ndarray:
     try:
         costs = np.asarray(cost.cpu().numpy() if isinstance(cost, torch.Tensor) else cost, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"cost must be a sequence with a number for each sample ({error}).") from None
     if costs.shape != (n,):
         raise InputError(f"cost must have one number for each of the {n} samples, but its shape is {costs.shape}.")
-    if len(bad := np.flatnonzero(~(np.isfinite(costs) & (costs >= 0)))):
+    bad = np.flatnonzero(~np.isfinite(costs) | (costs < 0))
+    if len(bad):
         raise InputError(f"cost must be finite and not negative, but sample {bad[0]} has {costs[bad[0]]}.")
     return costs

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainkit import device as devices
+
 
 def derive(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(" ".join(map(str, key)).encode(), digest_size=8).digest(), "little")
@@ -19,6 +21,13 @@ def seed_cpu(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)
+
+
+def seed_alike(device: torch.device, *key: object) -> None:
+    """The same draws on every rank, from all of its generators."""
+    seed = derive(*key)
+    seed_cpu(seed)
+    devices.seed(device, seed)
 
 
 def cpu_state() -> tuple[Any, Any, torch.Tensor]:

@@ -7,18 +7,28 @@ import operator
 import os
 import pickle
 from collections.abc import Callable, Iterable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from trainkit.comm import world
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import require_equal, share, shared_errors
-from trainkit.comm.objects import machine_leaders
-from trainkit.comm.parcels import as_bytes, dense, is_plain
+from trainkit.comm.exchange import exchange, exchange_values, require_equal, shared_errors
+from trainkit.comm.objects import machine_leader
+from trainkit.comm.wire import as_bytes, dense, is_plain
 from trainkit.data import seeds
 from trainkit.errors import InputError
+
+
+class _Built(NamedTuple):
+    address: str  # at which the machine's other ranks open the file
+    samples: int
+
+
+_HAS_MEMORY_FILES = hasattr(os, "memfd_create")
+_WORD = 8  # bytes of an offset
 
 
 class SharedDataset(Dataset):
@@ -29,23 +39,25 @@ class SharedDataset(Dataset):
     the last process, however that ends. Outside Linux, each rank builds a copy of its own.
     """
 
-    def __init__(self, build: Callable[[], Iterable[Any]]) -> None:
-        call, rank = Call("SharedDataset"), world.link().rank
-        leader = machine_leaders(call)[rank] if hasattr(os, "memfd_create") else rank
-        self._file: BinaryIO
-        with shared_errors(call), seeds.borrowed():  # or the building rank's later draws would differ
-            built = self._build(build) if rank == leader else None
-        everyone = share(call, built)
-        counts = {other: f"{entry[1]} samples" for other, entry in enumerate(everyone) if entry}
+    def __init__(self, build: Callable[[], Iterable[object]]) -> None:
+        group = world.group()
+        call = Call("SharedDataset")
+        leader = machine_leader(group, call) if _HAS_MEMORY_FILES else group.rank
+        built = None
+        with shared_errors(group, call), seeds.borrowed():  # or the building rank's later draws would differ
+            if group.rank == leader:
+                built = self._build(build)
+        by_rank = {rank: each for rank, each in enumerate(exchange_values(group, call, built)) if each}
+        counts = {rank: f"{each.samples} samples" for rank, each in by_rank.items()}
         require_equal(call, "build() gave the machines different data", counts, "All machines need the same files.")
-        with shared_errors(call):
+        with shared_errors(group, call):
             if built is None:
-                self.__setstate__(everyone[leader][0])  # type: ignore[index]
-        share(call, None)  # the leader's file must stay open until all have it
+                self.__setstate__(by_rank[leader].address)
+        exchange(group, call)  # the leader's file must stay open until all have it
 
-    def _build(self, build: Callable[[], Iterable[Any]]) -> tuple[str, int]:
+    def _build(self, build: Callable[[], Iterable[object]]) -> _Built:
         """The file holds the samples, then where each begins and the last ends, then their number."""
-        file = open(os.memfd_create("trainkit"), "w+b") if hasattr(os, "memfd_create") else io.BytesIO()  # noqa: SIM115
+        file = open(os.memfd_create("trainkit"), "w+b") if _HAS_MEMORY_FILES else io.BytesIO()  # noqa: SIM115
         offsets = array.array("q", [0])
         for number, sample in enumerate(build()):
             try:
@@ -53,25 +65,25 @@ class SharedDataset(Dataset):
             except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
                 raise InputError(f"SharedDataset: sample {number} can't be pickled ({error}).") from error
             offsets.append(file.tell())
-        file.write(offsets.tobytes() + array.array("q", [len(offsets) - 1]).tobytes())
+        count = array.array("q", [len(offsets) - 1])
+        file.write(offsets.tobytes() + count.tobytes())
         file.flush()
         self._adopt(file)
-        return self._address(), len(self)
+        return _Built(self._address(), len(self))
 
     def _address(self) -> str:
         if isinstance(self._file, io.BytesIO):
             return ""
         return f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
 
-    def _adopt(self, file: Any) -> None:
-        self._file = file
-        self._data = (
-            file.getbuffer()
-            if isinstance(file, io.BytesIO)
-            else memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-        )
-        count = self._data[-8:].cast("q")[0]
-        self._offsets = self._data[-8 * (count + 2) : -8].cast("q")
+    def _adopt(self, file: BinaryIO) -> None:
+        self._file: BinaryIO = file
+        if isinstance(file, io.BytesIO):
+            self._data = file.getbuffer()
+        else:
+            self._data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        count = self._data[-_WORD:].cast("q")[0]
+        self._offsets = self._data[-_WORD * (count + 2) : -_WORD].cast("q")
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -80,11 +92,11 @@ class SharedDataset(Dataset):
         position = range(len(self))[operator.index(position)]
         return pickle.loads(self._data[self._offsets[position] : self._offsets[position + 1]])
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> bytes | str:
         """A spawned worker opens this process's file."""
         return self._file.getvalue() if isinstance(self._file, io.BytesIO) else self._address()
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: bytes | str) -> None:
         self._adopt(io.BytesIO(state) if isinstance(state, bytes) else open(state, "rb"))  # noqa: SIM115
 
     def __del__(self) -> None:
@@ -93,12 +105,21 @@ class SharedDataset(Dataset):
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        """A tensor's own pickle is slow to read, and holds all the storage that it is a view of."""
-        if type(obj) is not torch.Tensor or not is_plain(obj) or not obj.numel():
-            return NotImplemented
-        return _tensor, (as_bytes(dense(obj.cpu())).numpy(), obj.dtype, tuple(obj.shape))
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, torch.Tensor) and obj.is_cuda:  # or every rank that reads it would open this one's GPU
+            on_cpu = obj.to("cpu")
+            if isinstance(obj, torch.nn.Parameter):
+                on_cpu = torch.nn.Parameter(on_cpu.detach(), obj.requires_grad)
+            return _same, (on_cpu,)
+        # A tensor's own pickle is slow to read, and holds all the storage that it is a view of.
+        if type(obj) is torch.Tensor and is_plain(obj) and obj.numel():
+            return _tensor, (as_bytes(dense(obj)).numpy(), obj.dtype, tuple(obj.shape))
+        return NotImplemented
 
 
-def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _tensor(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(data).view(dtype).view(shape)

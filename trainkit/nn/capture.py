@@ -12,12 +12,15 @@ import torch
 from torch import nn
 
 from trainkit import tree
-from trainkit.comm.compat import uncompiled
+from trainkit.comm import compat
 from trainkit.errors import InputError, suggest
+from trainkit.tree import Tree
 
 Layers = str | Iterable[str] | Callable[[nn.Module, str], bool]
-Transform = Callable[[Any], Any]
-_WRAPPER_NAMES = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+Transform = Callable[[Tree], Tree]
+# What torch.compile, FSDP and activation checkpointing call the module inside them. DDP's "module" may be a layer too.
+_INNER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_WRAPPER_NAMES = {"module", *_INNER_NAMES}
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -30,16 +33,17 @@ def _unwrap(module: nn.Module) -> nn.Module:
         return _unwrap(module.module)
     if isinstance(module, Extractor):
         return _unwrap(module.model)
-    inner = next((child for name, child in module.named_children() if name in _WRAPPER_NAMES - {"module"}), None)
-    return module if inner is None else _unwrap(inner)
+    for name, child in module.named_children():
+        if name in _INNER_NAMES:
+            return _unwrap(child)
+    return module
 
 
 def _layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     module = _unwrap(module)
     yield name, module
-    for key, child in module._modules.items():  # named_children() would hide a layer's second name
-        if child is not None:
-            yield from _layers(child, f"{name}.{key}" if name else key)
+    for key, child in compat.children(module):
+        yield from _layers(child, f"{name}.{key}" if name else key)
 
 
 def layer_names(model: nn.Module) -> list[str]:
@@ -54,30 +58,35 @@ def select(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
         if not chosen:
             raise InputError("the predicate chose no layer. It is called as predicate(module, name).")
         return chosen
-    chosen = {}
-    for wanted in [layers] if isinstance(layers, str) else map(str, layers):
-        bare = ".".join(part for part in wanted.split(".") if part not in _WRAPPER_NAMES)
-        for pattern in (wanted, bare):
-            if matches := [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]:
-                chosen |= {name: known[name] for name in matches}
-                break
-        else:
-            raise InputError(f"the model has no layer {wanted!r}. {suggest(bare, known)}")
-    return chosen
+    if isinstance(layers, str):
+        layers = [layers]
+    return {name: known[name] for wanted in layers for name in _matches(str(wanted), list(known))}
+
+
+def _matches(wanted: str, names: list[str]) -> list[str]:
+    """The layers that a name or glob stands for, as it is or else without the names of wrappers."""
+    bare = ".".join(part for part in wanted.split(".") if part not in _WRAPPER_NAMES)
+    for pattern in (wanted, bare):
+        if pattern in names:
+            return [pattern]
+        matches = [name for name in names if fnmatchcase(name, pattern)]
+        if matches:
+            return matches
+    raise InputError(f"the model has no layer {wanted!r}. {suggest(bare, names)}")
 
 
 @contextlib.contextmanager
-def capture(model: nn.Module, layers: Layers, transform: Transform | None = None) -> Iterator[dict[str, Any]]:
+def capture(model: nn.Module, layers: Layers, transform: Transform | None = None) -> Iterator[dict[str, Tree]]:
     """Yield a dict that fills with the outputs of `layers` while the block runs.
 
     `layers` holds names or globs, or is a predicate of (module, name). A layer's second call is `name#1`.
     Features are this rank's, keep their graph, and are copies, so later in-place operations leave them alone.
     `transform` shrinks each output as it is captured. Compiled code runs uncompiled in the block.
     """
-    features: dict[str, Any] = {}
+    features: dict[str, Tree] = {}
     calls: Counter[str] = Counter()
 
-    def hook(name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+    def hook(name: str, _layer: nn.Module, _inputs: object, output: Tree) -> None:
         key = f"{name}#{calls[name]}" if calls[name] else name
         calls[name] += 1
         features[key] = tree.map_tensors(torch.clone, output)
@@ -100,10 +109,11 @@ class Extractor(nn.Module):
 
     def __init__(self, model: nn.Module, layers: Layers, transform: Transform | None = None) -> None:
         super().__init__()
-        self.model, self.transform = model, transform
+        self.model = model
+        self.transform = transform
         self.layers = list(select(model, layers))  # names can be pickled, where a predicate may not
 
-    @uncompiled
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    @compat.uncompiled
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tree, dict[str, Tree]]:
         with capture(self.model, self.layers, self.transform) as features:
             return self.model(*args, **kwargs), features

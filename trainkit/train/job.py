@@ -1,134 +1,164 @@
-"""What every mode begins with: the world, the folder, the first lines, weights and data."""
+"""What every mode begins with: the world, the folder, the first lines, weights, data and the model."""
 
 import contextlib
 import dataclasses
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils.data import IterableDataset
 
-from trainkit.comm import world
+from trainkit import device as devices
+from trainkit.comm import launcher, world
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import on_main, require_equal, share
-from trainkit.comm.objects import broadcast
-from trainkit.data.loader import Loader
+from trainkit.comm.exchange import exchange_values, on_main, require_equal
+from trainkit.comm.objects import load_on_main
+from trainkit.comm.scope import scope
+from trainkit.data import seeds
+from trainkit.data.batches import Batches
+from trainkit.data.fetch import AnyDataset
 from trainkit.data.sampler import share_of
 from trainkit.errors import InputError, group_ranks, name_ranks
-from trainkit.train import files, folders
-from trainkit.train.engine import seed_all
+from trainkit.train import folder as folders
+from trainkit.train import weights as weights_files
 from trainkit.train.recipe import NoWriter, Recipe
+from trainkit.train.replica import Replica
 from trainkit.train.report import Reporter
 from trainkit.train.settings import Settings
+from trainkit.train.weights import Weights
 
 log = logging.getLogger("trainkit")
-
-
-def load_on_main(what: str, read: Callable[[], Any]) -> Any:
-    """Read on rank 0 alone, so that other machines needn't see the file."""
-    box = []
-    on_main(what, lambda: box.append(read()))
-    return broadcast(box[0] if box else None) if world.current().size > 1 else box[0]
+Config = dict[str, Any]  # the command line's, resolved
+_MAY_DIFFER_BY_MACHINE = ("workers", "timeout", "device")
 
 
 @dataclasses.dataclass
 class Job:
+    """Its methods work inside `running`, and every rank must call them alike."""
+
     recipe: Recipe
     settings: Settings
     mode: str = "train"
     given_out: str | os.PathLike[str] | None = None
-    weights: str | os.PathLike[str] | None = None
-    config: dict[str, Any] | None = None  # the command line's, resolved
+    given_weights: str | os.PathLike[str] | None = None
+    config: Config | None = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         if not isinstance(self.recipe, Recipe):
             raise InputError(f"a recipe must be an instance of a subclass of trainkit.Recipe, not {self.recipe!r}.")
-        self.world = world.init(self.settings.device, self.settings.timeout)
-        world.link().step = None
+        self.device = world.init(self.settings.device, self.settings.timeout).device
+        self.group = world.group()
+        scope.step = None
+        self._require_the_same_command()
+        with contextlib.ExitStack() as self._clean_up:
+            self._open_folder()
+            self.reporter = Reporter(self.group, self.folder, rewinds=self.mode == "train" and self._holds_training)
+            self._clean_up.callback(self.reporter.close)
+            self._clean_up.callback(setattr, self.recipe, "writer", NoWriter())
+            self.recipe.out = self.folder
+            self.recipe.run_mode = self.mode
+            self.recipe.global_step = 0
+            self._introduce()
+            yield
+        # After an exception these stay, for its report.
+        scope.step = None
+        world.report_failures_to(None)
+
+    def _require_the_same_command(self) -> None:
+        own = {"mode": self.mode}
+        for key, value in dataclasses.asdict(self.settings).items():
+            if key not in _MAY_DIFFER_BY_MACHINE:
+                own[f"train.{key}"] = value
         call = Call("the start of the job")
-        everyone = share(call, {"mode": self.mode, **self._shared_settings()})
+        everyone = exchange_values(self.group, call, own)
         for key in everyone[0]:
             values = {rank: settings.get(key) for rank, settings in enumerate(everyone)}
             require_equal(
                 call, f"{key} differs between the ranks", values, "Start every machine with the same command."
             )
-        name = type(self.recipe).__name__.lower()
-        self.out = folders.new_folder(name) if self.given_out is None else Path(self.given_out).expanduser()
-        with contextlib.ExitStack() as stack:
-            self.trained_here = on_main("looking at the folder", lambda: folders.holds_training(self.out))
-            # Other modes keep their files in a subfolder of a training run's.
-            self.folder = self.out / self.mode if self.trained_here and self.mode != "train" else self.out
-            on_main("opening the folder", lambda: folders.occupy(self.folder, self.mode, stack))
-            self.reporter = stack.enter_context(contextlib.closing(Reporter(self.folder)))
-            if self.mode == "train":
-                folders.check_shared(self.out)
-            if not self.trained_here:  # a run that is there already gets no report of a job that it refuses
-                world.report_failures_to(self.folder)
-            self.recipe.out, self.recipe.run_mode, self.recipe.global_step = self.folder, self.mode, 0
-            stack.callback(setattr, self.recipe, "writer", NoWriter())
-            self._introduce()
-            yield
-        world.link().step = None
-        world.report_failures_to(None)
 
-    def _shared_settings(self) -> dict[str, Any]:
-        own = ("workers", "timeout", "device")  # these may differ by machine
-        return {f"train.{key}": value for key, value in dataclasses.asdict(self.settings).items() if key not in own}
+    def _open_folder(self) -> None:
+        """`out` is the run's folder. In that of a training run, other modes keep their files in a subfolder."""
+        if self.given_out is None:
+            self.out = folders.new_folder(self.group, type(self.recipe).__name__.lower())
+        else:
+            self.out = Path(self.given_out).expanduser()
+        self._holds_training = on_main(self.group, "looking at the folder", lambda: folders.holds_training(self.out))
+        self.folder = self.out / self.mode if self._holds_training and self.mode != "train" else self.out
+        on_main(self.group, "opening the folder", lambda: folders.occupy(self.folder, self.mode, self._clean_up))
+        if self.mode == "train":
+            folders.check_shared(self.group, self.out)
+        if not self._holds_training:  # a run that is there already gets no report of a job that it refuses
+            world.report_failures_to(self.folder)
 
     def _introduce(self) -> None:
-        size, device, batch = self.world.size, self.world.device, self.settings.batch_size
-        name = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+        ranks, batch_size = self.group.size, self.settings.batch_size
+        counted = "1 rank" if ranks == 1 else f"{ranks} ranks"
         log.info(
-            f"trainkit {self.mode}: {size} rank{'s' * (size > 1)} on {name}, "
+            f"trainkit {self.mode}: {counted} on {devices.describe(self.device)}, "
             f"backend {torch.distributed.get_backend()}, output in {self.folder}"
         )
-        shares = group_ranks({rank: str(len(range(batch)[share_of(batch, rank, size)])) for rank in range(size)})
-        each = "; ".join(f"{count} on {name_ranks(ranks)}" for count, ranks in shares.items())
-        parts = f", in {self.settings.accumulate} minibatches" * (self.settings.accumulate > 1)
-        log.info(f"Global batch {batch}{parts}: {each}")
-        gpus, here = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", size))
-        if (idle := gpus - (here if device.type == "cuda" else 0)) > 0:
+
+        samples = range(batch_size)
+        shares = group_ranks({rank: str(len(samples[share_of(batch_size, rank, ranks)])) for rank in range(ranks)})
+        line = f"Global batch {batch_size}"
+        if self.settings.accumulate > 1:
+            line += f", in {self.settings.accumulate} minibatches"
+        log.info(f"{line}: " + "; ".join(f"{count} on {name_ranks(those)}" for count, those in shares.items()))
+
+        gpus = devices.gpu_count()
+        idle = gpus - (launcher.local_size() or ranks) if devices.is_gpu(self.device) else gpus
+        if idle > 0:
             log.info(f"{idle} of this machine's {gpus} GPUs go unused. The `trainkit` command starts one rank on each.")
 
-    def open_reports(self, rewind: dict[str, int] | None = None, step: int = 0) -> None:
+    def open_reports(self, step: int = 0) -> None:
         """Begin to write. It comes after the checks, so that a job which is refused changes nothing."""
 
         def begin() -> None:
-            self.reporter.open(rewind, step)
+            self.reporter.open(step)
             if self.config is not None:
-                import yaml
-
-                text = yaml.safe_dump(self.config | {"out": str(self.out)}, sort_keys=False, allow_unicode=True)
-                (self.folder / "config.yaml").write_text(text, encoding="utf-8")
+                folders.write_config(self.folder, self.config | {"out": str(self.out)})
 
         world.report_failures_to(self.folder)
-        on_main("opening the reports", begin)
+        on_main(self.group, "opening the reports", begin)
         self.recipe.writer = self.reporter.writer
 
-    def read_weights(self, required: bool = False) -> Callable[[nn.Module], None] | None:
-        """Restore the recipe's state now, and return what fills the model."""
-        source = self.weights
-        if source is None and required:
-            if not on_main("looking for weights", (self.out / "model.pt").is_file):
-                raise InputError(f"mode={self.mode} needs weights=FILE, the model.pt of a run.")
-            source = self.out / "model.pt"
-        if source is None:
-            return None
-        weights, state = load_on_main("reading the weights", lambda: files.load_weights(Path(source).expanduser()))
-        if state:
-            self.recipe.load_state_dict(state)
-        if self.config and self.mode != "train" and self.world.is_main:
-            _point_out_changes(Path(source).expanduser().with_name("config.yaml"), self.config["recipe"])
-        return lambda model: files.fill(model, weights, source)
+    # ---- The model ----
 
-    def dataset(self, split: str, required: bool = False) -> Any:
-        seed_all(self.settings.seed, "dataset", split)  # so that a random split is the same on all ranks
+    def read_weights(self, required: bool = False) -> Weights | None:
+        """It restores the recipe's state, so it comes before the data and the model."""
+        if self.given_weights is not None:
+            source = Path(self.given_weights).expanduser()
+        elif not required:
+            return None
+        elif on_main(self.group, "looking for weights", (self.out / "model.pt").is_file):
+            source = self.out / "model.pt"
+        else:
+            raise InputError(f"mode={self.mode} needs weights=FILE, the model.pt of a run.")
+        weights = load_on_main(self.group, "reading the weights", lambda: weights_files.read(source))
+        if weights.recipe:
+            self.recipe.load_state_dict(weights.recipe)
+        if self.config and self.mode != "train" and self.group.is_main:
+            folders.point_out_changes(source.parent, self.config["recipe"])
+        return weights
+
+    def build_replica(self, weights: Weights | None) -> Replica:
+        """It is yet to be distributed."""
+        replica = Replica(self.recipe, self.settings)
+        self._clean_up.callback(replica.close)
+        if weights is not None:
+            replica.load_state_dict(weights.model, weights.source)
+        return replica
+
+    # ---- The data ----
+
+    def optional_dataset(self, split: str) -> AnyDataset | None:
+        seeds.seed_alike(self.device, self.settings.seed, "dataset", split)  # so that all ranks split at random alike
         dataset = self.recipe.dataset(split)
         if dataset is None:
             size = "none"
@@ -137,24 +167,33 @@ class Job:
         else:
             size = "a stream"
         call = Call(f"Recipe.dataset({split!r})")
+        sizes = dict(enumerate(exchange_values(self.group, call, size)))
         remedy = "Every rank must return the whole data set, so every machine needs the same files."
-        require_equal(call, "the ranks have different data", dict(enumerate(share(call, size))), remedy)
-        if size in ("none", "0 samples"):
-            if required:
-                raise InputError(
-                    f"mode={self.mode} needs the {split!r} data set, and the recipe has no samples for it."
-                )
-            return None
+        require_equal(call, "the ranks have different data", sizes, remedy)
+        return None if size == "0 samples" else dataset
+
+    def dataset(self, split: str) -> AnyDataset:
+        dataset = self.optional_dataset(split)
+        if dataset is None:
+            raise InputError(f"mode={self.mode} needs the {split!r} data set, and the recipe has no samples for it.")
         return dataset
 
-    def loader(self, split: str, training: bool = False, required: bool = False) -> Loader | None:
-        settings, dataset = self.settings, self.dataset(split, required)
-        if dataset is None:
-            return None
+    def batches(self, split: str, training: bool = False) -> Batches:
+        return self._batches(self.dataset(split), split, training)
+
+    def optional_batches(self, split: str) -> Batches | None:
+        dataset = self.optional_dataset(split)
+        return None if dataset is None else self._batches(dataset, split, training=False)
+
+    def _batches(self, dataset: AnyDataset, split: str, training: bool) -> Batches:
+        """Outside training, a batch is as large as a training minibatch. A training step seeds itself anyway."""
+        settings = self.settings
         cost = self.recipe.cost(split)
-        loader = Loader(
+        batches = Batches(
             dataset,
             settings.batch_size if training else math.ceil(settings.batch_size / settings.accumulate),
+            parts=settings.accumulate if training else 1,
+            keep_draws=not training,
             collate=self.recipe.collate,
             shuffle=training,
             seed=settings.seed,
@@ -162,24 +201,11 @@ class Job:
             cost=cost,
             max_cost=settings.max_cost if training or cost is not None else None,
             sharded=_shards_itself(dataset),
+            device=self.device,
         )
-        if training:
-            loader._parts, loader._keep_draws = settings.accumulate, False
-        return loader
+        self._clean_up.callback(batches.close)
+        return batches
 
 
-def _shards_itself(dataset: Any) -> bool:
+def _shards_itself(dataset: AnyDataset) -> bool:
     return isinstance(dataset, IterableDataset) and getattr(dataset, "sharded", False)
-
-
-def _point_out_changes(trained_with: Path, arguments: dict[str, Any]) -> None:
-    """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
-    import yaml
-
-    with contextlib.suppress(OSError, ValueError, yaml.YAMLError, KeyError, TypeError, AttributeError):
-        before = yaml.safe_load(trained_with.read_text(encoding="utf-8"))["recipe"]
-        changed = [
-            f"recipe.{key}={old}" for key, old in before.items() if key != "data" and arguments.get(key, old) != old
-        ]
-        if changed:
-            log.info(f"Unlike this job, the weights' run had {' '.join(changed)}.")

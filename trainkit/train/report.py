@@ -1,86 +1,179 @@
-"""What a job shows and records: the progress bar, metrics.jsonl and TensorBoard. Only rank 0 has any of them."""
+"""What a job shows and records: the progress bar, metrics.jsonl, TensorBoard and the trace. Only rank 0 has any.
 
+TensorBoard and tqdm are imported where they are used, so that `import trainkit` stays quick.
+"""
+
+import contextlib
 import json
 import logging
 import math
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
+import torch
+
+from trainkit.comm.exchange import on_main
+from trainkit.comm.group import Group
 from trainkit.train.recipe import NoWriter
 
 log = logging.getLogger("trainkit")
 SUFFIX = ".trainkit"  # of our event files, so that a resume never cuts back anyone else's
 LOG_EVERY = 10.0  # seconds between progress lines in the log
+FLUSH_EVERY = 1.0  # seconds. Writing every step would make TensorBoard's thread compete with it
+MAX_SHOWN = 12  # scores in a line
 
 
-class Console(logging.StreamHandler):
+class Console(logging.Handler):
     """Prints above the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        text, encoding = (
-            "Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(),
-            sys.stdout.encoding or "utf-8",
-        )
+        text = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            text = f"Warning: {text}"
+        encoding = sys.stdout.encoding or "utf-8"
         tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
         sys.stdout.flush()
 
 
-def describe(scores: Mapping[str, float], most: int = 12) -> str:
-    shown = [f"{name} {value:.4g}" for name, value in list(scores.items())[:most]]
-    return "  ".join(shown) + f"  (+{len(scores) - most} in metrics.jsonl)" * (len(scores) > most)
+def describe(scores: Mapping[str, float]) -> str:
+    shown = [f"{name} {value:.4g}" for name, value in scores.items()]
+    if len(shown) > MAX_SHOWN:
+        shown[MAX_SHOWN:] = [f"(+{len(shown) - MAX_SHOWN} in metrics.jsonl)"]
+    return "  ".join(shown)
+
+
+class ProgressBar:
+    """A bar on a terminal; a line now and then in the log, and on the console where there is no bar."""
+
+    def __init__(self, step: int, total: int | None) -> None:
+        from tqdm import tqdm
+
+        tqdm.monitor_interval = 0
+        self._is_shown = sys.stderr.isatty()
+        self._bar = tqdm(
+            total=total, initial=step, unit="step", disable=not self._is_shown, dynamic_ncols=True, leave=False
+        )
+        self._total = total
+        self._logged_step = step
+        self._logged_at = time.monotonic()
+
+    def advance(self, step: int, epoch: int, loss: float) -> None:
+        if self._is_shown:
+            self._bar.set_postfix_str(f"epoch {epoch + 1}, loss {loss:.4g}", refresh=False)
+            self._bar.update()
+        seconds = time.monotonic() - self._logged_at
+        if seconds < LOG_EVERY:
+            return
+        speed = (step - self._logged_step) / seconds
+        line = f"step {step}/{self._total or '?'}  epoch {epoch + 1}  loss {loss:.4g}  {speed:.3g} steps/s"
+        if self._total:
+            line += f"  {self._bar.format_interval((self._total - step) / speed)} left"
+        log.log(logging.DEBUG if self._is_shown else logging.INFO, line)
+        self._logged_step = step
+        self._logged_at = time.monotonic()
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+class _Entry(NamedTuple):
+    step: int
+    time: float
+    values: Mapping[str, float]
 
 
 class Reporter:
-    """Reports nothing until it is opened."""
+    """Reports nothing until it is opened.
 
-    def __init__(self, folder: Path) -> None:
+    If it `rewinds`, opening cuts the files back to their sizes at the checkpoint: what came later will come again.
+    """
+
+    def __init__(self, group: Group, folder: Path, rewinds: bool) -> None:
+        self.group = group
         self.folder = folder
         self.writer: Any = NoWriter()
-        self._metrics: Any = None
-        self._bar: Any = None
-        self._pending: list[tuple[int, float, Mapping[str, float]]] = []
-        self._flushed = self._logged = time.monotonic()
+        self._rewinds = rewinds
+        self._sizes_at_checkpoint: Mapping[str, int] = {}
+        self._metrics: TextIO | None = None
+        self._bar: ProgressBar | None = None
+        self._profiler: torch.profiler.profile | None = None
+        self._pending: list[_Entry] = []
+        self._flushed_at = time.monotonic()
 
-    def open(self, rewind: Mapping[str, int] | None = None, step: int = 0) -> None:
-        """`rewind` holds the files' sizes at the checkpoint of `step`. What came later will be written again."""
+    def state_dict(self) -> dict[str, int]:
+        """Every rank must call it."""
+        return on_main(self.group, "writing the metrics", self._sizes)
+
+    def load_state_dict(self, sizes: Mapping[str, int]) -> None:
+        self._sizes_at_checkpoint = sizes
+
+    def open(self, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        for path in self._files() if rewind is not None else ():
-            if size := min((rewind or {}).get(path.name, 0), path.stat().st_size):
-                os.truncate(path, size)
-            else:
-                path.unlink()
+        if self._rewinds:
+            self._rewind()
         self._metrics = open(self.folder / "metrics.jsonl", "a", encoding="utf-8")  # noqa: SIM115
-        self.writer = SummaryWriter(
-            str(self.folder), purge_step=step + 1 if step else None, max_queue=1000, filename_suffix=SUFFIX
-        )
+        purge_step = step + 1 if step else None  # a TensorBoard that is running forgets these steps
+        self.writer = SummaryWriter(str(self.folder), purge_step=purge_step, max_queue=1000, filename_suffix=SUFFIX)
 
     def _files(self) -> list[Path]:
         return [*self.folder.glob("metrics.jsonl"), *self.folder.glob(f"events.out.tfevents.*{SUFFIX}")]
 
-    def sizes(self) -> dict[str, int]:
-        self.flush()
+    def _sizes(self) -> dict[str, int]:
+        self._flush()
         return {path.name: path.stat().st_size for path in self._files()}
+
+    def _rewind(self) -> None:
+        for path in self._files():
+            size = min(self._sizes_at_checkpoint.get(path.name, 0), path.stat().st_size)
+            if size:
+                os.truncate(path, size)
+            else:
+                path.unlink()
+
+    def start(self, step: int, total: int | None) -> None:
+        if self._metrics:
+            self._bar = ProgressBar(step, total)
+
+    @contextlib.contextmanager
+    def profiling(self, steps: int) -> Iterator[None]:
+        """Write trace.json for so many steps, from the third."""
+        if not (steps and self.group.is_main):
+            yield
+            return
+        with torch.profiler.profile(
+            schedule=torch.profiler.schedule(wait=1, warmup=1, active=steps, repeat=1),
+            on_trace_ready=lambda profiler: profiler.export_chrome_trace(str(self.folder / "trace.json")),
+        ) as self._profiler:
+            yield
+
+    def record_step(self, step: int, epoch: int, losses: Mapping[str, float], rate: float) -> None:
+        if self._bar is None:
+            return
+        self.record(step, {f"train/{key}": value for key, value in losses.items()} | {"lr": rate})
+        self._bar.advance(step, epoch, losses["loss"])
+        if self._profiler is not None:
+            self._profiler.step()
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         if self._metrics:
-            self._pending.append((step, time.time(), values))
-            if time.monotonic() - self._flushed > 1:
-                self.flush()
+            self._pending.append(_Entry(step, time.time(), values))
+            if time.monotonic() - self._flushed_at > FLUSH_EVERY:
+                self._flush()
 
-    def flush(self) -> None:
-        """Steps are written a second's worth at a time, so that TensorBoard's thread seldom competes with one."""
+    def _flush(self) -> None:
         if not self._metrics:
             return
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        pending, self._pending, self._flushed = self._pending, [], time.monotonic()
+        pending, self._pending = self._pending, []
+        self._flushed_at = time.monotonic()
         for step, when, values in pending:
             finite = {key: value if math.isfinite(value) else None for key, value in values.items()}  # JSON has no NaN
             self._metrics.write(json.dumps({"step": step, **finite}, ensure_ascii=False) + "\n")
@@ -89,37 +182,11 @@ class Reporter:
         self._metrics.flush()
         self.writer.flush()
 
-    def start(self, step: int, total: int | None) -> None:
-        if self._metrics:
-            from tqdm import tqdm
-
-            tqdm.monitor_interval = 0
-            self._bar = tqdm(
-                total=total, initial=step, unit="step", disable=not sys.stderr.isatty(), dynamic_ncols=True, leave=False
-            )
-            self._total, self._logged, self._logged_step = total, time.monotonic(), step
-
-    def progress(self, step: int, epoch: int, loss: float) -> None:
-        """The bar on a terminal; a line now and then in the log, and on the console where there is no bar."""
-        if self._bar is None:
-            return
-        if not self._bar.disable:
-            self._bar.set_postfix_str(f"epoch {epoch + 1}, loss {loss:.4g}", refresh=False)
-            self._bar.update()
-        if (seconds := time.monotonic() - self._logged) > LOG_EVERY:
-            rate = (step - self._logged_step) / seconds
-            left = f"  {self._bar.format_interval((self._total - step) / rate)} left" if self._total else ""
-            line = f"step {step}/{self._total or '?'}  epoch {epoch + 1}  loss {loss:.4g}  {rate:.3g} steps/s{left}"
-            log.log(logging.INFO if self._bar.disable else logging.DEBUG, line)
-            self._logged, self._logged_step = time.monotonic(), step
-
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+            self._bar = None
         if self._metrics:
-            try:
-                self.flush()
-            finally:
-                self.writer.close()
-                self._metrics.close()
-        self._metrics = self._bar = None
+            with self._metrics, self.writer:
+                self._flush()
+            self._metrics = None

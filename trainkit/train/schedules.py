@@ -1,4 +1,7 @@
-"""The default optimiser, and the schedules behind the `scheduler` group. A schedule moves once a step."""
+"""The default optimiser, and the schedules behind the `scheduler` group. A schedule moves once a step.
+
+Stored configs name these functions by their path, so the module stays where it is.
+"""
 
 import functools
 import logging
@@ -9,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from trainkit.errors import InputError
 
+log = logging.getLogger("trainkit")
 adamw = functools.partial(AdamW, lr=1e-3, weight_decay=0.01)
 
 
@@ -20,9 +24,7 @@ def cosine(optimizer: Optimizer, steps: int | None, warmup: float = 0.05, final:
     if warmup < 0 or final < 0:
         raise InputError("scheduler.warmup and scheduler.final can't be negative.")
     if steps is None and final != 1:
-        logging.getLogger("trainkit").info(
-            "The stream has no length, so the rate won't decay. train.steps gives it one."
-        )
+        log.info("The stream has no length, so the rate won't decay. train.steps gives it one.")
     rise = int(warmup if warmup >= 1 else warmup * (steps or 0))
 
     def factor(step: int) -> float:

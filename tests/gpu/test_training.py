@@ -1,0 +1,120 @@
+"""The loop and the recipes on GPUs, against the CPU."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import trainkit
+from tests.ranks import metrics, on_ranks, run_on, torchrun
+from tests.toy import Toy
+from tests.train.test_loop import ADAMW, CASES, Contrastive, FewTargets, check
+from tests.train.test_resume import assert_same_weights, train
+from trainkit.run import main
+
+slow = pytest.mark.slow
+SMALL = {
+    "fpn": ["+recipe=fpn", "recipe.image_size=32", "recipe.channels=32"],
+    "sparse": ["+recipe=sparse", "recipe.width=4"],
+    "graph": ["+recipe=graph"],
+    "text": ["+recipe=text", "recipe.buckets=512"],
+}
+LAYERS = {"fpn": "backbone.body.layer1", "graph": "readout", "text": "classify"}  # sparse has a row per point
+
+
+@pytest.mark.parametrize("case", CASES)
+@on_ranks(1, 2, 3, device="cuda")
+def test_fit_equals_plain_torch_on_the_cpu(tmp_path, case):
+    arguments, settings = CASES[case]
+    check(Toy(**arguments), tmp_path, **settings)
+
+
+@pytest.mark.parametrize("case", CASES)
+@on_ranks(2, device="cuda:0")
+def test_fit_on_ranks_that_share_a_gpu(tmp_path, case):
+    arguments, settings = CASES[case]
+    check(Toy(**arguments), tmp_path, **settings)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@on_ranks(3, device="cuda")
+def test_a_constant_loss_and_a_gathered_one(tmp_path, strategy):
+    for name, recipe in (("constant", FewTargets(0)), ("gathered", Contrastive(samples=9))):
+        (tmp_path / name).mkdir(exist_ok=True)
+        check(recipe, tmp_path / name, batch_size=8, loss=recipe.plain, strategy=strategy)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@on_ranks(1, 2, device="cuda")
+def test_half_precision_with_a_fused_optimiser(tmp_path, precision, strategy):
+    settings = {"eval_every": 0, "checkpoint_every": 0, "precision": precision, "strategy": strategy, "clip_norm": 5.0}
+    trainkit.fit(Toy(samples=8), tmp_path, ADAMW, batch_size=8, epochs=30, **settings)
+    assert metrics(tmp_path)[-1][1] < 0.8 * metrics(tmp_path)[0][1]
+    saved = torch.load(tmp_path / "checkpoints/step-00000030.pt")
+    assert bool(saved["optimizer"]["param_groups"][0]["fused"]) == (strategy == "ddp")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@on_ranks(2, device="cuda")
+def test_a_resume_with_dropout_and_workers_is_exact(tmp_path, precision, strategy):
+    options = {"recipe": {"dropout": 0.3, "noise": 0.1}, "precision": precision, "strategy": strategy}
+    train(tmp_path / "whole", **options)
+    train(tmp_path / "parts", stop_at=5, workers=2, **options)
+    train(tmp_path / "parts", **options)
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts", 0)
+
+
+def test_a_run_moves_between_cpus_gpus_and_strategies(tmp_path):
+    run_on(1, train, tmp_path / "whole")
+    run_on(2, train, tmp_path / "parts", stop_at=2)
+    run_on(3, train, tmp_path / "parts", stop_at=4, device="cuda")
+    run_on(2, train, tmp_path / "parts", stop_at=7, strategy="fsdp", device="cuda")
+    run_on(2, train, tmp_path / "parts")
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts", 1e-9)
+
+
+@slow
+@pytest.mark.parametrize("recipe", SMALL)
+def test_a_recipe_in_every_mode_gives_the_cpus_result(tmp_path, recipe):
+    common = [*SMALL[recipe], "train.precision=fp64", "train.batch_size=32"]
+    for ranks, device in ((1, "cpu"), (2, "cuda")):
+        out = f"out={tmp_path / device}"
+        commands = [["train.steps=2", "train.workers=1"], ["mode=eval"]]
+        if recipe in LAYERS:
+            commands.append(["mode=extract", f"features.layers=[{LAYERS[recipe]}]"])
+        for arguments in commands:
+            assert run_on(ranks, main, [*common, *arguments, out], device=device, deadline=300) == [0] * ranks
+    assert run_on(2, main, [*common, "mode=verify", out], device="cuda", deadline=300) == [0, 0]
+    assert_same_weights(tmp_path / "cpu", tmp_path / "cuda", 1e-8)
+    score = "val/AP50" if recipe == "fpn" else "val/accuracy"
+    assert dict(metrics(tmp_path / "cuda/eval", score)) == pytest.approx(dict(metrics(tmp_path / "cpu/eval", score)))
+    if recipe in LAYERS:
+        one, other = (np.load(tmp_path / device / f"features/{LAYERS[recipe]}.npy") for device in ("cpu", "cuda"))
+        np.testing.assert_allclose(one, other, atol=1e-8)
+
+
+@slow
+@pytest.mark.parametrize("recipe", SMALL)
+def test_a_recipe_in_every_precision_starts_at_the_same_loss(tmp_path, recipe):
+    losses = {}
+    for precision, strategy in (("fp32", "ddp"), ("bf16", "ddp"), ("fp16", "fsdp")):
+        settings = [f"train.precision={precision}", f"train.strategy={strategy}", "train.steps=2"]
+        run_on(2, main, [*SMALL[recipe], *settings, f"out={tmp_path / precision}"], device="cuda", deadline=300)
+        (_, losses[precision]), (_, second) = metrics(tmp_path / precision)
+        assert math.isfinite(second)
+    assert losses == pytest.approx(dict.fromkeys(losses, losses["fp32"]), rel=0.05)
+
+
+@slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_fpn_through_torchrun_with_a_filler_gives_one_cpu_processs_weights(data, tmp_path, strategy):
+    """Batches of two images leave the third rank a filler."""
+    common = ["+recipe=fpn", f"recipe.data={data / 'bccd_voc_raw'}", "recipe.image_size=64", "train.precision=fp64"]
+    common += ["train.batch_size=2", "train.steps=3"]
+    run_on(1, main, [*common, f"out={tmp_path / 'cpu'}"])
+    job = torchrun(tmp_path, 3, "-m", "trainkit.run", *common, f"train.strategy={strategy}", "out=gpus", gpus=3)
+    assert job.finish(300).code == 0 and "3 ranks on cuda" in job.output and "val/AP50" in job.output, job.output
+    assert_same_weights(tmp_path / "cpu", tmp_path / "gpus", 1e-8)

@@ -1,0 +1,108 @@
+"""The `trainkit` command: count the devices, and hand over to torchrun."""
+
+import logging
+import os
+import signal
+import sys
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from trainkit import device as devices
+from trainkit.comm import compat, launcher
+from trainkit.errors import InputError
+
+MAX_CPU_RANKS = 4
+_OURS = {"-h", "--help", "-m"}  # torchrun has these too
+_SAY_WHERE_TO_MEET = ("nnodes", "node_rank", "master_", "rdzv_", "standalone")
+
+
+def main() -> int:
+    theirs, ours = split(sys.argv[1:])
+    given = _given_options(theirs)
+    has_rendezvous = any(option.startswith(_SAY_WHERE_TO_MEET) for option in given)
+    has_ranks = "nproc_per_node" in given
+    if not has_ranks:
+        theirs.append(f"--nproc-per-node={default_ranks(ours)}")
+    if has_rendezvous:
+        return _torchrun(theirs, ours)
+    if launcher.srun_tasks() == 1:
+        return _torchrun([*theirs, "--standalone"], ours)  # a free port, so that two jobs can share a machine
+
+    # The tasks of an srun make one job. A task is one rank, unless it has a machine's GPUs to itself.
+    has_machine_to_itself = launcher.srun_tasks() == launcher.srun_machines()
+    if not has_ranks and not (has_machine_to_itself and _gpus(ours) > 1):
+        os.execv(sys.executable, [sys.executable, "-m", "trainkit.run", *ours])
+    try:
+        host, port = launcher.srun_meeting_point()
+    except InputError as error:
+        sys.exit(f"InputError: {error}")
+    theirs += [f"--nnodes={launcher.srun_tasks()}", f"--node-rank={launcher.rank()}"]
+    return _torchrun([*theirs, f"--master-addr={host}", f"--master-port={port}"], ours)
+
+
+def split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """torchrun's flags with their values, wherever they stand, and the rest."""
+    flags = compat.flags_of(torchrun.get_args_parser())
+    theirs: list[str] = []
+    ours: list[str] = []
+    words = iter(argv)
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if flag not in flags or flag in _OURS:
+            ours.append(word)
+            continue
+        theirs.append(word)
+        if not equals and flags[flag].nargs != 0:
+            theirs.append(next(words, ""))
+    return theirs, ours
+
+
+def _given_options(theirs: list[str]) -> set[str]:
+    """Names such as `nproc_per_node`. torchrun takes each as a flag or from a variable, as Kubeflow sets them."""
+    flags = [word.partition("=")[0] for word in theirs if word.startswith("--")]
+    variables = [name for name in os.environ if name.startswith("PET_")]
+    from_flags = {flag.removeprefix("--").replace("-", "_") for flag in flags}
+    return from_flags | {name.removeprefix("PET_").lower() for name in variables}
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _gpus(ours: list[str]) -> int:
+    return 0 if "train.device=cpu" in ours else devices.gpu_count()
+
+
+def default_ranks(ours: list[str]) -> int:
+    if {"-h", "--help", "-c", "--cfg", "--cfg=job"} & set(ours):
+        return 1
+    ranks = _gpus(ours) or min(_cores(), MAX_CPU_RANKS)
+    return max(ranks, 2) if "mode=verify" in ours else ranks
+
+
+def _torchrun(theirs: list[str], ours: list[str]) -> int:
+    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
+    args = torchrun.parse_args([*theirs, "-m", "trainkit.run"])
+    args.training_script_args = ours
+    if str(args.nproc_per_node).isdigit():
+        threads = _cores() // max(1, int(args.nproc_per_node))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
+    # The ranks have said what went wrong; torchrun's traceback would bury it.
+    for name in ("multiprocessing.api", "agent.server.api"):
+        logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.CRITICAL)
+    try:
+        torchrun.run(args)
+    except SignalException as error:
+        return 128 + error.sigval
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode >= 0:
+            return failure.exitcode or 1
+        number = -failure.exitcode
+        print(f"Rank {rank} was ended by {signal.Signals(number).name}.", file=sys.stderr)
+        return 128 + number
+    return 0

@@ -1,0 +1,222 @@
+"""`Group`: the ranks that talk to each other, and trainkit's own connections between them.
+
+gloo carries signatures and CPU data, and NCCL carries GPU data. Both are private, so nothing sent here can pair with a
+collective of DDP's or the user's. Nothing here is checked: `exchange.py` makes sure that the ranks agree first.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainkit import device as devices
+from trainkit.comm import compat, network
+from trainkit.comm.calls import Call
+from trainkit.errors import InputError
+
+Reduction = Literal["sum", "max", "min"]
+_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_FRAMES, _DATA, _GREETING = range(3)  # gloo's tags
+
+
+class Transfer(NamedTuple):
+    peer: int
+    data: Tensor  # flat, of bytes
+
+
+class Hop(NamedTuple):
+    """One step of Bruck's all-gather. A rank holds the blocks of itself and the ranks after it, in that order."""
+
+    distance: int  # it sends to the rank so far before it, and hears from the one so far after it
+    blocks: int  # how many it passes on
+
+
+def hops(ranks: int) -> list[Hop]:
+    """There are log2(ranks) of them, so a rank has at most twice that many partners."""
+    distances = [2**power for power in range((ranks - 1).bit_length())]
+    return [Hop(distance, min(distance, ranks - distance)) for distance in distances]
+
+
+def frame_size(ranks: int) -> int:
+    """Bytes in a rank's frame. 16 KiB travels as fast as 1 byte; frames shrink so that large jobs stay cheap."""
+    return max(512, min(2**14 + 256, 2**18 // ranks))
+
+
+class _Blocks:
+    """The memory for an all-gather of one block of bytes from each rank, and the transfers that fill it."""
+
+    def __init__(self, rank: int, lengths: list[int]) -> None:
+        size = len(lengths)
+        starts = [0, *itertools.accumulate(lengths[rank:] + lengths[:rank])]
+        memory = memoryview(bytearray(starts[-1]))
+        rotated = [memory[start:end] for start, end in itertools.pairwise(starts)]
+        self.own = rotated[0]
+        self.by_rank = rotated[size - rank :] + rotated[: size - rank]
+        data = torch.frombuffer(memory, dtype=torch.uint8)
+        self.transfers = []
+        for distance, blocks in hops(size):
+            send = Transfer((rank - distance) % size, data[: starts[blocks]])
+            receive = Transfer((rank + distance) % size, data[starts[distance] : starts[distance + blocks]])
+            self.transfers.append((send, receive))
+
+
+class Group:
+    def __init__(
+        self,
+        rank: int = 0,
+        size: int = 1,
+        device: torch.device | None = None,
+        torch_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self.frame_size = frame_size(size)
+        self.device = device  # as `init` chose it
+        self.torch_group = torch_group  # of the same ranks: the one that DDP and the user call
+        self.exchanges = 0  # so far; the same number on every rank
+        # Launches on `torch_group` that wait until all ranks have them ready. See buckets.py.
+        self.held: list[Callable[[], None]] = []
+        # Whether, at the last exchange, all ranks had launched equally many collectives on `torch_group`'s NCCL.
+        self.launches_match = True
+
+        # For the watchdog.
+        self.rounds = 0  # completed
+        self.waiting_in: Call | None = None
+        self.connecting_to = ""
+        self.last_on_gpu: Call | None = None
+        self.raw_before_last_on_gpu = 0
+
+        self._connected = {rank}
+        self._nccl: dist.ProcessGroup | None = None
+        self._their_nccl: dist.ProcessGroup | None = None
+        self._nccl_is_open = False
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def has_nccl(self) -> bool:
+        return self._nccl is not None
+
+    def connect(self, store: dist.Store) -> None:
+        """Connect to this rank's partners in an exchange. Every rank must call it. Other pairs wait until they talk."""
+        self._store = store
+        self._frames = _Blocks(self.rank, [self.frame_size] * self.size)
+        with self._round(Call("trainkit's first collective")):
+            self._gloo: Any
+            self._gloo, self._address = network.listen(dist.PrefixStore("gloo", store), self.rank, self.size)
+            store.set(f"address/{self.rank}", self._address)
+            self._greet(transfer.peer for pair in self._frames.transfers for transfer in pair)
+
+    def stand_beside(self, torch_group: dist.ProcessGroup, timeout: float) -> None:
+        """Where torch's group uses NCCL, make one of our own. Every rank must call it."""
+        self.torch_group = torch_group
+        if self.size > 1 and compat.uses_nccl():
+            self._their_nccl = compat.nccl_backend(torch_group)
+            self._nccl = cast(dist.ProcessGroup, dist.new_group(backend="nccl", timeout=timedelta(seconds=timeout)))
+
+    def set_nccl_timeout(self, seconds: float) -> None:
+        if self._nccl is not None:
+            compat.set_timeout(self._nccl, seconds)
+
+    def raw_nccl_launches(self) -> int:
+        """How many collectives this rank has launched on the NCCL of torch's group."""
+        return compat.raw_collectives(self._their_nccl)
+
+    def arrival_gpu(self) -> torch.device:
+        """Where a tensor from another rank's GPU arrives."""
+        if self.device is not None:
+            return self.device
+        return devices.current_gpu() if torch.cuda.is_available() else devices.CPU
+
+    def _greet(self, peers: Iterable[int]) -> None:
+        """Make the missing connections. Each rank takes its peers in ascending order, so none wait in a ring."""
+        for peer in sorted(set(peers) - self._connected):
+            self._store.wait([f"address/{peer}"], timedelta(days=30))  # the watchdog keeps the time
+            self.connecting_to = self._store.get(f"address/{peer}").decode()
+            sent, heard = torch.zeros(2, 1, dtype=torch.uint8, device=devices.CPU)
+            try:
+                self._swap(Transfer(peer, sent), Transfer(peer, heard), _GREETING)
+            except RuntimeError as error:
+                problem = f"{self._address} can't connect to {self.connecting_to}."
+                raise InputError(f"{problem}\n{network.CHOOSE_INTERFACE}\ngloo said: {error}") from None
+            finally:
+                self.connecting_to = ""
+            self._connected.add(peer)
+
+    @contextlib.contextmanager
+    def _round(self, call: Call) -> Iterator[None]:
+        self.waiting_in = call
+        try:
+            yield
+        finally:
+            self.rounds += 1
+            self.waiting_in = None
+
+    def _swap(self, send: Transfer, receive: Transfer, tag: int) -> None:
+        departure = self._gloo.send([send.data], send.peer, tag)
+        self._gloo.recv([receive.data], receive.peer, tag).wait()
+        departure.wait()
+
+    def _all_gather_blocks(self, call: Call, blocks: _Blocks, mine: bytes) -> list[memoryview]:
+        blocks.own[: len(mine)] = mine
+        with self._round(call):
+            for send, receive in blocks.transfers:
+                self._swap(send, receive, _FRAMES)
+        return blocks.by_rank
+
+    def swap_frames(self, call: Call, frame: bytes) -> list[memoryview]:
+        """Every rank's frame, valid until the next call. Its fixed size lets any two calls meet safely."""
+        return self._all_gather_blocks(call, self._frames, frame)
+
+    def all_gather_bytes(self, call: Call, mine: bytes, lengths: list[int]) -> list[memoryview]:
+        """Every rank's bytes, by way of the same few partners as the frames."""
+        return self._all_gather_blocks(call, _Blocks(self.rank, lengths), mine)
+
+    def note_gpu_call(self, call: Call) -> None:
+        self.last_on_gpu = call
+        self.raw_before_last_on_gpu = self.raw_nccl_launches()
+
+    def open_nccl(self, device: torch.device) -> None:
+        """Every rank must call it before the first use, since all must join a communicator's first operation."""
+        if not self._nccl_is_open:
+            dist.all_reduce(torch.zeros(1, device=device), group=self._nccl)
+            self._nccl_is_open = True
+
+    def transfer(self, call: Call, sends: list[Transfer], receives: list[Transfer]) -> None:
+        """Move buffers between pairs of ranks. Both ends list them in the same order."""
+        with self._round(call):
+            self._greet(peer for peer, data in [*sends, *receives] if data.is_cpu)
+            on_gpu = [dist.P2POp(dist.irecv, data, peer, self._nccl) for peer, data in receives if data.is_cuda]
+            on_gpu += [dist.P2POp(dist.isend, data, peer, self._nccl) for peer, data in sends if data.is_cuda]
+            works = dist.batch_isend_irecv(on_gpu) if on_gpu else []
+            works += [self._gloo.recv([data], peer, _DATA) for peer, data in receives if data.is_cpu]
+            works += [self._gloo.send([data], peer, _DATA) for peer, data in sends if data.is_cpu]
+            for work in works:
+                work.wait()  # on NCCL this orders the streams and doesn't hold up the host
+
+    def broadcast(self, call: Call, data: Tensor, src: int) -> None:
+        with self._round(call):
+            if data.is_cuda:
+                dist.broadcast(data, src, group=self._nccl)
+            else:
+                self._gloo.broadcast(data, src).wait()
+
+    def all_gather_on_gpu(self, call: Call, outputs: list[Tensor], data: Tensor) -> None:
+        with self._round(call):
+            dist.all_gather(outputs, data, group=self._nccl)
+
+    def all_reduce(self, call: Call, data: Tensor, reduction: Reduction) -> None:
+        with self._round(call):
+            if data.is_cuda:
+                dist.all_reduce(data, _REDUCTIONS[reduction], group=self._nccl)
+            else:
+                options = dist.AllreduceOptions()
+                options.reduceOp = _REDUCTIONS[reduction]  # type: ignore[assignment]
+                self._gloo.allreduce([data], options).wait()

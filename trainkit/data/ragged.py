@@ -1,0 +1,143 @@
+"""Batches of samples with many rows each: sparse voxels and graphs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit import tree
+from trainkit.data.collate import (
+    Collate,
+    SampleError,
+    as_tensor,
+    collate,
+    columns_of,
+    concatenate,
+    is_numeric,
+    require_samples,
+)
+from trainkit.data.sampler import cut, require_count
+from trainkit.errors import InputError, suggest
+from trainkit.tree import Tree
+
+
+def sparse_collate(samples: Sequence[Tree]) -> Tree:
+    """Batch `(coords, feats[, labels])` tuples, or dicts with those keys, as MinkowskiEngine and spconv take them.
+
+    Coordinates are floored to int32, `[points, 1 + D]`, with the sample's number in this batch in column 0.
+    Labels are per point, or one number a sample. Other fields are stacked where their shapes agree, else listed.
+    """
+    require_samples(samples)
+    samples = [tuple(sample) if isinstance(sample, list) else sample for sample in samples]
+    columns = columns_of(samples, "the batch")
+    keys: list[Any] = ["coords", "feats", "labels"] if isinstance(samples[0], Mapping) else list(columns)
+    coords_key, feats_key, labels_key = [*keys, None, None, None][:3]
+    if coords_key not in columns or feats_key not in columns:
+        raise InputError("a sparse sample is a tuple (coords, feats[, labels]), or a dict with those keys.")
+
+    coords = [as_tensor(value) for value in columns[coords_key]]
+    feats = [as_tensor(value) for value in columns[feats_key]]
+    _check_points(coords)
+    _check_rows(coords, feats, "feats")
+    joined = {coords_key: _numbered(coords), feats_key: concatenate(feats, 0, "feats")}
+    if any(label is not None for label in columns.get(labels_key, ())):
+        labels = [as_tensor(value) for value in columns[labels_key]]
+        _check_rows(coords, labels, "labels")
+        joined[labels_key] = concatenate([torch.atleast_1d(label) for label in labels], 0, "labels")
+
+    batch = {key: joined[key] if key in joined else _stacked_or_listed(values) for key, values in columns.items()}
+    return tree.rebuild(type(samples[0]), batch, samples[0])
+
+
+def _check_points(coords: list[Tensor]) -> None:
+    for place, points in enumerate(coords):
+        if points.numel() and (points.dim() != 2 or not points.double().abs().max() < 2**31):
+            problem = f"sample {place} of the batch needs coords of shape [points, D], finite and within int32."
+            raise SampleError(problem, place)
+
+
+def _check_rows(coords: list[Tensor], column: list[Tensor], name: str) -> None:
+    for place, (points, values) in enumerate(zip(coords, column)):
+        if values.dim() and len(values) != len(points):
+            raise SampleError(f"sample {place} of the batch has {len(points)} coords, but {len(values)} {name}.", place)
+
+
+def _numbered(coords: list[Tensor]) -> Tensor:
+    joined = concatenate(coords, 0, "coords")
+    if joined.is_floating_point():
+        joined = joined.floor()
+    lengths = torch.tensor([len(points) for points in coords])
+    numbers = torch.arange(len(coords), dtype=torch.int32).repeat_interleave(lengths)
+    return torch.column_stack([numbers.to(joined.device), joined.int()])
+
+
+def _stacked_or_listed(values: list[Tree]) -> Tree:
+    try:
+        return collate(values)
+    except InputError:
+        return values
+
+
+def graph_collate(
+    samples: Sequence[Mapping[str, Tree]], *, nodes: str = "x", offset: Sequence[str] = ("edge_index",)
+) -> dict[str, Tree]:
+    """Batch dicts as PyTorch Geometric does, adding `batch` (each node's graph) and `ptr` (each graph's first node).
+
+    `nodes` names the field with a row per node. The fields in `offset` hold node numbers: they are shifted, and
+    joined on their last dimension. Other tensors are joined on dim 0, numbers are stacked, and the rest is listed.
+    """
+    require_samples(samples)
+    columns = columns_of(samples, "the batch")
+    if isinstance(offset, str):
+        offset = (offset,)
+    for field in (nodes, *offset):
+        if field not in columns:
+            raise InputError(f"the graphs have no field {field!r}. {suggest(field, columns)}")
+    for field in ("batch", "ptr"):
+        if field in columns:
+            raise InputError(f"graph_collate writes the field {field!r}, so a sample can't have one of that name.")
+
+    counts = np.array([value.shape[0] if hasattr(value, "shape") else len(value) for value in columns[nodes]])
+    ptr = np.concatenate([[0], counts.cumsum()])
+    batch = {}
+    for field, values in columns.items():
+        if field in offset:
+            batch[field] = _shifted([as_tensor(value) for value in values], counts, ptr, field)
+        elif isinstance(values[0], (Tensor, np.ndarray)) and values[0].ndim and is_numeric(values[0]):
+            batch[field] = concatenate([as_tensor(value) for value in values], 0, f"field {field!r}")
+        else:
+            batch[field] = _stacked_or_listed(values)
+    batch["batch"] = torch.from_numpy(np.arange(len(counts)).repeat(counts))
+    batch["ptr"] = torch.from_numpy(ptr)
+    return batch
+
+
+def _shifted(tensors: list[Tensor], counts: np.ndarray, ptr: np.ndarray, field: str) -> Tensor:
+    tensors = [tensor if tensor.dim() else tensor[None] for tensor in tensors]
+    if field == "edge_index":  # no edges, however that was written
+        tensors = [tensor if tensor.numel() else tensor.new_zeros((2, 0), dtype=torch.int64) for tensor in tensors]
+    joined = concatenate(tensors, -1, f"field {field!r}")
+    if joined.numel() and joined.is_floating_point():
+        raise InputError(f"field {field!r} must hold node numbers, not {joined.dtype}.")
+
+    lengths = [tensor.shape[-1] if tensor.numel() else 0 for tensor in tensors]
+    graph = np.arange(len(counts)).repeat(lengths)
+    numbers = joined.long().cpu().numpy()
+    outside = (numbers < 0) | (numbers >= counts[graph])
+    if outside.any():  # it would link to the next graph
+        where = tuple(np.argwhere(outside)[0])
+        place = int(graph[where[-1]])
+        problem = f"sample {place} of the batch has {counts[place]} nodes, but its {field} names node {numbers[where]}."
+        raise SampleError(problem, place)
+    return torch.from_numpy(numbers + ptr[graph]).to(joined.device)
+
+
+def minibatch_collate(samples: Sequence[Tree], parts: int, collate: Collate = sparse_collate) -> list[Tree]:
+    """At most `parts` minibatches of whole samples, none empty, each numbered from 0.
+
+    It is local, so ranks may get different numbers of them; `train.accumulate` gives all ranks the same.
+    """
+    require_count(parts, "parts", least=1)
+    return [collate(part) for part in cut(list(samples), parts)]

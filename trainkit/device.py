@@ -1,0 +1,116 @@
+"""What differs between a CPU and a GPU."""
+
+import threading
+import time
+
+import torch
+
+from trainkit import tree
+from trainkit.errors import InputError
+
+CPU = torch.device("cpu")
+
+
+def choose(wanted: str | torch.device, local_rank: int | None) -> torch.device:
+    """A GPU that isn't named is the one of `local_rank`, or the current one without that. It becomes current."""
+    if wanted == "auto":
+        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(wanted).partition(":")[0] not in ("cpu", "cuda"):
+        raise InputError(f"device must be auto, cpu or cuda, not {wanted!r}.")
+    device = torch.device(wanted)
+    if device.type == "cpu":
+        return device
+    if not torch.cuda.is_available():
+        raise InputError("device is cuda, but torch sees no GPU. Use auto or cpu.")
+    if device.index is None:
+        device = current_gpu() if local_rank is None else torch.device("cuda", local_rank % gpu_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def current_gpu() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def has_chosen_a_gpu() -> bool:
+    """Whether someone has made a GPU current. With the first, that can't be told from nobody choosing."""
+    return torch.cuda.is_initialized() and torch.cuda.current_device() > 0
+
+
+def identity(device: torch.device) -> str:
+    """What tells a GPU from all others, however a process numbers it. A CPU has none."""
+    return str(torch.cuda.get_device_properties(device).uuid) if is_gpu(device) else ""
+
+
+def describe(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if is_gpu(device) else "cpu"
+
+
+def seed(device: torch.device, value: int) -> None:
+    """Seed the device's own generator, where it has one."""
+    if is_gpu(device):
+        torch.cuda.manual_seed(value)
+
+
+def random_state(device: torch.device) -> torch.Tensor | None:
+    return torch.cuda.get_rng_state(device) if is_gpu(device) else None
+
+
+def move(batch: tree.Tree, device: torch.device) -> tree.Tree:
+    """Tensors, and whatever else has a `.to`, on `device`."""
+
+    def is_movable(node: tree.Tree) -> bool:
+        return callable(getattr(type(node), "to", None))
+
+    def moved(node: tree.Tree) -> tree.Tree:
+        if isinstance(node, torch.Tensor):
+            return node.to(device, non_blocking=is_gpu(device))
+        if not is_movable(node):
+            return node
+        result = node.to(device)
+        return node if result is None else result  # some move in place
+
+    return tree.map_leaves(moved, batch, is_movable)
+
+
+def wait_for(device: torch.device) -> None:
+    if is_gpu(device):
+        torch.cuda.current_stream(device).synchronize()
+
+
+def keep_backward_on_this_thread() -> None:
+    """From now on, the backward passes that this thread starts run on it alone, in one order on all ranks.
+
+    Autograd would run the GPU's nodes on a second thread, beside the CPU's, so that two collectives could race.
+    """
+    if torch.cuda.is_initialized():
+        torch.autograd.set_multithreading_enabled(False)
+
+
+class Probe(threading.Thread):
+    """A thread that lives until the GPU is through with the work queued so far, or has failed.
+
+    Even asking may block, where the GPU's queue is full.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(name="trainkit-probe", daemon=True)
+        self.device = device
+        self.error: RuntimeError | None = None
+
+    def run(self) -> None:
+        try:
+            torch.cuda.set_device(self.device)
+            marker = torch.cuda.default_stream(self.device).record_event()
+            while not marker.query():
+                time.sleep(0.05)
+        except RuntimeError as error:
+            self.error = error

@@ -1,0 +1,1 @@
+"""What a job can do besides training: evaluate, extract features, and verify."""

@@ -1,0 +1,142 @@
+"""`mode=extract`: a .npy file for each layer, with a row per sample, written as the batches come."""
+
+import contextlib
+import functools
+import logging
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+import torch
+from npy_append_array import NpyAppendArray
+from torch import Tensor
+
+from trainkit import tree
+from trainkit.comm.calls import Call
+from trainkit.comm.exchange import exchange, on_main, shared_errors
+from trainkit.data.fetch import Minibatch
+from trainkit.errors import InputError
+from trainkit.nn.capture import capture, layer_names, select
+from trainkit.train.evaluation import rows_on_main
+from trainkit.train.job import Job
+from trainkit.train.recipe import defines
+from trainkit.train.replica import Replica
+from trainkit.train.settings import Features
+from trainkit.tree import Tree
+
+log = logging.getLogger("trainkit")
+_CHECK = Call("checking the features")
+
+
+def run_extract(job: Job, wanted: Features) -> None:
+    with job.running(), contextlib.closing(FeatureFiles(job.out / "features")) as files:
+        weights = job.read_weights(required=True)
+        batches = job.batches(wanted.split)
+        replica = job.build_replica(weights)
+        replica.distribute(wrap=job.settings.strategy == "fsdp")
+        if not wanted.layers:
+            names = sorted(layer_names(replica.model), key=lambda name: name.count("."))
+            outermost = ", ".join(names[:30])
+            raise InputError(f"mode=extract needs features.layers=[...]. The outermost layers are: {outermost}.")
+        layers = list(select(replica.model, wanted.layers))
+        job.open_reports()
+        with replica.evaluating():
+            for (minibatch,) in batches.read():
+                features = _features(replica, minibatch, layers, wanted)
+                on_main(job.group, "writing the features", functools.partial(files.append, features))
+        files.finish()
+
+
+def _features(replica: Replica, minibatch: Minibatch, layers: list[str], wanted: Features) -> dict[str, Tensor]:
+    """One global batch's, on rank 0."""
+    recipe = replica.recipe
+    pool = functools.partial(tree.map_tensors, functools.partial(_pooled, wanted))
+    with capture(replica.model, layers, pool) as captured:
+        replica.infer(recipe.predict if defines(recipe, "predict") else recipe.loss, minibatch)
+    with shared_errors(replica.group, _CHECK):
+        own = _by_name(captured)
+        # A glob may match layers that are never called, but a name must give something.
+        _require_tensors(captured, [layer for layer in layers if layer in wanted.layers or not own])
+        _require_a_row_per_sample(own, len(minibatch.index) or 1)
+    exchange(replica.group, _CHECK)
+    return rows_on_main(own, minibatch, "A layer must give one row per sample (features.pool=mean evens out sizes)")
+
+
+def _pooled(wanted: Features, feature: Tensor) -> Tensor:
+    if feature.dtype in (torch.bfloat16, torch.float16):
+        feature = feature.float()
+    if wanted.pool == "none" or feature.dim() <= 2:
+        return feature
+    if not 0 < abs(wanted.channel_dim) < feature.dim():
+        raise InputError(
+            f"features.channel_dim={wanted.channel_dim} is no channel of the shape {tuple(feature.shape)}."
+        )
+    flat = feature.movedim(wanted.channel_dim, 1).flatten(2)
+    if wanted.pool == "max":
+        return flat.amax(2)
+    return flat.mean(2) if flat.is_floating_point() else flat.float().mean(2)
+
+
+def _by_name(captured: dict[str, Tree]) -> dict[str, Tensor]:
+    """An output with several tensors, such as a pyramid, gives `layer.key` for each."""
+    return {".".join(map(str, path)): leaf for path, leaf in tree.leaves(captured) if isinstance(leaf, Tensor)}
+
+
+def _require_tensors(captured: dict[str, Tree], layers: list[str]) -> None:
+    for layer in layers:
+        if not tree.tensors(captured.get(layer)):
+            raise InputError(
+                f"layer {layer!r} gave no tensor: it isn't called in evaluation. Choose a layer inside it or before it."
+            )
+
+
+def _require_a_row_per_sample(features: dict[str, Tensor], samples: int) -> None:
+    for name, rows in features.items():
+        if rows.dim() == 0 or len(rows) != samples:
+            raise InputError(
+                f"the rows of layer {name!r} aren't samples: it gave the shape {tuple(rows.shape)} for {samples} "
+                "samples. They may be points, nodes or boxes. Choose a layer after the pooling, "
+                "or use trainkit.capture in your own loop."
+            )
+
+
+class FeatureFiles:
+    """They grow as .partial files, and get their names when all are whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.arrays: dict[str, NpyAppendArray] = {}
+
+    def append(self, features: dict[str, Tensor]) -> None:
+        if not self.arrays:
+            self.folder.mkdir(exist_ok=True)
+            self.arrays = {
+                name: NpyAppendArray(self._path(name, "partial"), delete_if_exists=True) for name in features
+            }
+        odd = self.arrays.keys() ^ features.keys()
+        if odd:
+            raise InputError(f"layer {min(odd)!r} runs for some batches only, so it has no row for every sample.")
+        for name, rows in features.items():
+            array = self.arrays[name]
+            try:
+                array.append(np.ascontiguousarray(rows.numpy()))
+            except ValueError:
+                raise InputError(
+                    f"layer {name!r} gave rows of shape {array.shape[1:]}, then {tuple(rows.shape[1:])}. Set "
+                    "features.pool=mean, with features.channel_dim=-1 where the channels come last."
+                ) from None
+
+    def finish(self) -> None:
+        for name, array in self.arrays.items():
+            array.close()
+            self._path(name, "partial").replace(self._path(name, "npy"))
+            log.info(f"Wrote {self._path(name, 'npy')}: {array.shape}")
+
+    def close(self) -> None:
+        for name, array in self.arrays.items():
+            array.close()
+            self._path(name, "partial").unlink(missing_ok=True)
+
+    def _path(self, name: str, suffix: str) -> Path:
+        safe = "".join(letter if letter.isalnum() or letter in "#._- " else quote(letter, safe="") for letter in name)
+        return self.folder / f"{safe}.{suffix}"

@@ -1,0 +1,149 @@
+"""`mode=verify`: a few float64 steps on the job's ranks, and again in one process. `verdict.py` compares them."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import logging
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from trainkit import tree
+from trainkit.comm import world
+from trainkit.comm.exchange import on_main
+from trainkit.comm.objects import all_gather_object, broadcast
+from trainkit.data.fetch import AnyDataset, MapFetcher, Minibatch, Request, Share, unwrap
+from trainkit.data.sampler import share_of
+from trainkit.errors import InputError
+from trainkit.modes import probes
+from trainkit.modes.verdict import INCONCLUSIVE, Record, StepRecord, verdict
+from trainkit.train.evaluation import predictions
+from trainkit.train.fsdp import whole
+from trainkit.train.job import Job
+from trainkit.train.optim import Optimiser, OptimizerFactory, SchedulerFactory
+from trainkit.train.recipe import defines
+from trainkit.train.replica import Replica
+from trainkit.train.step import Step
+
+log = logging.getLogger("trainkit")
+STEPS = 3
+MAX_MINIBATCHES = 2
+
+
+def run_verify(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> int:
+    """Returns the exit code."""
+    job.settings = dataclasses.replace(job.settings, precision="fp64", compile=False)
+    with job.running():
+        if job.group.size == 1:
+            log.info("INCONCLUSIVE: one rank has nothing to be compared with. Run the same arguments on two:")
+            log.info("  torchrun --nproc-per-node=2 -m trainkit.run mode=verify ...")
+            return INCONCLUSIVE
+        weights = job.read_weights()
+        trial = Trial(job, optimizer, scheduler)
+        job.open_reports()
+        recipe_state = copy.deepcopy(job.recipe.state_dict())
+        log.info(
+            f"Comparing {STEPS} steps in float64, with batches of {trial.batch_size} in unequal shares, "
+            "some of them empty."
+        )
+        replica = job.build_replica(weights)
+        replica.distribute()
+        start = replica.state_dict()
+        many = trial.run(replica)
+
+        def compare() -> int:
+            if recipe_state:
+                job.recipe.load_state_dict(recipe_state)
+            with world.alone():
+                reference = job.build_replica(None)
+                reference.load_state_dict(start)
+                reference.distribute(wrap=False)
+                one = trial.run(reference)
+            return verdict(many, one, reference.model, job.group.size)
+
+        return on_main(job.group, "the one-process run", compare)
+
+
+class Trial:
+    """The steps and the prediction that both runs make."""
+
+    def __init__(self, job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> None:
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.batch_size = 2 * job.group.size + 3
+        self.minibatches = min(job.settings.accumulate, MAX_MINIBATCHES)
+        self.most_samples = STEPS * MAX_MINIBATCHES * self.batch_size
+        train, val = job.dataset("train"), job.optional_dataset("val")
+        self.train = self._indexable(train)
+        self.val = self.train if val is None else self._indexable(val)
+
+    def _indexable(self, dataset: AnyDataset) -> AnyDataset:
+        if isinstance(dataset, IterableDataset):
+            return broadcast(list(itertools.islice(dataset, self.most_samples)))
+        return dataset
+
+    def run(self, replica: Replica) -> Record:
+        """The record is whole on rank 0."""
+        record = Record()
+        dropout = probes.NoDropout()
+        dropout.clear(replica.model)
+        with contextlib.closing(replica):
+            self._train(replica, dropout, record)
+        replica.recipe.global_step = 0
+        record.parameters = whole(replica.group, dict(replica.model.named_parameters()))
+        record.buffers = whole(replica.group, dict(replica.model.named_buffers()))
+        if defines(replica.recipe, "predict"):
+            self._predict(replica, dropout, record)
+        record.had_dropout = dropout.found
+        return record
+
+    def _train(self, replica: Replica, dropout: probes.NoDropout, record: Record) -> None:
+        replica.parallel.prepare_to_train()
+        step = Step(replica, Optimiser(replica, self.optimizer, self.scheduler, STEPS))
+        order = itertools.cycle(np.random.RandomState(0).permutation(len(self.train))[: self.most_samples].tolist())
+        watched = probes.Watched(self.train)
+        has_drawn = False
+        for number in range(1, STEPS + 1):
+            batches = [list(itertools.islice(order, self.batch_size)) for _ in range(self.minibatches)]
+            minibatches = _fetch(watched, replica, batches, number)
+            step.seed(number)
+            before = probes.random_state(replica.device)
+            with dropout, probes.layer_summaries(replica.model) as layers:
+                outcome = step.attempt(number, minibatches)
+            if outcome.problem:
+                raise InputError(outcome.problem)
+            has_drawn |= probes.random_state(replica.device) != before
+            gradients = {name: parameter.grad for name, parameter in replica.model.named_parameters()}
+            record.steps.append(StepRecord(all_gather_object(layers), outcome.losses, whole(replica.group, gradients)))
+            step.commit()
+            replica.recipe.global_step = number
+        record.readings = set().union(*all_gather_object(watched.readings))
+        record.has_drawn = any(all_gather_object(has_drawn))
+
+    def _predict(self, replica: Replica, dropout: probes.NoDropout, record: Record) -> None:
+        batch = [position % len(self.val) for position in range(self.batch_size)]
+        with replica.evaluating(), dropout, probes.layer_summaries(replica.model) as layers:
+            (minibatch,) = _fetch(self.val, replica, [batch], step=1)
+            joined = predictions(replica, minibatch)
+        record.prediction_layers = all_gather_object(layers)
+        record.predictions = {tree.name_path(path, "prediction"): leaf for path, leaf in tree.leaves(joined)}
+
+
+def _fetch(dataset: AnyDataset, replica: Replica, batches: list[list[int]], step: int) -> list[Minibatch]:
+    shares = [_share(batch, step, replica.group.rank, replica.group.size) for batch in batches]
+    return unwrap(MapFetcher(dataset, replica.recipe.collate, replica.settings.seed)[Request(0, shares)])
+
+
+def _share(batch: list[int], step: int, rank: int, ranks: int) -> Share:
+    """Rank 0 has the most; then the last rank has none; then rank 0. Local BatchNorm needs two samples a share."""
+    if ranks == 1:
+        return Share(batch, is_filler=False)
+    if step == 1:
+        start, end = (0, 5) if rank == 0 else (3 + 2 * rank, 5 + 2 * rank)
+        return Share(batch[start:end], is_filler=False)
+    working = list(range(ranks))
+    working.remove(ranks - 1 if step == 2 else 0)
+    if rank not in working:
+        return Share(batch[:2], is_filler=True)
+    return Share(batch[share_of(len(batch), working.index(rank), len(working))], is_filler=False)

@@ -1,0 +1,150 @@
+"""BatchNorm's arithmetic over the rows of all ranks, on ATen's own kernels, with one checked exchange each way."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainkit.comm.calls import Call
+from trainkit.comm.combine import combine_with_notes, refuse_second_derivatives
+from trainkit.comm.exchange import require_equal
+from trainkit.comm.group import Group
+from trainkit.comm.scope import anchor, scope
+from trainkit.comm.wire import Shipment, needs_gradient
+from trainkit.device import CPU
+
+
+class Statistics(NamedTuple):
+    """Of the joined batch. A row is one value of each channel."""
+
+    mean: Tensor
+    variance: Tensor  # biased
+    local_rows: int
+    global_rows: int
+    needs_gradient: bool  # any rank's input does
+
+
+def pool_statistics(group: Group, call: Call, input: Tensor, local_rows: int) -> Statistics:
+    """Every rank must call it."""
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    if local_rows:
+        values = input.detach()
+        if values.is_cpu:  # the CPU kernel would answer in half precision
+            values = values.to(dtype)
+        local = torch.stack(torch.batch_norm_update_stats(values, None, None, 0.0)).to(dtype)
+    else:
+        local = input.new_zeros((2, input.shape[1]), dtype=dtype)
+
+    shipment = Shipment(group, call, (local_rows, needs_gradient(input)), [local])
+    require_equal(
+        call, "the inputs' dtypes differ", {rank: specs[0].dtype for rank, specs in enumerate(shipment.specs)}
+    )
+    rows, wanted = zip(*shipment.notes)
+    global_rows = sum(rows)
+    means, variances = torch.stack([tensors[0] for tensors in shipment.receive()], 1)
+    weights = torch.tensor([count / max(global_rows, 1) for count in rows], dtype=dtype, device=CPU)
+    weights = weights.to(local.device, non_blocking=True)[:, None]
+
+    mean = (means * weights).sum(0)
+    # Variances about each rank's own mean are merged; sums of squares would cancel where the mean is large.
+    variance = (means - mean).square_().add_(variances).mul_(weights).sum(0)
+    return Statistics(mean, variance, local_rows, global_rows, any(wanted))
+
+
+class _Context(NamedTuple):
+    group: Group
+    backward_call: Call | None  # None: the backward pass needs nothing of the other ranks
+    eps: float
+    local_rows: int
+    global_rows: int
+
+
+def normalise(
+    group: Group,
+    call: Call,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    statistics: Statistics,
+) -> Tensor:
+    """The layer's output, directly after `pool_statistics`."""
+    # The backward pass needs the other ranks only for the input's gradient, so only if some rank wants that.
+    is_collective = statistics.needs_gradient and statistics.global_rows > 0
+    backward_call = call.backward(group.exchanges) if is_collective else None
+    context = _Context(group, backward_call, eps, statistics.local_rows, statistics.global_rows)
+    node_anchor = anchor(input.device) if is_collective else None
+    output, token = _Normalise.apply(input, weight, bias, node_anchor, statistics.mean, statistics.variance, context)
+    if is_collective:
+        scope.keep(token)
+    return output
+
+
+def _scale(
+    input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """(input - mean) / sqrt(variance + eps) * weight + bias, in one pass."""
+    if not input.numel():
+        return torch.empty_like(input)
+    if weight is not None:
+        weight = weight.to(mean.dtype)
+    if bias is not None:
+        bias = bias.to(mean.dtype)
+    output, _, _ = torch.native_batch_norm(input, weight, bias, mean, variance, False, 0.0, eps)
+    return output
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        _anchor: Tensor | None,
+        mean: Tensor,
+        variance: Tensor,
+        context: _Context,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(input, weight, mean, variance)
+        ctx.context = context
+        return _scale(input, mean, variance, weight, bias, context.eps), input.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives("SyncBatchNorm")
+        input, weight, mean, variance = ctx.saved_tensors
+        context: _Context = ctx.context
+        input_wants, weight_wants, bias_wants = ctx.needs_input_grad[:3]
+        inverse_deviation = (variance + context.eps).rsqrt()
+        weight = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+
+        # sum(gradient * normalised input) and sum(gradient), which are also the gradients of weight and bias
+        local_sums = None
+        if gradient is not None and context.local_rows:
+            _, *sums = torch.ops.aten.native_batch_norm_backward(
+                gradient, input, weight, None, None, mean, inverse_deviation, True, context.eps, [False, True, True]
+            )
+            local_sums = torch.stack(sums)
+        elif gradient is not None:
+            local_sums = mean.new_zeros((2, len(mean)))
+        global_sums = None
+        if context.backward_call:
+            global_sums, _ = combine_with_notes(context.group, context.backward_call, local_sums, None)
+
+        of_input = of_weight = of_bias = None
+        if input_wants and global_sums is not None and context.local_rows:
+            # scale * (gradient - mean(gradient) - normalised * mean(gradient * normalised))
+            scale = weight * inverse_deviation
+            slope, shift = global_sums * (scale / -context.global_rows)
+            of_input = _scale(input, mean, variance, slope, shift, context.eps)
+            if gradient is not None:
+                of_input.addcmul_(gradient, scale.view(-1, *[1] * (input.dim() - 2)))
+        elif input_wants and (gradient is not None or global_sums is not None):
+            of_input = torch.zeros_like(input)
+        if local_sums is not None and weight_wants:
+            of_weight = local_sums[0]
+        if local_sums is not None and bias_wants:
+            of_bias = local_sums[1]
+        return of_input, of_weight, of_bias, None, None, None, None

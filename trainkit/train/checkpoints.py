@@ -1,0 +1,133 @@
+"""`Checkpoints`: each part of a run that has state registers, and all are saved together in one atomic write."""
+
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from trainkit.comm.exchange import on_main
+from trainkit.comm.group import Group
+from trainkit.comm.objects import load_on_main
+from trainkit.errors import InputError
+from trainkit.train import files
+
+log = logging.getLogger("trainkit")
+FORMAT = 1  # docs/checkpoints.md describes it
+KEEP = 2  # the newest, and one to fall back on
+
+State = dict[str, Any]
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+class Checkpoints:
+    """Every rank must make it and call it alike. Only rank 0 reads and writes."""
+
+    def __init__(self, group: Group, out: Path) -> None:
+        self.group = group
+        self.out = out
+        self.saved_at = time.monotonic()
+        self.seconds_to_save = 0.0  # of the last time
+        self._parts: list[tuple[str | None, Stateful]] = []
+        self._exported_best: tuple[str, int] | None = None
+        self._resumed = load_on_main(group, "reading the checkpoint", lambda: _read_newest(out))
+        self.is_resuming = self._resumed is not None
+
+    def register(self, part: Stateful, under: str | None = None) -> None:
+        """Save the part from now on, `under` one key or else with its own keys. In a resumed run, restore it now."""
+        self._parts.append((under, part))
+        if self._resumed is None:
+            return
+        state = self._resumed[under] if under else self._resumed
+        if state:
+            part.load_state_dict(state)
+
+    def finish_restoring(self) -> None:
+        """Write the weights' files again, since the last job may have died between its checkpoint and them."""
+        resumed, self._resumed = self._resumed, None
+        if resumed is not None:
+            on_main(self.group, "restoring the weights files", lambda: self._export(resumed))
+
+    def save(self) -> None:
+        began = time.monotonic()
+        state: State = {"format": FORMAT}
+        for under, part in self._parts:
+            state.update({under: part.state_dict()} if under else part.state_dict())
+        on_main(self.group, "saving a checkpoint", lambda: self._write(state))
+        self.saved_at = time.monotonic()
+        self.seconds_to_save = self.saved_at - began
+
+    def _write(self, state: State) -> None:
+        _refuse_nan(state)
+        folder = self.out / "checkpoints"
+        folder.mkdir(exist_ok=True)
+        files.save(state, folder / f"step-{state['step']:08d}.pt")
+        for old in [*paths_in(self.out)[:-KEEP], *folder.glob("*.partial")]:
+            old.unlink()
+        self._export(state)
+
+    def _export(self, state: State) -> None:
+        """The files that users load."""
+        if state["recipe"]:
+            files.save(state["recipe"], self.out / "recipe.pt")
+        best = state["best"]
+        if best and (best["name"], best["step"]) != self._exported_best:
+            files.save(best["model"], self.out / "best.pt")
+            self._exported_best = (best["name"], best["step"])
+        files.save(state["model"], self.out / "model.pt")
+
+
+def _refuse_nan(state: State) -> None:
+    for name, value in state["model"].items():
+        if isinstance(value, Tensor) and value.isnan().any():
+            raise InputError(
+                f"{name} holds NaN after step {state['step']}, so nothing was saved. The losses were finite, but a "
+                "gradient wasn't: look for a square root, norm or logarithm at 0."
+            )
+
+
+def paths_in(out: Path) -> list[Path]:
+    """A run's checkpoints, the oldest first."""
+    by_step = {}
+    for path in (out / "checkpoints").glob("step-*.pt"):
+        step = path.stem.removeprefix("step-")
+        if step.isdigit():
+            by_step[int(step)] = path
+    return [by_step[step] for step in sorted(by_step)]
+
+
+def _read_newest(out: Path) -> State | None:
+    """The newest one that is whole, or None in a folder where no training has been saved."""
+    damaged: dict[Path, InputError] = {}
+    for path in reversed(paths_in(out)):
+        try:
+            state = files.load(path)
+            if not isinstance(state, dict) or "format" not in state:
+                raise InputError(f"{path} is no checkpoint.")
+        except InputError as error:
+            damaged[path] = error
+            continue
+        if state["format"] > FORMAT:
+            raise InputError(
+                f"{path} has format {state['format']}, and this trainkit reads up to {FORMAT}. Upgrade it."
+            )
+        for bad, reason in damaged.items():
+            log.warning(f"A checkpoint is damaged, so the run falls back to {path.name}: {reason}")
+            bad.replace(bad.with_suffix(".damaged"))
+        return state
+    if damaged:
+        newest_reason = next(iter(damaged.values()))
+        raise InputError(f"every checkpoint in {out} is damaged; {newest_reason} Choose another out.")
+    if (out / "model.pt").exists():
+        raise InputError(
+            f"{out} holds a model.pt but no checkpoint to resume. Choose another out; "
+            f"weights={out / 'model.pt'} starts from it."
+        )
+    return None

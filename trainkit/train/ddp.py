@@ -1,0 +1,95 @@
+"""A whole model on every rank, under DDP; or under no wrapper, in a world of one and for inference."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainkit.comm.buckets import Buckets
+from trainkit.comm.group import Group
+from trainkit.errors import InputError
+from trainkit.train.usage import REQUIRES_GRAD_CHANGED, Usage, token_for
+
+T = TypeVar("T")
+
+
+class Replicated:
+    def __init__(self, group: Group, wrapped: nn.Module, model: nn.Module) -> None:
+        self.group = group
+        self.wrapped = wrapped
+        self.usage = Usage(model)
+        self._ddp = next((each for each in wrapped.modules() if isinstance(each, DistributedDataParallel)), None)
+        self._sparse = {id(layer.weight) for layer in model.modules() if getattr(layer, "sparse", None) is True}
+        self._buckets: Buckets | None = None
+        self._hooks = contextlib.ExitStack()
+
+    def prepare_to_train(self) -> None:
+        """Every rank must call it."""
+        if self._ddp is None and self.group.size > 1:
+            raise InputError("Recipe.wrap returned neither DDP nor FSDP, so the ranks would not share gradients.")
+        for number, parameter in enumerate(self.usage.parameters):
+            self._hooks.enter_context(parameter.register_hook(functools.partial(self.usage.note, number)))
+        if self._ddp is not None and Buckets.can_order(self.group, self._ddp):
+            self._buckets = Buckets(self.group, self._ddp)
+        if self._waits_for_every_parameter():
+            # DDP rearranges its buckets after its first pass, and their layout decides the order of additions.
+            # With that pass made here, a resumed run rounds as the uninterrupted one does.
+            self.wrapped(lambda: None)
+            self._visit_the_unreached()
+            self.usage.begin_step()
+
+    def close(self) -> None:
+        self._hooks.close()
+        self.group.held.clear()
+
+    def minibatch(self, is_last: bool) -> contextlib.AbstractContextManager[object]:
+        """Around a forward and backward pass. Gradients are shared after the step's last one only."""
+        if is_last or self._ddp is None:
+            return contextlib.nullcontext()
+        return self._ddp.no_sync()
+
+    def forward(self, work: Callable[[], T]) -> T:
+        exchanges_before = self.group.exchanges
+        result = self.wrapped(work)
+        if self._buckets is not None:
+            self._buckets.must_agree = self.group.exchanges > exchanges_before
+        return result
+
+    def backward(self, roots: list[Tensor], gradients: list[Tensor], is_last: bool) -> None:
+        self.usage.reached = 0
+        if roots:
+            torch.autograd.backward(roots, gradients)
+        if is_last and self._waits_for_every_parameter():
+            self._visit_the_unreached()
+        if self._ddp is not None:
+            self.usage.require_frozen_to_stay_so()
+
+    def infer(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def end_inference(self) -> None:
+        pass
+
+    def _waits_for_every_parameter(self) -> bool:
+        return self._ddp is not None and not (self._ddp.find_unused_parameters or self._ddp.static_graph)
+
+    def _visit_the_unreached(self) -> None:
+        """A second backward pass, which tells DDP that no gradient will come for them."""
+        unreached = self.usage.outside(self.usage.reached)
+        if not unreached:
+            return
+        if not all(parameter.requires_grad for parameter in unreached):
+            raise InputError(REQUIRES_GRAD_CHANGED)
+        # A token each, since their order becomes that of DDP's buckets.
+        tokens = [token_for([parameter], [self._no_gradient(parameter)]) for parameter in unreached]
+        used = self.usage.used
+        torch.autograd.backward(tokens, [token.detach() for token in tokens])
+        self.usage.used = used
+
+    def _no_gradient(self, parameter: Tensor) -> Tensor | None:
+        """DDP insists on a sparse one where a layer gives such."""
+        return torch.zeros_like(parameter).to_sparse(1) if id(parameter) in self._sparse else None

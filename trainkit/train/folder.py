@@ -1,0 +1,127 @@
+"""The run's folder: one name for all ranks, one job at a time, one log, and its config.yaml."""
+
+import contextlib
+import itertools
+import logging
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from trainkit.comm import launcher, world
+from trainkit.comm.calls import Call
+from trainkit.comm.exchange import exchange_values, on_main
+from trainkit.comm.group import Group
+from trainkit.errors import InputError, name_ranks
+from trainkit.train import checkpoints
+from trainkit.train.report import Console
+
+log = logging.getLogger("trainkit")
+log.propagate = False  # a job's lines appear once, whatever the root logger does
+log.addHandler(logging.NullHandler())
+_folders_made = itertools.count()
+
+
+def new_folder(group: Group, name: str) -> Path:
+    """A new folder under runs/, the same on all ranks, and the same again after torchrun has restarted them."""
+    call = Call("choosing a folder")
+    key = f"trainkit-out-{next(_folders_made)}"
+    recalled = [path for path in exchange_values(group, call, launcher.recall(key, world.lasting_store())) if path]
+    path = recalled[0] if recalled else on_main(group, call.what, lambda: str(_make_new_folder(name)))
+    launcher.remember(key, path, world.lasting_store())
+    return Path(path)
+
+
+def _make_new_folder(name: str) -> Path:
+    _make_folder(Path("runs"))
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path = Path("runs", stem)
+    for attempt in itertools.count(2):
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+        path = Path("runs", f"{stem}-{attempt}")
+    return path
+
+
+def _make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"can't make the folder {path}: {error.strerror}. Choose another out.") from None
+
+
+def holds_training(out: Path) -> bool:
+    return any((out / name).exists() for name in ("checkpoints", "model.pt", "train.log"))
+
+
+def occupy(folder: Path, mode: str, stack: contextlib.ExitStack) -> None:
+    """Lock the folder and log to it, until `stack` closes. Only rank 0 calls it, so only its lines appear."""
+    _make_folder(folder)
+    _lock(folder, stack)
+    file = logging.FileHandler(folder / f"{mode}.log", encoding="utf-8")
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    stack.callback(file.close)
+    console = Console(logging.INFO)
+    log.setLevel(logging.DEBUG)
+    for handler in (file, console):
+        log.addHandler(handler)
+        stack.callback(log.removeHandler, handler)
+
+
+def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
+    """The lock goes with the process, however that ends."""
+    import filelock
+
+    path = folder / ".lock"
+    try:
+        path.touch()
+    except OSError as error:
+        raise InputError(f"can't write to {folder}: {error.strerror}. Choose another out.") from None
+    try:
+        stack.enter_context(filelock.FileLock(path, blocking=False))
+    except filelock.Timeout:
+        raise InputError(f"another job is using {folder}. Wait for it, or choose another out.") from None
+    except (OSError, NotImplementedError):
+        log.debug("This file system has no locks.")
+
+
+def check_shared(group: Group, out: Path) -> None:
+    """Rank 0 alone reads and writes the folder. But after a restart, rank 0 may be on another machine."""
+    call = Call("probing the folder")
+    probe = out / on_main(group, call.what, lambda: f".probe-{uuid.uuid4().hex}")
+    on_main(group, call.what, probe.touch)
+    own_newest = max((path.name for path in checkpoints.paths_in(out)), default="")
+    sees_probe, newest = zip(*exchange_values(group, call, (probe.exists(), own_newest)))
+    on_main(group, call.what, probe.unlink)
+
+    blind = [rank for rank in range(group.size) if not sees_probe[rank]]
+    ahead = [rank for rank in blind if newest[rank] > newest[0]]
+    if ahead:
+        raise InputError(
+            f"{out} isn't on a shared file system, and the newest checkpoint is on the machine of "
+            f"{name_ranks(ahead)}, where rank 0 can't read it. Copy the folder to shared storage and set out to that."
+        )
+    if blind:
+        log.warning(
+            f"{name_ranks(blind)} can't see {out}. Without a shared file system, a resume needs rank 0 on this machine."
+        )
+
+
+def write_config(folder: Path, config: Mapping[str, object]) -> None:
+    import yaml
+
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def point_out_changes(run: Path, arguments: Mapping[str, object]) -> None:
+    """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
+    import yaml
+
+    try:
+        before = dict(yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))["recipe"])
+    except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError):  # the weights aren't a run's of ours
+        return
+    changed = [f"recipe.{key}={old}" for key, old in before.items() if key != "data" and arguments.get(key, old) != old]
+    if changed:
+        log.info(f"Unlike this job, the weights' run had {' '.join(changed)}.")

@@ -1,0 +1,41 @@
+"""`train.precision`: what it does to the model, to a batch, and to a call."""
+
+import contextlib
+
+import torch
+from torch import Tensor, nn
+
+from trainkit import device as devices
+from trainkit import tree
+from trainkit.train.settings import PrecisionName
+from trainkit.tree import Tree
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precision:
+    def __init__(self, name: PrecisionName, device: torch.device) -> None:
+        self.name = name
+        self.device = device
+
+    def place_model(self, model: nn.Module) -> None:
+        if self.name == "fp64":
+            model.double()
+        model.to(self.device)
+
+    def place_batch(self, batch: Tree) -> Tree:
+        batch = devices.move(batch, self.device)
+        return tree.map_tensors(_doubled, batch) if self.name == "fp64" else batch
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        if self.name in _HALVES:
+            return torch.autocast(self.device.type, _HALVES[self.name])
+        return contextlib.nullcontext()
+
+    def scaler(self) -> torch.amp.GradScaler:
+        """Only fp16 needs its loss scaled; otherwise the scaler does nothing."""
+        return torch.amp.GradScaler(self.device.type, enabled=self.name == "fp16")
+
+
+def _doubled(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor

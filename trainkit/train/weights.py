@@ -1,0 +1,51 @@
+"""Weights that a job starts from: reading them, and putting them into a model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from trainkit.errors import InputError, abbreviate
+from trainkit.train import files
+
+
+class Weights(NamedTuple):
+    model: Mapping[str, Tensor]
+    recipe: dict[str, Any]  # the state that was saved with them, such as the classes
+    source: Path
+
+
+def read(source: Path) -> Weights:
+    """From a state dict with a recipe.pt beside it, a checkpoint, or a run's folder."""
+    path = source / "model.pt" if source.is_dir() else source
+    content = files.load(path)
+    if isinstance(content, dict) and {"format", "model", "recipe"} <= content.keys():
+        return Weights(content["model"], content["recipe"], source)
+    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
+        raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), ...).")
+    beside = path.with_name("recipe.pt")
+    return Weights(content, files.load(beside) if beside.is_file() else {}, source)
+
+
+def fill(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        problems = "\n  ".join(_differences(model.state_dict(), state)) or str(error)
+        remedy = "Give the recipe the settings in that run's config.yaml."
+        raise InputError(f"{source} doesn't fit the model. {remedy}\n  {problems}") from None
+
+
+def _differences(wanted: Mapping[str, object], given: Mapping[str, object]) -> list[str]:
+    other_shapes = []
+    for key, own in wanted.items():
+        theirs = given.get(key)
+        if isinstance(own, Tensor) and isinstance(theirs, Tensor) and own.shape != theirs.shape:
+            other_shapes.append(f"{key} {tuple(theirs.shape)} where the model has {tuple(own.shape)}")
+    kinds = {
+        "It lacks": [key for key in wanted if key not in given],
+        "The model lacks": [key for key in given if key not in wanted],
+        "It has": other_shapes,
+    }
+    return [f"{words} {abbreviate(keys, limit=3)}" for words, keys in kinds.items() if keys]
