@@ -1,1 +1,20 @@
-"""The recipes that come with trainkit. They use its public names only, so any of them can be copied."""
+"""The recipes that come with trainkit, and the API that they share. docs/recipes.md describes it.
+
+A recipe imports only these names and trainkit's, so its folder runs wherever it is copied to.
+"""
+
+from trainkit_recipes.files import by_split, find, read_text, require_size, split_named, split_of
+from trainkit_recipes.labelled import Classifier, Labelled, Reading, Record
+
+__all__ = [
+    "Classifier",
+    "Labelled",
+    "Reading",
+    "Record",
+    "by_split",
+    "find",
+    "read_text",
+    "require_size",
+    "split_named",
+    "split_of",
+]

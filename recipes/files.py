@@ -29,23 +29,26 @@ def find(root: Path, suffixes: Collection[str]) -> list[Path]:
         return [root] if root.suffix.lower() in suffixes else []
     found = []
     for folder, inner, names in os.walk(root, followlinks=True):
-        here = os.path.realpath(folder) + os.sep
-        # A link to a folder above would lead in circles.
-        inner[:] = [
-            n
-            for n in inner
-            if not n.startswith((".", "__MACOSX"))
-            and not here.startswith(os.path.realpath(os.path.join(folder, n)) + os.sep)
-        ]
-        found += [(folder, name) for name in names if name[0] != "." and os.path.splitext(name)[1].lower() in suffixes]
-    return [Path(*pair) for pair in sorted(found)]
+        inner[:] = [name for name in inner if _is_worth_entering(folder, name)]
+        for name in names:
+            if not name.startswith(".") and os.path.splitext(name)[1].lower() in suffixes:
+                found.append((folder, name))
+    return [Path(folder, name) for folder, name in sorted(found)]
+
+
+def _is_worth_entering(parent: str, name: str) -> bool:
+    target = os.path.realpath(os.path.join(parent, name)) + os.sep
+    leads_in_circles = (os.path.realpath(parent) + os.sep).startswith(target)  # a link to a folder above
+    return not name.startswith((".", "__MACOSX")) and not leads_in_circles
 
 
 def split_named(*names: str) -> str | None:
     """The split that the last telling name stands for: "train", "trainval", "val" or "test"."""
     for name in reversed(names):
-        words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower().replace("train val", "trainval"))
-        if found := [_SPLITS[word] for word in words if word in _SPLITS]:
+        spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)  # camelCase
+        words = re.findall("[a-z]+", spaced.lower().replace("train val", "trainval"))
+        found = [_SPLITS[word] for word in words if word in _SPLITS]
+        if found:
             return found[-1]
     return None
 
@@ -65,14 +68,19 @@ def by_split(named: Iterable[tuple[Path, str | None]], dropped: Counter[str]) ->
     trains = ("train", "trainval", None) if "val" in groups else ("trainval", "train", None)
     first = next((split for split in (*trains, "val", "test") if split in groups), None)
     train = groups.pop(first, [])
-    val = groups.pop("val" if "val" in groups and first != "trainval" else "test", None)  # trainval contains val
-    if unused := [path for paths in groups.values() for path in paths]:
+    has_own_val = "val" in groups and first != "trainval"  # trainval contains val
+    val = groups.pop("val" if has_own_val else "test", None)
+    unused = [path for paths in groups.values() for path in paths]
+    if unused:
         dropped[f"files of neither split, such as {unused[0]}"] += len(unused)
     return train, val
 
 
 def require_size(path: Path, size: int | None = None) -> None:
-    if (size := path.stat().st_size if size is None else size) > MAX_FILE_BYTES:
+    """Refuse a file that is over the limit. `size` is its unpacked size, where that differs."""
+    if size is None:
+        size = path.stat().st_size
+    if size > MAX_FILE_BYTES:
         raise InputError(
             f"{path} holds {size / 2**30:.1f} GiB, over the limit of {MAX_FILE_BYTES // 2**30} GiB a file."
         )

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -22,14 +22,31 @@ HELD_OUT = 0.2
 
 
 class Record(NamedTuple):
+    """One sample as it was read. It must be fit to be pickled."""
+
     name: str
     classes: Sequence[str]  # those that occur in it
     cost: float
     data: Any
 
 
+class Summary(TypedDict):
+    """What every rank knows of the data without reading a record."""
+
+    classes: list[str]  # the model's
+    names: list[str]  # those, and then the classes that only this data has
+    numbers: dict[str, int]  # the position in `names` of every spelling
+    facts: dict[str, Any]
+    source: str  # a hash of the training data
+    positions: dict[str, range]  # of each split's records in the shared data set
+    costs: dict[str, np.ndarray]
+    lines: list[tuple[int, str]]  # to log, with their levels
+
+
 @dataclass
 class Reading:
+    """All that `Labelled.read` found."""
+
     train: list[Record]
     val: list[Record] | None = None  # None: the data has no split
     facts: dict[str, Any] = field(default_factory=dict)  # what the model depends on; a run keeps its first
@@ -47,6 +64,7 @@ class Labelled(trainkit.Recipe):
         raise NotImplementedError
 
     def sample(self, record: Record, split: str) -> Any:
+        """What `collate` gets for the record. Augmentation belongs here."""
         raise NotImplementedError
 
     def dataset(self, split: str) -> Any:
@@ -71,13 +89,14 @@ class Labelled(trainkit.Recipe):
         return (self.saved or self.summary)["facts"]
 
     def number(self, name: str) -> int:
+        """A class's number, for a label."""
         return self.summary["numbers"][name]
 
     def record(self, split: str, position: int) -> Record:
         return self._shared[self.summary["positions"][split][position]]
 
     @cached_property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> "Summary":
         summary = self._shared[0]
         for level, line in summary["lines"]:
             log.log(level, line)
@@ -93,58 +112,69 @@ class Labelled(trainkit.Recipe):
             reading = self.read()
         finally:
             gc.enable()
-        train, val, notes = reading.train, reading.val, reading.notes
-        source = hashlib.sha256(
-            repr([(record.name, record.cost, record.classes) for record in train]).encode()
-        ).hexdigest()[:16]
-        if val is None and self.run_mode in ("eval", "extract") and (self.saved or {}).get("source") != source:
-            train, val = [], train
-            notes.append("The data has no split and isn't what the model trained on, so all of it is evaluated.")
-        elif val is None:
-            train, val = hold_out(train)
-            notes.append(f"The data has no split, so a seeded, stratified {HELD_OUT:.0%} is held out for validation.")
+        described = repr([(record.name, record.cost, record.classes) for record in reading.train])
+        source = hashlib.sha256(described.encode()).hexdigest()[:16]
+        train, val = self._splits(reading, source)
+        classes = self._model_classes(train, val)
+        names, numbers = _numbered(classes, _classes_in(train) + _classes_in(val))
+        added = [name for name in _classes_in(train) if numbers[name] >= len(classes)]
+        if self.run_mode == "train" and added:
+            raise trainkit.InputError(
+                f"the weights know the classes {_listed(classes)}, and the data adds {_listed(added)}."
+            )
 
-        found = [sorted({name for record in part for name in record.classes}, key=_natural) for part in (train, val)]
-        classes = self.saved["classes"] if self.saved else found[0] or found[1]
+        counts = f"Read {len(train)} training and {len(val)} validation samples; {len(classes)} classes"
+        lines = [(logging.INFO, line) for line in [f"{counts}: {_listed(classes)}", *reading.notes]]
+        problems = self._problems(reading, source, classes, unknown=names[len(classes) :])
+        if problems:
+            lines.append((logging.WARNING, "; ".join(problems)))
+        first_val = 1 + len(train)  # the summary comes first
+        yield Summary(
+            classes=classes,
+            names=names,
+            numbers=numbers,
+            facts=reading.facts,
+            source=source,
+            positions={"train": range(1, first_val), "val": range(first_val, first_val + len(val))},
+            costs={"train": _costs(train), "val": _costs(val)},
+            lines=lines,
+        )
+        yield from train
+        yield from val
+
+    def _splits(self, reading: Reading, source: str) -> tuple[list[Record], list[Record]]:
+        if reading.val is not None:
+            return reading.train, reading.val
+        is_new_data = not self.saved or self.saved.get("source") != source
+        if self.run_mode in ("eval", "extract") and is_new_data:
+            reading.notes.append(
+                "The data has no split and isn't what the model trained on, so all of it is evaluated."
+            )
+            return [], reading.train
+        reading.notes.append(
+            f"The data has no split, so a seeded, stratified {HELD_OUT:.0%} is held out for validation."
+        )
+        return hold_out(reading.train)
+
+    def _model_classes(self, train: list[Record], val: list[Record]) -> list[str]:
+        classes = self.saved["classes"] if self.saved else _classes_in(train) or _classes_in(val)
         if not classes:
             raise trainkit.InputError(
                 "the data has no labels. Without them, only mode=eval with a run's weights works."
             )
-        numbers = {name: number for number, name in enumerate(classes)}
-        folded, names = {name.casefold(): number for name, number in numbers.items()}, list(classes)
-        for name in (name for part in found for name in part if name not in numbers):
-            numbers[name] = folded.get(name.casefold(), len(names))
-            names += [name] * (numbers[name] == len(names))
-        if self.run_mode == "train" and (new := [name for name in found[0] if numbers[name] >= len(classes)]):
-            raise trainkit.InputError(
-                f"the weights know the classes {_listed(classes)}, and the data adds {_listed(new)}."
-            )
+        return classes
 
-        lines = [
-            f"Read {len(train)} training and {len(val)} validation samples; {len(classes)} classes: {_listed(classes)}",
-            *notes,
-        ]
+    def _problems(self, reading: Reading, source: str, classes: list[str], unknown: list[str]) -> list[str]:
         problems = [f"{what}: {count}" for what, count in reading.dropped.items() if count]
         if self.run_mode == "train" and self.saved and self.saved["source"] != source:
             problems.append("the training data isn't what these weights were trained on so far")
         spellings = Counter(_plain(name) for name in classes)
-        if alike := [name for name in classes if spellings[_plain(name)] > 1]:
+        alike = [name for name in classes if spellings[_plain(name)] > 1]
+        if alike:
             problems.append(f"classes kept apart though they look alike: {_listed(sorted(alike, key=_plain))}")
-        if unknown := names[len(classes) :]:
+        if unknown:
             problems.append(f"classes that the model isn't trained on, which count as misses: {_listed(unknown)}")
-        yield {
-            "classes": classes,
-            "names": names,
-            "numbers": numbers,
-            "facts": reading.facts,
-            "source": source,
-            "positions": {"train": range(1, 1 + len(train)), "val": range(1 + len(train), 1 + len(train) + len(val))},
-            "costs": {"train": np.array([r.cost for r in train]), "val": np.array([r.cost for r in val])},
-            "lines": [(logging.INFO, line) for line in lines]
-            + [(logging.WARNING, "; ".join(problems))] * bool(problems),
-        }
-        yield from train
-        yield from val
+        return problems
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned loader workers get the recipe, and need no TensorBoard writer."""
@@ -154,7 +184,8 @@ class Labelled(trainkit.Recipe):
         """Counts with a row per true class and a column per predicted one. It draws them in TensorBoard too."""
         size = len(self.summary["names"])
         counts = torch.bincount(actual * size + predicted, minlength=size * size).view(size, size)
-        shade, zoom = counts / counts.sum(1, keepdim=True).clamp(min=1), max(1, 320 // size)
+        shade = counts / counts.sum(1, keepdim=True).clamp(min=1)
+        zoom = max(1, 320 // size)
         picture = torch.stack([1 - shade, 1 - 0.7 * shade, 1 - 0.3 * shade])
         self.writer.add_image(
             "val/confusion", picture.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2), self.global_step
@@ -181,7 +212,9 @@ class Classifier(Labelled):
 
 class Samples(torch.utils.data.Dataset):
     def __init__(self, recipe: Labelled, split: str) -> None:
-        self.recipe, self.split, self.length = recipe, split, len(recipe.summary["positions"][split])
+        self.recipe = recipe
+        self.split = split
+        self.length = len(recipe.summary["positions"][split])
 
     def __len__(self) -> int:
         return self.length
@@ -195,16 +228,39 @@ def hold_out(records: list[Record]) -> tuple[list[Record], list[Record]]:
     frequency = Counter(name for record in records for name in record.classes)
     groups: dict[str, list[int]] = {}
     for position in np.random.RandomState(0).permutation(len(records)).tolist():
-        groups.setdefault(
-            min(records[position].classes, key=lambda name: (frequency[name], name), default=""), []
-        ).append(position)
-    held, owed = set[int](), 0.5
+        rarest = min(records[position].classes, key=lambda name: (frequency[name], name), default="")
+        groups.setdefault(rarest, []).append(position)
+    held: set[int] = set()
+    owed = 0.5
     for _, members in sorted(groups.items()):
         owed += HELD_OUT * len(members)  # small classes pool their fractions, and each keeps a record to train on
         count = min(int(owed), len(members) - 1)
         held.update(members[:count])
         owed = min(owed - count, 1.0)
-    return [r for k, r in enumerate(records) if k not in held], [r for k, r in enumerate(records) if k in held]
+    train = [record for position, record in enumerate(records) if position not in held]
+    return train, [records[position] for position in sorted(held)]
+
+
+def _classes_in(records: list[Record]) -> list[str]:
+    return sorted({name for record in records for name in record.classes}, key=_natural)
+
+
+def _numbered(classes: list[str], found: list[str]) -> tuple[list[str], dict[str, int]]:
+    """A name that the model lacks is the class that it matches in another letter case, or else a new one."""
+    names = list(classes)
+    numbers = {name: number for number, name in enumerate(classes)}
+    by_folded_name = {name.casefold(): number for name, number in numbers.items()}
+    for name in found:
+        if name in numbers:
+            continue
+        numbers[name] = by_folded_name.get(name.casefold(), len(names))
+        if numbers[name] == len(names):
+            names.append(name)
+    return names, numbers
+
+
+def _costs(records: list[Record]) -> np.ndarray:
+    return np.array([record.cost for record in records])
 
 
 def _plain(name: str) -> str:
@@ -218,4 +274,6 @@ def _natural(name: str) -> tuple[int, str]:
 
 def _listed(names: Sequence[str]) -> str:
     shown = [name if name.isprintable() else repr(name) for name in names[:12]]
-    return ", ".join(shown) + ", ..." * (len(names) > 12)
+    if len(names) > len(shown):
+        shown.append("...")
+    return ", ".join(shown)

@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 import trainkit
+import trainkit_recipes
 from tests.ranks import ROOT, Job, metrics, run_on
 from trainkit.cli import config
 
@@ -53,3 +54,12 @@ def test_every_key_and_name_is_in_the_manual():
             assert [key for key in settings[section] if key[0] != "_" and f"`{section}.{key}`" not in keys] == []
     api = (ROOT / "docs/api.md").read_text()
     assert [name for name in trainkit.__all__ if not re.search(rf"`(with )?{name}\b", api)] == []
+    recipes = (ROOT / "docs/recipes.md").read_text()
+    assert [name for name in trainkit_recipes.__all__ if not re.search(rf"`{name}\b", recipes)] == []
+
+
+def test_the_architecture_page_names_every_file_once():
+    package = ROOT / "trainkit"
+    files = [str(path.relative_to(package)) for path in package.rglob("*.py") if path.name != "__init__.py"]
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert sorted(re.findall(r"`([\w/]+\.py)`", page.partition("## Contributing")[0])) == sorted(files)

@@ -5,14 +5,25 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element
 
 from defusedxml import DefusedXmlException, ElementTree
 
 from trainkit import InputError
-from trainkit_recipes.files import read_text
+from trainkit_recipes import read_text
 
 MAX_XML_BYTES = 2**24
+
+
+class Box(NamedTuple):
+    name: str  # of its class
+    x: float
+    y: float
+    width: float
+    height: float
+    area: float | None
+    is_crowd: bool  # or otherwise to be ignored
 
 
 @dataclass
@@ -20,8 +31,7 @@ class Photo:
     id: int | str
     file: str
     size: tuple[float, float] | None  # the width and height that the boxes refer to
-    # (class name, x, y, width, height, area or None, is a crowd or otherwise to be ignored)
-    boxes: list[tuple[str, float, float, float, float, float | None, bool]] = field(default_factory=list)
+    boxes: list[Box] = field(default_factory=list)
     path: Path | None = None
 
 
@@ -104,7 +114,7 @@ def read_coco(path: Path, dropped: Counter[str]) -> tuple[list[Photo], dict[str,
                 dropped["annotations dropped because they have no box"] += 1
             else:
                 area = _number(entry["area"]) if entry.get("area") else None
-                photos[image].boxes.append((names[category], *box, area, _flag(entry.get("iscrowd"))))
+                photos[image].boxes.append(Box(names[category], *box, area, _flag(entry.get("iscrowd"))))
                 used.setdefault(names[category], ids[category])
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{path}, {section}[{position}]: {_why(error)}.") from None
@@ -125,9 +135,10 @@ def _coco_box(entry: dict[str, Any]) -> tuple[float, float, float, float] | None
             return x + (width - across) / 2, y + (height - down) / 2, across, down
         return x, y, width, height
     polygons = entry.get("segmentation")
-    if not (
-        points := [_number(value) for polygon in polygons for value in polygon] if isinstance(polygons, list) else []
-    ):
+    if not isinstance(polygons, list):
+        return None
+    points = [_number(value) for polygon in polygons for value in polygon]
+    if not points:
         return None
     left, top = min(points[::2]), min(points[1::2])
     return left, top, max(points[::2]) - left, max(points[1::2]) - top
@@ -147,26 +158,27 @@ def read_voc(path: Path) -> Photo | None:
         return None
     where = "size"
     try:
-        photo = Photo(
-            path.stem,
-            (root.findtext("filename") or "").strip(),
-            _size(*((root.findtext(f"size/{side}") or "").strip() for side in ("width", "height"))),
-        )
+        size = _size(_text(root, "size/width"), _text(root, "size/height"))
+        photo = Photo(path.stem, _text(root, "filename"), size)
         for number, item in enumerate(root.findall("object"), 1):
             where = f"object {number}"
-            values = {
-                tag: (item.findtext(tag) or "").strip()
-                for tag in ("name", "bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
-            }
-            for tag in (tag for tag, text in values.items() if not text):
-                raise KeyError(tag)
-            name, *corners = values.values()
-            x0, y0, x1, y1 = map(_number, corners)
-            left, top = max(x0 - 1, min(x0, 0)), max(y0 - 1, min(y0, 0))  # many tools count from 0
-            is_click = x1 <= x0 or y1 <= y0
-            photo.boxes.append(
-                (name, left, top, 0 if is_click else x1 - left, y1 - top, None, _flag(item.findtext("difficult")))
-            )
+            photo.boxes.append(_voc_box(item))
     except (KeyError, ValueError) as error:
         raise InputError(f"{path}, {where}: {_why(error)}.") from None
     return photo
+
+
+def _text(element: Element, tag: str) -> str:
+    return (element.findtext(tag) or "").strip()
+
+
+def _voc_box(item: Element) -> Box:
+    corners = ("bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
+    for tag in ("name", *corners):
+        if not _text(item, tag):
+            raise KeyError(tag)
+    x0, y0, x1, y1 = (_number(_text(item, tag)) for tag in corners)
+    left, top = max(x0 - 1, min(x0, 0)), max(y0 - 1, min(y0, 0))  # many tools count from 0
+    is_click = x1 <= x0 or y1 <= y0
+    width = 0 if is_click else x1 - left
+    return Box(_text(item, "name"), left, top, width, y1 - top, None, _flag(_text(item, "difficult")))

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainkit import InputError
-from trainkit_recipes.files import by_split, find, read_text, require_size, split_named, split_of
-from trainkit_recipes.labelled import Reading, Record
+from trainkit_recipes import Reading, Record, by_split, find, read_text, require_size, split_named, split_of
 
 from .annotations import Photo, read_coco, read_voc
 from .images import ImageIndex, upright_size
 
 _COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
 _NOT_BOXES = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")  # beside COCO's instances_*.json
+
+
+Splits = tuple[list[Path], list[Path] | None]  # the annotation files to train and to validate on
 
 
 class Scene(NamedTuple):
@@ -32,37 +34,59 @@ class Scene(NamedTuple):
 
 def read(data: Path, train_file: str | None, val_file: str | None, skip_missing: bool, only_val: bool) -> Reading:
     root = _home(data) if data.is_file() else data
-    reading, images = Reading([]), ImageIndex(root)
+    reading = Reading([])
+    images = ImageIndex(root)
     reader = _Reader(images, skip_missing, reading)
-    train: list[Path]
-    val: list[Path] | None
+    parse = reader.coco
     if train_file or val_file or data.is_file():
-        train, val = ([_named(root, name)] if name else [] for name in (train_file, val_file))
-        train = train or ([data.absolute()] if data.is_file() else [])
-        train, val = (train, val or None) if train or only_val else (val, None)
-        parse = reader.coco
+        train, val = _named_splits(data, root, train_file, val_file, only_val)
     elif jsons := [path for path in find(root, {".json"}) if _is_coco(path)]:
-        boxes = [path for path in jsons if not path.name.lower().startswith(_NOT_BOXES)] or jsons
-        train, val = by_split(((path, split_of(path, root)) for path in boxes), reading.dropped)
-        for key, paths in (("train_file", train), ("val_file", val or [])):
-            if len(paths) > 1:
-                listed = ", ".join(str(path.relative_to(root)) for path in paths[:6])
-                raise InputError(
-                    f"{root} has several annotation files ({listed}). Choose with recipe.{key}=FILE, "
-                    "and recipe.val_file=FILE."
-                )
-        parse = reader.coco
+        train, val = _coco_splits(root, jsons, reading)
     elif xmls := find(root, {".xml"}):
-        (train, val), parse = _voc_splits(root, xmls, reading), reader.voc
-    elif images.paths:
-        reading.notes.append(f"{root} has images but no COCO JSON or VOC XML, so they count as unlabelled.")
-        photos = [Photo(name := path.relative_to(root).as_posix(), name, None, path=path) for path in images.paths]
-        reading.val = [_record(photo, reading.dropped) for photo in photos]
-        return reading
+        train, val = _voc_splits(root, xmls, reading)
+        parse = reader.voc
     else:
+        return _unlabelled(root, images)
+    if not (only_val and val):
+        reading.train = parse(train)
+    if val:
+        reading.val = parse(val)  # last, so that predictions carry its ids
+    return reading
+
+
+def _named_splits(data: Path, root: Path, train_file: str | None, val_file: str | None, only_val: bool) -> Splits:
+    train = []
+    if train_file:
+        train = [_named(root, train_file)]
+    elif data.is_file():
+        train = [data.absolute()]
+    val = [_named(root, val_file)] if val_file else []
+    if not train and not only_val:  # the one file must serve for both
+        return val, None
+    return train, val or None
+
+
+def _coco_splits(root: Path, jsons: list[Path], reading: Reading) -> Splits:
+    with_boxes = [path for path in jsons if not path.name.lower().startswith(_NOT_BOXES)] or jsons
+    train, val = by_split(((path, split_of(path, root)) for path in with_boxes), reading.dropped)
+    for key, paths in (("train_file", train), ("val_file", val or [])):
+        if len(paths) > 1:
+            listed = ", ".join(str(path.relative_to(root)) for path in paths[:6])
+            raise InputError(
+                f"{root} has several annotation files ({listed}). Choose with recipe.{key}=FILE, "
+                "and recipe.val_file=FILE."
+            )
+    return train, val
+
+
+def _unlabelled(root: Path, images: ImageIndex) -> Reading:
+    if not images.paths:
         raise InputError(f"{root} holds no COCO JSON, VOC XML or images.")
-    reading.train = [] if only_val and val else parse(train)
-    reading.val = parse(val) if val else None  # last, so that predictions carry its ids
+    reading = Reading([], notes=[f"{root} has images but no COCO JSON or VOC XML, so they count as unlabelled."])
+    reading.val = []
+    for path in images.paths:
+        name = path.relative_to(root).as_posix()
+        reading.val.append(_record(Photo(name, name, None, path=path), reading.dropped))
     return reading
 
 
@@ -87,47 +111,43 @@ def _is_coco(path: Path) -> bool:
         head = file.read(2**20)
         file.seek(max(0, path.stat().st_size - 2**20))
         head, tail = (part.replace(b"\0", b"") for part in (head, file.read()))
-    keys = set(_COCO_KEY.findall(head + tail))
-    return (
-        b"{" in head[:64]
-        and b"[" not in head[: head.index(b"{")]
-        and (b"images" in keys or b'"image_id"' in head + tail)
-    )
+    is_object = b"{" in head[:64] and b"[" not in head[: head.index(b"{")]
+    return is_object and (b"images" in _COCO_KEY.findall(head + tail) or b'"image_id"' in head + tail)
 
 
-def _voc_splits(root: Path, xmls: list[Path], reading: Reading) -> tuple[list[Path], list[Path] | None]:
-    lists = [path for path in find(root, {".txt"}) if "imagesets" in map(str.lower, path.parts)]
-    lists = [
-        path
-        for path in lists
-        if path.parent.name.lower() in ("main", "imagesets") and re.fullmatch("[a-z]+", path.stem.lower())
-    ]
-    if not (
-        named := [(path, split) for path in lists if (split := split_named(path.stem)) and read_text(path).strip()]
-    ):
+def _voc_splits(root: Path, xmls: list[Path], reading: Reading) -> Splits:
+    """As the lists in ImageSets say, or else the folders' names."""
+    listings = [path for path in find(root, {".txt"}) if _lists_a_split(path)]
+    if not listings:
         return by_split(((path, split_named(*path.relative_to(root).parts[:-1])) for path in xmls), reading.dropped)
-
-    def members(listing: Path) -> list[Path]:
-        home = next(parent.parent for parent in listing.parents if parent.name.lower() == "imagesets")
-        known = {path.stem: path for path in xmls if home in path.parents}
-        lines = [
-            line.strip().replace("\\", "/").rpartition("/")[2]
-            for line in read_text(listing).splitlines()
-            if line.strip()
-        ]
-        found = [known.get(line) or known.get(line.rpartition(".")[0]) or known.get(line.split()[0]) for line in lines]
-        reading.dropped["entries of ImageSets dropped because they have no XML file"] += found.count(None)
-        return list(dict.fromkeys(path for path in found if path))
-
-    train, val = (
-        [path for listing in listings or () for path in members(listing)] for listings in by_split(named, Counter())
-    )
+    train_lists, val_lists = by_split(((path, split_named(path.stem)) for path in listings), Counter())
+    train = [path for listing in train_lists for path in _members(listing, xmls, reading)]
+    val = [path for listing in val_lists or () for path in _members(listing, xmls, reading)]
     return train, val or None
+
+
+def _lists_a_split(path: Path) -> bool:
+    is_in_place = "imagesets" in map(str.lower, path.parts) and path.parent.name.lower() in ("main", "imagesets")
+    is_for_all_classes = re.fullmatch("[a-z]+", path.stem.lower())  # unlike cat_train.txt
+    return bool(is_in_place and is_for_all_classes and split_named(path.stem) and read_text(path).strip())
+
+
+def _members(listing: Path, xmls: list[Path], reading: Reading) -> list[Path]:
+    home = next(parent.parent for parent in listing.parents if parent.name.lower() == "imagesets")
+    known = {path.stem: path for path in xmls if home in path.parents}
+    found = []
+    for line in filter(None, map(str.strip, read_text(listing).splitlines())):
+        name = line.replace("\\", "/").rpartition("/")[2]
+        found.append(known.get(name) or known.get(name.rpartition(".")[0]) or known.get(name.split()[0]))
+    reading.dropped["entries of ImageSets dropped because they have no XML file"] += found.count(None)
+    return list(dict.fromkeys(path for path in found if path))
 
 
 class _Reader:
     def __init__(self, images: ImageIndex, skip_missing: bool, reading: Reading) -> None:
-        self.images, self.skip_missing, self.reading = images, skip_missing, reading
+        self.images = images
+        self.skip_missing = skip_missing
+        self.reading = reading
 
     def coco(self, paths: list[Path]) -> list[Record]:
         (path,) = paths
@@ -156,9 +176,11 @@ class _Reader:
                 records.append(_record(photo, self.reading.dropped))
         if missing and not (self.skip_missing and records):
             remedy = "Add them, or set recipe.skip_missing=true to go on without them."
+            if self.skip_missing:
+                remedy = "None is left to use: add the images."
             raise InputError(
                 f"{where}: {len(missing)} of its {len(photos)} images are missing under {images.root}, "
-                f"such as {missing[0]!r}. " + ("None is left to use: add the images." if self.skip_missing else remedy)
+                f"such as {missing[0]!r}. {remedy}"
             )
         self.reading.dropped["images skipped because they are missing"] += len(missing)
         return records

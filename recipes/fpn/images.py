@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from trainkit import InputError
-from trainkit_recipes.files import find, split_named
+from trainkit_recipes import find, split_named
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")  # others, such as EPS, would start a program
@@ -32,6 +32,25 @@ def _parts(name: str) -> list[str]:
 
 def _in_common(one: Sequence[str], other: Sequence[str]) -> int:
     return next((k for k, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
+
+
+def _has_suffix_of(name: str, path: Path) -> bool:
+    return path.suffix.lower() in name.lower()
+
+
+def _without_rival_claims(names: list[str], paths: list[Path | None]) -> list[Path | None]:
+    """A file that several names lead to stays with those that fit it best: cam2/001.jpg isn't cam1/001.jpg."""
+    claims: dict[Path | None, list[int]] = {}
+    for position, path in enumerate(paths):
+        claims.setdefault(path, []).append(position)
+    for path, positions in claims.items():
+        if path and len(positions) > 1:
+            fits = {position: _in_common(_parts(names[position]), _parts(str(path))) for position in positions}
+            best = max(fits.values())
+            for position in positions:
+                if fits[position] < best:
+                    paths[position] = None
+    return paths
 
 
 class ImageIndex:
@@ -59,28 +78,22 @@ class ImageIndex:
         source = wanted[0][0].absolute()
         folders = source.parts[len(self.root.absolute().parts) : -1]
         split = split_named(*folders, "" if source.suffix.lower() == ".xml" else source.name)
-        options = [
-            next(((name, found) for name in names if (found := self.candidates(name))), ("", [])) for _, names in wanted
-        ]
+        options = [self._first_known(names) for _, names in wanted]
+
         # What holds for some images must hold for all: lying in this split's folder, and having the named suffix.
-        tests = (
-            lambda _, path: self.split(path) in (split, None),
-            lambda name, path: path.suffix.lower() in name.lower(),
-        )
-        signs = (lambda _, path: split and self.split(path) == split, tests[1])
-        for sign, test in zip(signs, tests):
-            if any(sign(name, path) for name, found in options for path in found):
-                options = [(name, [path for path in found if test(name, path)]) for name, found in options]
+        if split and any(self.split(path) == split for _, found in options for path in found):
+            options = [(name, [path for path in found if self.split(path) in (split, None)]) for name, found in options]
+        if any(_has_suffix_of(name, path) for name, found in options for path in found):
+            options = [(name, [path for path in found if _has_suffix_of(name, path)]) for name, found in options]
         paths = [self.choose(name, found, file, split) for (name, found), (file, _) in zip(options, wanted)]
-        claims: dict[Path | None, list[int]] = {}
-        for position, path in enumerate(paths):
-            claims.setdefault(path, []).append(position)
-        for path, positions in claims.items():  # cam2/001.jpg mustn't get the file of cam1/001.jpg
-            if path and len(positions) > 1:
-                fits = [_in_common(_parts(options[position][0]), _parts(str(path))) for position in positions]
-                for position, fit in zip(positions, fits):
-                    paths[position] = path if fit == max(fits) else None
-        return paths
+        return _without_rival_claims([name for name, _ in options], paths)
+
+    def _first_known(self, names: list[str]) -> tuple[str, list[Path]]:
+        for name in names:
+            found = self.candidates(name)
+            if found:
+                return name, found
+        return "", []
 
     def candidates(self, name: str) -> list[Path]:
         base = re.split(r"[\\/]", name)[-1]
@@ -158,7 +171,16 @@ def load(path: Path, labelled: tuple[float, float], size: tuple[int, int]) -> Im
                 "so the boxes wouldn't match. Export the images and annotations together."
             )
         if image.mode.startswith(("I", "F")):  # Pillow would clip these to white
-            pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-            white = 65535 if image.mode.startswith("I;16") or pixels.max() > 255 else 255 if pixels.max() > 1 else 1
-            image = Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+            image = _eight_bits(image)
         return image.convert("RGB").resize(size, Image.Resampling.BILINEAR)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    if image.mode.startswith("I;16") or pixels.max() > 255:
+        white = 65535
+    elif pixels.max() > 1:
+        white = 255
+    else:
+        white = 1
+    return Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))

@@ -11,7 +11,7 @@ from torch import nn
 from torchvision.transforms.v2 import functional as transforms
 
 import trainkit
-from trainkit_recipes.labelled import Labelled, Reading, Record
+from trainkit_recipes import Labelled, Reading, Record
 
 from . import data as folders
 from . import images, scenes, scoring
@@ -38,9 +38,15 @@ class FPN(Labelled):
     ) -> None:
         if image_size < 32 or channels < 32 or channels % 32:
             raise trainkit.InputError("recipe.image_size must be at least 32, and recipe.channels a multiple of 32.")
-        self.data, self.files, self.skip_missing = data, (train_file, val_file), skip_missing
-        self.image_size, self.pad, self.head = image_size, pad, head
-        self.backbone, self.backbone_weights, self.channels = backbone, backbone_weights, channels
+        self.data = data
+        self.files = (train_file, val_file)
+        self.skip_missing = skip_missing
+        self.image_size = image_size
+        self.pad = pad
+        self.head = head
+        self.backbone = backbone
+        self.backbone_weights = backbone_weights
+        self.channels = channels
 
     def read(self) -> Reading:
         if not self.data:
@@ -58,7 +64,8 @@ class FPN(Labelled):
         return images.load(Path(scene.source), scene.size, (width, height))
 
     def sample(self, record: Record, split: str) -> dict[str, Any]:
-        scene, augment = record.data, split == "train" and self.run_mode != "extract"
+        scene = record.data
+        augment = split == "train" and self.run_mode != "extract"
         flip, shrink, light = torch.rand(3).tolist() if augment else (0.0, 0.0, 0.5)
         image = transforms.pil_to_tensor(self.image(scene, 1 - 0.2 * shrink))
         height, width = image.shape[1:]
@@ -66,11 +73,11 @@ class FPN(Labelled):
         boxes = torch.from_numpy(scene.boxes * scale).float()
         labels = torch.tensor([self.number(name) for name in scene.names], dtype=torch.int64)
         if flip > 0.5:
-            image, boxes = (
-                image.flip(2),
-                boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1]) + torch.tensor([width, 0, width, 0]),
-            )
-        image = transforms.adjust_brightness(image, 0.85 + 0.3 * light) if augment else image
+            image = image.flip(2)
+            x0, y0, x1, y1 = boxes.unbind(1)
+            boxes = torch.stack([width - x1, y0, width - x0, y1], 1)
+        if augment:
+            image = transforms.adjust_brightness(image, 0.85 + 0.3 * light)
         keep = ~torch.from_numpy(scene.crowd) & (boxes[:, 2:] > boxes[:, :2]).all(1)  # a crowd is no object to learn
         return {"image": image, "target": {"boxes": boxes[keep], "labels": labels[keep]}, "scale": scale}
 

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from trainkit_recipes.labelled import Reading, Record
+from trainkit_recipes import Reading, Record
 
 from .data import Scene
 
@@ -40,11 +40,13 @@ def draw(scene: Scene) -> Image.Image:
     image = Image.fromarray(noise.astype(np.uint8))
     pen = ImageDraw.Draw(image)
     for name, (x0, y0, x1, y1) in zip(scene.names, scene.boxes - [0, 0, 1, 1]):
-        colour = tuple(
-            (random.randint(60, 170, 3) + [85 * (name == shape) for shape in SHAPES]).tolist()
-        )  # a tint each
+        channels = random.randint(60, 170, 3)
+        channels[SHAPES.index(name)] += 85  # a tint for each shape
+        colour = tuple(channels.tolist())
         if name == "triangle":
             pen.polygon([(x0, y1), (x1, y1), ((x0 + x1) / 2, y0)], colour)
+        elif name == "disc":
+            pen.ellipse((x0, y0, x1, y1), colour)
         else:
-            (pen.ellipse if name == "disc" else pen.rectangle)((x0, y0, x1, y1), colour)
+            pen.rectangle((x0, y0, x1, y1), colour)
     return image

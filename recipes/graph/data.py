@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainkit import InputError
-from trainkit_recipes.files import by_split, find, read_text, split_of
-from trainkit_recipes.labelled import Reading, Record
+from trainkit_recipes import Reading, Record, by_split, find, read_text, split_of
 
 
 class Nodes(NamedTuple):
@@ -22,22 +21,19 @@ class Table:
     """A file of numbers, a row a line. It remembers the lines, for messages."""
 
     def __init__(self, path: Path, columns: int | None = None, whole: bool = True, rows: int | None = None) -> None:
-        self.path, self.lines, values = path, [], []
+        self.path = path
+        self.lines: list[int] = []
+        values = []
         for number, line in enumerate(read_text(path).split("\n"), 1):
-            if not (cells := [cell for cell in re.split(r'[\s,;"]+', line) if cell]):
+            cells = [cell for cell in re.split(r'[\s,;"]+', line) if cell]
+            if not cells:
                 continue
             columns = columns or len(cells)
-            try:
-                row = [float(cell) for cell in cells]
-            except ValueError:
-                row = []
-            if len(row) != columns or not all(
-                math.isfinite(v) and (not whole or (v.is_integer() and abs(v) < 2**53)) for v in row
-            ):
-                raise InputError(
-                    f"{path}, line {number}: expected {columns} {'whole ' * whole}number{'s' * (columns > 1)}, "
-                    f"not {line[:60]!r}."
-                )
+            row = _numbers(cells, whole)
+            if len(row) != columns:
+                kind = "whole number" if whole else "number"
+                expected = f"1 {kind}" if columns == 1 else f"{columns} {kind}s"
+                raise InputError(f"{path}, line {number}: expected {expected}, not {line[:60]!r}.")
             self.lines.append(number)
             values.append(row)
         if rows is not None and len(values) != rows:
@@ -47,6 +43,17 @@ class Table:
     def refuse(self, bad: np.ndarray, cause: str) -> None:
         if bad.any():
             raise InputError(f"{self.path}, line {self.lines[int(bad.argmax())]}: {cause}.")
+
+
+def _numbers(cells: list[str], whole: bool) -> list[float]:
+    """None at all, unless every cell is one."""
+    try:
+        row = [float(cell) for cell in cells]
+    except ValueError:
+        return []
+    if whole:
+        return row if all(value.is_integer() and abs(value) < 2**53 for value in row) else []
+    return row if all(map(math.isfinite, row)) else []
 
 
 def read(root: Path) -> Reading:
@@ -60,7 +67,9 @@ def read(root: Path) -> Reading:
         raise InputError(
             f"{root} holds several TU data sets, such as {indicators[0]} and {indicators[1]}. Point recipe.data at one."
         )
-    reading.train, reading.val = _graphs(train[0], texts, reading), _graphs(val[0], texts, reading) if val else None
+    reading.train = _graphs(train[0], texts, reading)
+    if val:
+        reading.val = _graphs(val[0], texts, reading)
     return _with_facts(reading)
 
 
@@ -70,8 +79,11 @@ def _graphs(indicator: Path, texts: list[Path], reading: Reading) -> list[Record
     for needed in ("A", "graph_labels"):
         if needed.lower() not in files:
             raise InputError(f"{stem}{needed}.txt is missing.")
-    owners, labels, edges = Table(indicator, 1), Table(files["graph_labels"], 1).values[:, 0], Table(files["a"], 2)
-    owner, count = owners.values[:, 0] - 1, len(owners.values)
+    owners = Table(indicator, columns=1)
+    labels = Table(files["graph_labels"], columns=1).values[:, 0]
+    edges = Table(files["a"], columns=2)
+    owner = owners.values[:, 0] - 1  # each node's graph
+    count = len(owner)
     owners.refuse(
         (owner < 0) | (owner >= len(labels)), f"graphs count from 1 to {len(labels)}, the number of graph labels"
     )
@@ -79,14 +91,12 @@ def _graphs(indicator: Path, texts: list[Path], reading: Reading) -> list[Record
     reading.notes.append(f"{files['a']}: {len(pairs):,} edges between {count:,} nodes")
     edges.refuse(((pairs < 0) | (pairs >= count)).any(1), f"nodes count from 1 to {count}")
     edges.refuse(owner[pairs[:, 0]] != owner[pairs[:, 1]], "the edge joins two graphs")
-    kinds = (
-        Table(files["node_labels"], rows=count).values[:, 0] if "node_labels" in files else np.zeros(count, np.int64)
-    )
-    attributes = (
-        Table(files["node_attributes"], whole=False, rows=count).values
-        if "node_attributes" in files
-        else np.zeros((count, 0))
-    )
+    kinds = np.zeros(count, np.int64)
+    if "node_labels" in files:
+        kinds = Table(files["node_labels"], rows=count).values[:, 0]
+    attributes = np.zeros((count, 0))
+    if "node_attributes" in files:
+        attributes = Table(files["node_attributes"], whole=False, rows=count).values
 
     def groups(of: np.ndarray) -> list[np.ndarray]:
         return np.split(of.argsort(kind="stable"), np.bincount(of, minlength=len(labels)).cumsum()[:-1])
@@ -126,12 +136,6 @@ def generate(graphs: int = 300) -> Reading:
             "ladder": [(node, node + 2) for node in range(size - 2)] + [(node, node + 1) for node in range(0, size, 2)],
         }[name]
         edges = np.array(pairs + [pair[::-1] for pair in pairs]).T.copy()
-        records.append(
-            Record(
-                f"graph {seed}",
-                [name],
-                size + edges.shape[1],
-                Nodes(edges, random.randint(0, 3, size), np.zeros((size, 0))),
-            )
-        )
+        nodes = Nodes(edges, random.randint(0, 3, size), np.zeros((size, 0)))
+        records.append(Record(f"graph {seed}", [name], size + edges.shape[1], nodes))
     return _with_facts(Reading(records, notes=["These are generated graphs; recipe.data=DIR reads your own."]))

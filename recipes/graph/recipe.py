@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import trainkit
-from trainkit_recipes.labelled import Classifier, Reading, Record
+from trainkit_recipes import Classifier, Reading, Record
 
 from . import data as graphs
 
@@ -26,7 +26,8 @@ class GIN(nn.Module):
         self.classify = nn.Linear(width, classes)
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        (source, target), states = batch["edge_index"], [batch["x"]]
+        source, target = batch["edge_index"]
+        states = [batch["x"]]
         for layer in self.layers:
             states.append(layer(states[-1].index_add(0, target, states[-1].index_select(0, source))))
         nodes = torch.cat(states, 1)
@@ -42,13 +43,16 @@ class Graph(Classifier):
     def __init__(self, data: str | None = None, width: int = 32, depth: int = 3) -> None:
         if width < 1 or depth < 1:
             raise trainkit.InputError("recipe.width and recipe.depth must be at least 1.")
-        self.data, self.width, self.depth = data, width, depth
+        self.data = data
+        self.width = width
+        self.depth = depth
 
     def read(self) -> Reading:
         return graphs.read(Path(self.data).expanduser()) if self.data else graphs.generate()
 
     def sample(self, record: Record, split: str) -> dict[str, Any]:
-        (edges, kinds, attributes), facts = record.data, self.facts
+        edges, kinds, attributes = record.data
+        facts = self.facts
         if attributes.shape[1] != len(facts["mean"]):
             raise trainkit.InputError(
                 f"{record.name} has {attributes.shape[1]} node attributes, and the model takes {len(facts['mean'])}."

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainkit import InputError
-from trainkit_recipes.files import by_split, find, read_text, require_size, split_named, split_of
-from trainkit_recipes.labelled import Reading, Record
+from trainkit_recipes import Reading, Record, by_split, find, read_text, require_size, split_named, split_of
 
 MAX_EXTENT = 2**15  # voxels along an axis: the model packs three coordinates and the sample into 64 bits
 

@@ -31,7 +31,8 @@ class SparseConv(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.linear, self.norm = nn.Linear(27 * inputs, outputs, bias=False), nn.BatchNorm1d(outputs)
+        self.linear = nn.Linear(27 * inputs, outputs, bias=False)
+        self.norm = nn.BatchNorm1d(outputs)
 
     def forward(self, feats: Tensor, around: Tensor) -> Tensor:
         padded = nn.functional.pad(feats, (0, 0, 0, 1))
@@ -50,7 +51,9 @@ class VoxelNet(nn.Module):
         self.down = nn.ModuleList(
             nn.ModuleList([SparseConv(a, b), SparseConv(b, b)]) for a, b in itertools.pairwise(widths)
         )
-        self.up = nn.ModuleList(dense(b + 2 * width * (b != widths[-1]), 2 * width) for b in reversed(widths))
+        # The coarsest level stands alone. Each finer one also gets what comes up from below.
+        coarsest, *finer = reversed(widths)
+        self.up = nn.ModuleList(dense(size, 2 * width) for size in [coarsest, *(own + 2 * width for own in finer)])
         self.classify = nn.Linear(2 * width, classes)
 
     def forward(self, coords: Tensor, feats: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import trainkit
-from trainkit_recipes.labelled import Labelled, Reading, Record
+from trainkit_recipes import Labelled, Reading, Record
 
 from . import data as clouds
 from .model import VoxelNet
@@ -22,12 +22,15 @@ class Sparse(Labelled):
     ) -> None:
         if not voxel > 0 or width < 1:
             raise trainkit.InputError("recipe.voxel and recipe.width must be above 0.")
-        self.data, self.voxel, self.width, self.ignore_label = data, voxel, width, ignore_label
+        self.data = data
+        self.voxel = voxel
+        self.width = width
+        self.ignore_label = ignore_label
 
     def read(self) -> Reading:
-        return (
-            clouds.read(Path(self.data).expanduser(), self.voxel, self.ignore_label) if self.data else clouds.generate()
-        )
+        if not self.data:
+            return clouds.generate()
+        return clouds.read(Path(self.data).expanduser(), self.voxel, self.ignore_label)
 
     def sample(self, record: Record, split: str) -> dict[str, Any]:
         points, feats, positions = map(torch.from_numpy, record.data)
@@ -42,15 +45,8 @@ class Sparse(Labelled):
             )
         coords = (points - points.amin(0)) / self.voxel
         height = coords[:, 2:]
-        feats = torch.cat(
-            [
-                (feats - torch.tensor(self.facts["mean"])) / torch.tensor(self.facts["std"]),
-                height.log1p(),
-                height / 20,
-                height % 1,
-            ],
-            1,
-        )
+        standardised = (feats - torch.tensor(self.facts["mean"])) / torch.tensor(self.facts["std"])
+        feats = torch.cat([standardised, height.log1p(), height / 20, height % 1], 1)
         labels = torch.tensor([*map(self.number, record.classes), -1])[positions.long()]
         return {"coords": coords, "feats": feats, "labels": labels}
 

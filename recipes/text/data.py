@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from trainkit import InputError
-from trainkit_recipes.files import by_split, find, split_named, split_of
-from trainkit_recipes.labelled import Reading, Record
+from trainkit_recipes import Reading, Record, by_split, find, split_named, split_of
 
 from .tables import SUFFIXES, Row, read_rows
 
@@ -56,16 +55,17 @@ def _texts(
 
     # Titles stand above the table. It begins at a row that names both columns, or else at the first full one.
     heads = [k for k, (_, cells) in enumerate(rows[:20]) if len(known & set(map(_fold, cells))) > 1]
-    start = (
-        0
-        if named
-        else heads[0]
-        if heads and header is not False
-        else next((k for k, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
-    )
+    if named:
+        start = 0
+    elif heads and header is not False:
+        start = heads[0]
+    else:
+        start = next((k for k, row in enumerate(rows) if sum(map(bool, row.cells)) > 1), 0)
     reading.dropped["title rows skipped"] += start
-    first, *body = rows = rows[start:]
-    width = len(first[1]) if named or heads else width
+    rows = rows[start:]
+    first, *body = rows
+    if named or heads:
+        width = len(first.cells)
     for line, cells in rows:
         if any(cells[width:]):
             raise InputError(
@@ -73,31 +73,32 @@ def _texts(
                 "Put quotes around a text that holds the delimiter."
             )
         cells += [""] * (width - len(cells))
-    names = [] if header is False and not named else first[1]
+    names = [] if header is False and not named else first.cells
     label = _column(path, "label", label_column, names, width)
     text = _column(path, "text", text_column, names, width)
     if header is None and not named and not heads:
-        header = _has_header(first[1], body, known)
+        header = _has_header(first.cells, body, known)
     if header is False and not named:  # a cell of the first row that looks like a column's name is just a cell
-        label, text = (found if asked[role] is not None else None for role, found in (("label", label), ("text", text)))
+        if label_column is None:
+            label = None
+        if text_column is None:
+            text = None
     text, label = _guess(path, body or rows, text, label, width, names)
     header = named or header is not False
-    columns = [repr(first[1][column]) if header else f"number {column}" for column in (text, label)]
-    reading.notes.append(
-        f"{path}: the text is column {columns[0]} and the label is column {columns[1]}" + " (no header)" * (not header)
-    )
+    columns = [repr(first.cells[column]) if header else f"number {column}" for column in (text, label)]
+    note = f"{path}: the text is column {columns[0]} and the label is column {columns[1]}"
+    reading.notes.append(note if header else f"{note} (no header)")
 
     records = []
     for _, cells in body if header else rows:
-        if header and not named and cells == first[1]:
+        if header and not named and cells == first.cells:
             reading.dropped["repeated headers skipped"] += 1
         elif cells[text] and cells[label]:
             name = re.sub(r"^(-?\d+)\.0+$", r"\1", cells[label])  # pandas writes 1 as 1.0 where a column has gaps
             records.append(Record(path.name, [name], len(cells[text]), cells[text]))
         else:
-            reading.dropped[
-                f"rows of {path.name} dropped because they have no {'label' if cells[text] else 'text'}"
-            ] += 1
+            lacking = "label" if cells[text] else "text"
+            reading.dropped[f"rows of {path.name} dropped because they have no {lacking}"] += 1
     if not records:
         raise _NoLabels(f"{path} has no row with both a text and a label.")
     return records
@@ -145,7 +146,9 @@ def _guess(
     if label is None:
         others = [k for k in columns if k != text]
         others = [k for k in others if not names or _fold(names[k]) not in ("id", "index", "idx")]
-        others = [k for k in others if 1 < len(set(columns[k])) < len(columns[k])] or others * (len(rows) <= 20)
+        repeating = [k for k in others if 1 < len(set(columns[k])) < len(columns[k])]
+        if repeating or len(rows) > 20:  # in a few rows, labels needn't repeat
+            others = repeating
         label = others[0] if len(others) == 1 else None
     if text is None or label is None or text == label:
         raise _NoLabels(

@@ -33,7 +33,8 @@ def ngrams(text: str) -> list[int]:
 class HashedBag(nn.Module):
     def __init__(self, classes: int, buckets: int, width: int) -> None:
         super().__init__()
-        self.bag, self.classify = nn.EmbeddingBag(buckets, width, mode="sum"), nn.Linear(width, classes)
+        self.bag = nn.EmbeddingBag(buckets, width, mode="sum")
+        self.classify = nn.Linear(width, classes)
         nn.init.normal_(self.bag.weight, std=0.01)
 
     def forward(self, texts: list[str]) -> Tensor:
@@ -62,7 +63,8 @@ class Encoder(nn.Module):
                 self.encoder = transformers.AutoModel.from_pretrained(name, trust_remote_code=False).train()
             except (OSError, ValueError) as error:
                 raise trainkit.InputError(f"recipe.encoder: can't load {name}: {str(error).splitlines()[0]}") from None
-        self.classify, self.max_tokens = nn.Linear(self.encoder.config.hidden_size, classes), max_tokens
+        self.classify = nn.Linear(self.encoder.config.hidden_size, classes)
+        self.max_tokens = max_tokens
 
     def forward(self, texts: list[str]) -> Tensor:
         tokens = self.tokenizer(texts, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt")

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import trainkit
-from trainkit_recipes.labelled import Classifier, Reading, Record
+from trainkit_recipes import Classifier, Reading, Record
 
 from . import data as texts
 from .model import Encoder, HashedBag
@@ -29,9 +29,13 @@ class Text(Classifier):
     ) -> None:
         if min(buckets, width, max_tokens) < 1:
             raise trainkit.InputError("recipe.buckets, recipe.width and recipe.max_tokens must be at least 1.")
-        self.data, self.columns = data, (text_column, label_column, header)
-        self.buckets, self.width = buckets, width
-        self.encoder, self.encoder_lr, self.max_tokens = encoder, encoder_lr, max_tokens
+        self.data = data
+        self.columns = (text_column, label_column, header)
+        self.buckets = buckets
+        self.width = width
+        self.encoder = encoder
+        self.encoder_lr = encoder_lr
+        self.max_tokens = max_tokens
 
     def read(self) -> Reading:
         return texts.read(Path(self.data).expanduser(), *self.columns) if self.data else texts.generate()

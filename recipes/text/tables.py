@@ -6,18 +6,22 @@ import json
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainkit import InputError
-from trainkit_recipes.files import read_text
+from trainkit_recipes import read_text
 
 SUFFIXES = {".csv", ".tsv", ".tab", ".jsonl", ".ndjson"}
-Row = tuple[int, list[str]]  # its line in the file, and its cells
 
 _DELIMITERS = (",", ";", "\t", "|")
 # In TSV a quote is often just a character. It encloses a cell only if it closes where the cell ends.
-_TSV_CELL = re.compile(r'(?:"([^"]*(?:""[^"]*)*)"|([^\t\n]*))(\t|\n|\Z)')
-_PLAIN_CELL = re.compile(r"()([^\t\n]*)(\t|\n|\Z)")
+_TSV_CELL = re.compile(r'(?:"(?P<quoted>[^"]*(?:""[^"]*)*)"|(?P<plain>[^\t\n]*))(?P<end>\t|\n|\Z)')
+_PLAIN_CELL = re.compile(r"(?P<plain>[^\t\n]*)(?P<end>\t|\n|\Z)")
+
+
+class Row(NamedTuple):
+    line: int  # in the file
+    cells: list[str]
 
 
 def read_rows(path: Path) -> tuple[list[Row], bool]:
@@ -28,13 +32,11 @@ def read_rows(path: Path) -> tuple[list[Row], bool]:
     if declared := re.match(r'"?sep=(.)"?[,;\t]*\n', text):  # Excel's hint
         text, delimiter = text[declared.end() - 1 :], declared[1]
     else:
-        delimiter = max(
-            _DELIMITERS,
-            key=lambda d: (_regularity(text[:200_000], d), d == ("," if path.suffix.lower() == ".csv" else "\t")),
-        )
+        usual = "," if path.suffix.lower() == ".csv" else "\t"
+        delimiter = max(_DELIMITERS, key=lambda each: (_regularity(text[:200_000], each), each == usual))
     rows = _tsv_rows(text) if delimiter == "\t" else _csv_rows(text, delimiter, path)
-    rows = [(line, [cell.strip() for cell in cells]) for line, cells in rows]
-    return [(line, cells) for line, cells in rows if any(cells)], False
+    rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in rows]
+    return [row for row in rows if any(row.cells)], False
 
 
 def _regularity(text: str, delimiter: str) -> float:
@@ -50,7 +52,7 @@ def _csv_rows(text: str, delimiter: str, strict_for: Path | None) -> list[Row]:
     rows, line = [], 1
     try:
         for cells in reader:
-            rows.append((line, cells))
+            rows.append(Row(line, cells))
             line = reader.line_num + 1
     except csv.Error:
         raise InputError(
@@ -70,16 +72,18 @@ def _tsv_rows(text: str) -> list[Row]:
 
 
 def _split_tsv(text: str, trust_quotes: bool) -> list[Row]:
-    rows: list[Row] = [(1, [])]
+    rows = [Row(1, [])]
     position, line = 0, 1
     while position < len(text):
         cell: Any = _TSV_CELL.match(text, position)
-        if not trust_quotes and cell[1] and "\n" in cell[1] and "\t" in cell[1]:
+        quoted = cell["quoted"] or ""
+        if not trust_quotes and "\n" in quoted and "\t" in quoted:
             cell = _PLAIN_CELL.match(text, position)
-        rows[-1][1].append(cell[1].replace('""', '"') if cell[2] is None else cell[2])
-        position, line = cell.end(), line + cell[0].count("\n")
-        if cell[3] == "\n":
-            rows.append((line, []))
+        rows[-1].cells.append(quoted.replace('""', '"') if cell["plain"] is None else cell["plain"])
+        position = cell.end()
+        line += cell.group().count("\n")
+        if cell["end"] == "\n":
+            rows.append(Row(line, []))
     return rows
 
 
@@ -99,14 +103,15 @@ def _json_rows(path: Path, text: str) -> tuple[list[Row], bool]:
         records += [(line, record) for record in (value if is_array else [value])]
         line += text.count("\n", start, position)
     if all(isinstance(record, list) for _, record in records):
-        return [(line, list(map(_cell, record))) for line, record in records], False
+        return [Row(line, list(map(_cell, record))) for line, record in records], False
     for line, record in records:
         if not isinstance(record, dict):
             raise InputError(
                 f"{path}, line {line}: expected an object with a text and a label, not {str(record)[:60]}."
             )
     keys = list(dict.fromkeys(key for _, record in records for key in record))
-    return [(0, keys), *((line, [_cell(record.get(key)) for key in keys]) for line, record in records)], True
+    rows = [Row(line, [_cell(record.get(key)) for key in keys]) for line, record in records]
+    return [Row(0, keys), *rows], True
 
 
 def _cell(value: Any) -> str:

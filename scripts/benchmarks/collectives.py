@@ -49,7 +49,7 @@ def gather() -> Iterator[Row]:
 
 
 def scale() -> Iterator[Row]:
-    """Calculated from the exchange's own schedule. Small models save a round. DDP's all-reduce comes on top."""
+    """Calculated from the exchange's own schedule. DDP's all-reduce comes on top."""
     for ranks in (2, 8, 64, 256, 1024):
         sent = sum(frames for _, frames in hops(ranks)) * frame_size(ranks)
         figure = f"2 rounds, {2 * len(hops(ranks))} messages, {2 * sent / 1024:,.0f} KiB"

@@ -16,7 +16,7 @@ def connected(timeout):
     x = torch.ones(4, device=world.device)
     trainkit.all_reduce(x).tolist()
     dist.all_reduce(x)
-    x.tolist()
+    x[0].item()
     announce("")
     return world.rank == world.size - 1, x
 
@@ -26,7 +26,7 @@ def stall_in_our_collective():
     if is_last:
         simulator.stall_in_next_collective()
     total = trainkit.all_reduce(x, name="stalled")
-    print(total.tolist())
+    print(total[0].item())
 
 
 def stall_in_a_raw_collective():
@@ -34,14 +34,14 @@ def stall_in_a_raw_collective():
     if is_last:
         simulator.stall_in_next_collective()
     dist.all_reduce(x)
-    print(x.tolist())
+    print(x[0].item())
 
 
 def stall_in_a_kernel():
     is_last, x = connected(timeout=4)
     if is_last:
         simulator.stall_now()
-    x.tolist()
+    x[0].item()
     trainkit.barrier()
 
 
@@ -56,7 +56,7 @@ def fail_while_the_host_waits():
     if is_last:
         simulator.stall_now()
         threading.Timer(0.5, simulator.fail).start()
-    x.tolist()
+    x[0].item()
     trainkit.barrier()
 
 

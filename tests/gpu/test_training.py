@@ -15,7 +15,7 @@ from trainkit.run import main
 
 slow = pytest.mark.slow
 SMALL = {
-    "fpn": ["+recipe=fpn", "recipe.image_size=32", "recipe.channels=32"],
+    "fpn": ["+recipe=fpn", "recipe.image_size=32"],
     "sparse": ["+recipe=sparse", "recipe.width=4"],
     "graph": ["+recipe=graph"],
     "text": ["+recipe=text", "recipe.buckets=512"],

@@ -1,4 +1,7 @@
 import json
+import re
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -6,7 +9,8 @@ import torch
 import torchvision
 
 import trainkit
-from tests.ranks import metrics, on_ranks, run_on
+import trainkit_recipes
+from tests.ranks import ROOT, metrics, on_ranks, run_on
 from trainkit import InputError
 from trainkit.run import main
 from trainkit_recipes.fpn.model import resnet
@@ -126,3 +130,22 @@ def test_the_sparse_convolution_equals_a_dense_one():
     dense = torch.nn.functional.conv3d(grid.movedim(4, 1), kernel, padding=1).movedim(1, 4)
     coords, feats = trainkit.sparse_collate([(mask.nonzero(), values[mask]) for mask, values in zip(occupied, grid)])
     torch.testing.assert_close(layer(feats, neighbours(keys_of(coords))), layer.norm(dense[occupied]).relu())
+
+
+@pytest.mark.parametrize("recipe", ["fpn", "sparse", "graph", "text"])
+def test_a_copy_of_a_recipes_folder_trains_on_public_names_alone(tmp_path, recipe):
+    shutil.copytree(ROOT / "recipes" / recipe, tmp_path / f"my_{recipe}")
+    (tmp_path / "recipe").mkdir()
+    config = (ROOT / f"configs/recipe/{recipe}.yaml").read_text()
+    (tmp_path / "recipe/mine.yaml").write_text(config.replace("trainkit_recipes.", "my_"))
+    source = "".join(path.read_text() for path in tmp_path.glob("my_*/*.py"))
+    public = {"trainkit": trainkit.__all__, "trainkit_recipes": trainkit_recipes.__all__}
+    for module, names in re.findall(r"^from (trainkit\S*) import (.*)", source, re.M):
+        assert set(names.split(", ")) <= set(public[module])
+    run_on(1, train_the_copy, tmp_path, ["recipe.image_size=32"] if recipe == "fpn" else [])
+    assert len(metrics(tmp_path / "run")) == 1
+
+
+def train_the_copy(folder, settings):
+    sys.path.append(str(folder))
+    main(["--config-dir", str(folder), "+recipe=mine", "train.steps=1", *settings, f"out={folder}/run"])

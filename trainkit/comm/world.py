@@ -66,8 +66,10 @@ def init(device: str | torch.device = "auto", timeout: float | timedelta | None 
     if not dist.is_initialized():
         launcher.adopt_srun()
         _chosen_device = devices.choose(device, launcher.local_rank())
-        _end_the_job_on_exceptions(launcher.size())
-        _join(seconds or DEFAULT_TIMEOUT)
+        try:
+            _join(seconds or DEFAULT_TIMEOUT)
+        finally:  # not before, since torch would wrap the hook in one that holds its output back
+            _end_the_job_on_exceptions(launcher.size())
     elif _chosen_device is None:
         _chosen_device = devices.choose(device, None if devices.has_chosen_a_gpu() else launcher.local_rank())
         _end_the_job_on_exceptions(dist.get_world_size())
