@@ -22,8 +22,9 @@ train:
   clip_norm: null         # the largest norm of the gradient
   compile: false          # torch.compile the model
   sync_bn: true           # BatchNorm over all ranks
+  strict: true            # stop where the ranks' weights or data differ; false: warn once and go on
   eval_every: null        # steps; null: after each epoch; 0: only at the end
-  monitor: null           # the score that picks best.pt, with a leading - if lower is better; null: the first
+  monitor: null           # the score that picks best.pt, with + or - for higher or lower is better; null: the first
   checkpoint_every: null  # steps; null: after epochs (where that is cheap) and every ten minutes; 0: only at the end
   profile: 0              # write trace.json for this many steps
   timeout: null           # seconds that ranks wait for one another; null: 600

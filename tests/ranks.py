@@ -7,6 +7,7 @@ import inspect
 import json
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -41,11 +43,13 @@ def _serve(pipe, rank, size, port, device):
     import torch
 
     import trainkit
+    from trainkit.comm import notices
 
     torch.set_num_threads(1)
     trainkit.init(device)
     while True:
         module, name, args, kwargs = pipe.recv()
+        notices.forget()
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
             pipe.send((True, function(*args, **kwargs)))
@@ -198,6 +202,24 @@ def torchrun(folder, ranks, *arguments, **options):
 def metrics(out, key="train/loss"):
     lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
     return [(line["step"], line[key]) for line in lines if key in line]
+
+
+@contextlib.contextmanager
+def one_warning(pattern):
+    """On rank 0, the block must give exactly one warning, which fits; on other ranks, none. None expects none."""
+    from trainkit.comm import notices
+
+    notices.forget()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    texts = [str(warning.message) for warning in caught if warning.category is UserWarning]
+    expected = 1 if pattern and os.environ.get("RANK", "0") == "0" else 0
+    assert len(texts) == expected and all(re.search(pattern, text) for text in texts), texts
+
+
+def logged_warnings(out):
+    return re.findall("WARNING (.*)", (Path(out) / "train.log").read_text())
 
 
 def uneven(count, rank, size):

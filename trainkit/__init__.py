@@ -12,6 +12,7 @@ from trainkit.data.shared import SharedDataset
 from trainkit.errors import InputError, RankMismatch
 from trainkit.nn.batchnorm import SyncBatchNorm, sync_batchnorm
 from trainkit.nn.capture import Extractor, capture, layer_names
+from trainkit.nn.replicas import check_replicas
 from trainkit.train.loop import fit
 from trainkit.train.recipe import Recipe
 
@@ -33,6 +34,7 @@ __all__ = [
     "barrier",
     "broadcast",
     "capture",
+    "check_replicas",
     "collate",
     "fit",
     "gather",

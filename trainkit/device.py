@@ -81,6 +81,15 @@ def move(batch: tree.Tree, device: torch.device) -> tree.Tree:
     return tree.map_leaves(moved, batch, is_movable)
 
 
+def read(tensors: list[torch.Tensor]) -> list[float]:
+    """The values of tensors that hold one each, with one wait for a GPU however many lie there."""
+    on_gpu = [tensor.reshape(()) for tensor in tensors if tensor.is_cuda]
+    if not on_gpu:
+        return [tensor.item() for tensor in tensors]
+    values = iter(torch.stack(on_gpu).tolist())
+    return [next(values) if tensor.is_cuda else tensor.item() for tensor in tensors]
+
+
 def wait_for(device: torch.device) -> None:
     if is_gpu(device):
         torch.cuda.current_stream(device).synchronize()

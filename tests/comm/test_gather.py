@@ -1,10 +1,13 @@
 import collections
 import dataclasses
 import random
+import threading
+import time
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 
 import trainkit
 from tests.ranks import on_ranks
@@ -320,3 +323,51 @@ def test_a_pad_that_the_dtype_cannot_hold_and_parameters_in_a_list():
     parameter = torch.nn.Parameter(torch.ones(1))
     sum(gather([parameter])).backward()
     assert parameter.grad == 2
+
+
+@on_ranks(2, 3)
+def test_packed_sequences_join_as_one_process_would_pack_them():
+    rank, size = rank_and_size()
+    torch.manual_seed(0)
+    sequences = [torch.randn(length, 2, requires_grad=True) for length in (2, 1, 4, 2, 1, 3)]
+    mine = sequences[2 * rank : 2 * rank + 2]
+    joined = gather({"packed": pack_sequence(mine, enforce_sorted=False)})["packed"]
+    torch.testing.assert_close(joined, pack_sequence(sequences[: 2 * size], enforce_sorted=False))
+    joined.data.square().sum().backward()
+    torch.testing.assert_close(mine[0].grad, 2 * size * mine[0].detach())
+
+
+@on_ranks(2)
+def test_collectives_that_cross_between_threads_are_refused():
+    rank, _ = rank_and_size()
+    outcomes, go = {}, {name: threading.Event() for name in "ab"}
+
+    def work(name):
+        go[name].wait()
+        try:
+            outcomes[name] = trainkit.all_gather_object(name)
+        except trainkit.RankMismatch as error:
+            outcomes[name] = str(error)
+
+    threads = {name: threading.Thread(target=work, args=name, name=name) for name in "ab"}
+    for thread in threads.values():
+        thread.start()
+    first, second = "ba" if rank else "ab"
+    go[first].set()
+    threads[first].join()
+    assert "different threads" in outcomes[first] and "from one thread" in outcomes[first]
+
+    alone = threading.Thread(target=work, args=first, name=f"numbered differently on rank {rank}")
+    alone.start()
+    alone.join()
+    assert outcomes[first] == ["a", "b"]
+
+    if rank == 0:  # and one that begins while another is under way
+        go[second].set()
+        while world.group().waiting_in is None:
+            time.sleep(0.01)
+        with pytest.raises(InputError, match="another thread is in a collective"):
+            trainkit.barrier()
+    torch.distributed.barrier()
+    go[second].set()
+    threads[second].join()

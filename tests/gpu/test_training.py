@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import trainkit
-from tests.ranks import metrics, on_ranks, run_on, torchrun
+from tests.gpu import simulator
+from tests.ranks import logged_warnings, metrics, on_ranks, run_on, torchrun
 from tests.toy import Toy
 from tests.train.test_loop import ADAMW, CASES, Contrastive, FewTargets, check
 from tests.train.test_resume import assert_same_weights, train
@@ -104,7 +105,7 @@ def test_a_recipe_in_every_precision_starts_at_the_same_loss(tmp_path, recipe):
         settings = [f"train.precision={precision}", f"train.strategy={strategy}", "train.steps=2"]
         run_on(2, main, [*SMALL[recipe], *settings, f"out={tmp_path / precision}"], device="cuda", deadline=300)
         (_, losses[precision]), (_, second) = metrics(tmp_path / precision)
-        assert math.isfinite(second)
+        assert math.isfinite(second) and logged_warnings(tmp_path / precision) == []
     assert losses == pytest.approx(dict.fromkeys(losses, losses["fp32"]), rel=0.05)
 
 
@@ -118,3 +119,27 @@ def test_fpn_through_torchrun_with_a_filler_gives_one_cpu_processs_weights(data,
     job = torchrun(tmp_path, 3, "-m", "trainkit.run", *common, f"train.strategy={strategy}", "out=gpus", gpus=3)
     assert job.finish(300).code == 0 and "3 ranks on cuda" in job.output and "val/AP50" in job.output, job.output
     assert_same_weights(tmp_path / "cpu", tmp_path / "gpus", 1e-8)
+
+
+class Waits(Toy):
+    """Notes how often the host has waited for the GPU, before and after each call of `loss`."""
+
+    def loss(self, model, batch):
+        self.waits.append(simulator.syncs())
+        errors = self.errors(model, batch)
+        return {"tokens": trainkit.Mean(errors.sum(), len(errors)), "first": errors[0]}
+
+    def model(self):
+        model = super().model()
+        del model.rare, model.never
+        return model
+
+
+@on_ranks(2, device="cuda")
+def test_an_ordinary_step_waits_for_the_gpu_once(tmp_path):
+    if not simulator.is_active():
+        return  # only the simulator counts
+    recipe = Waits(samples=40)
+    recipe.waits = []
+    trainkit.fit(recipe, tmp_path, batch_size=4, clip_norm=1.0)
+    assert np.diff(recipe.waits)[1:].tolist() == [1] * 8

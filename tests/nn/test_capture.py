@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import trainkit
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, one_warning
 from trainkit import Extractor, InputError, capture
 
 
@@ -136,3 +136,15 @@ def test_inside_activation_checkpointing_and_compiled_code():
 
     for scale in (1, 2):
         assert torch.equal(step(scale * x)["0"], model[0](scale * x))
+
+
+def test_a_named_layer_that_is_never_called_gives_one_warning():
+    model, x = nn.TransformerEncoderLayer(4, 1, 4), torch.ones(2, 1, 4)
+    with one_warning("nothing was captured of 'self_attn.out_proj'"):
+        for _ in range(2):
+            with capture(model, ["self_attn.out_proj", "linear1"]):
+                model(x)
+    with one_warning("'self_attn.out_proj'"):
+        Extractor(model, "*.out_proj")(x)
+    with one_warning(None):
+        Extractor(model, "self_attn*")(x)

@@ -10,7 +10,7 @@ import torchvision
 
 import trainkit
 import trainkit_recipes
-from tests.ranks import ROOT, metrics, on_ranks, run_on
+from tests.ranks import ROOT, logged_warnings, metrics, on_ranks, run_on
 from trainkit import InputError
 from trainkit.run import main
 from trainkit_recipes.fpn.model import resnet
@@ -65,6 +65,7 @@ def test_recipes_learn_their_generated_data(tmp_path, recipe):
     main([f"+recipe={recipe}", "train.epochs=5", "train.eval_every=0", f"out={tmp_path}/train"])
     main([f"+recipe={recipe}", "mode=eval", f"weights={tmp_path}/train/model.pt", f"out={tmp_path}/eval"])
     assert metrics(tmp_path / "train", "val/accuracy")[-1][1] == metrics(tmp_path / "eval", "val/accuracy")[0][1] > 0.85
+    assert logged_warnings(tmp_path / "train") == []
     assert b"val/confusion" in next((tmp_path / "train").glob("events.*")).read_bytes()
 
 

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
 import trainkit
-from tests.ranks import metrics, on_ranks
+from tests.ranks import logged_warnings, metrics, on_ranks
 from tests.toy import Toy
 from trainkit import InputError, Mean, RankMismatch, fit
 
@@ -70,6 +70,7 @@ def check(recipe, out, batch_size=4, epochs=2, loss=None, **settings):
     expected, losses = by_hand(recipe, start, batch_size, epochs, loss=loss, **own)
     torch.testing.assert_close(torch.load(out / "run/model.pt", weights_only=True), dict(expected), rtol=0, atol=1e-9)
     assert [value for _, value in metrics(out / "run")] == pytest.approx(losses, abs=1e-9)
+    assert logged_warnings(out / "run") == []
     return scores
 
 
@@ -336,7 +337,7 @@ def test_neither_a_fault_in_evaluation_nor_a_nan_gradient_costs_the_checkpoint(t
     with pytest.raises(InputError, match="Did you mean val/error"):
         fit(Fragile(), tmp_path, monitor="-eror", **settings)
     assert (tmp_path / "checkpoints/step-00000003.pt").exists()
-    with pytest.raises(InputError, match=r"never\.bias holds NaN after step 5"):
+    with pytest.raises(InputError, match=r"gradient of never\.bias holds NaN at step 5"):
         fit(Fragile(), tmp_path, monitor="-error", checkpoint_every=1, **settings)
     assert torch.load(tmp_path / "model.pt")["never.bias"].isfinite().all()
 

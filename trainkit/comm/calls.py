@@ -24,6 +24,7 @@ SAME_LINE = (
     "Every rank must call the same reductions in the same order. "
     'If these lines are meant to meet, give both the same name="...".'
 )
+ONE_THREAD = "Call collectives from one thread: those of two could pair up either way round."
 REACH_LOSS = (
     "A result that carries gradients must reach the loss on every rank, and every rank must call backward(). "
     "Where a rank has no use for it, add 0 * result.sum() to the loss."

@@ -100,6 +100,10 @@ def multiply_all(tensors: list[Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors)) if tensors else []
+
+
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """As `named_children`, which would hide a layer's second name."""
     for name, child in module._modules.items():

@@ -10,10 +10,12 @@ import functools
 import hashlib
 import pickle
 import struct
+import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from trainkit.comm.calls import Call, mismatch_report
+from trainkit.comm.calls import ONE_THREAD, Call, mismatch_report
 from trainkit.comm.failure import headline_of
 from trainkit.comm.group import Group
 from trainkit.comm.scope import scope
@@ -32,13 +34,14 @@ class Header(NamedTuple):
     signature: bytes
     layer_number: int
     layers_built: int
+    thread: int  # a hash of its name
     purpose: int
     length: int  # of the payload
     held: int  # the launches that this rank holds back
     launched: int  # and those that it has made, on the NCCL of torch's group
 
 
-_HEADER = struct.Struct("<8sIIBQIQ")
+_HEADER = struct.Struct("<8sIIIBQIQ")
 
 
 class _Failure(NamedTuple):
@@ -57,11 +60,17 @@ def exchange(group: Group, call: Call, payload: bytes = b"", purpose: Purpose = 
     if group.size == 1:
         payloads, purposes = [payload], [int(purpose)]
     else:
-        group.exchanges += 1
-        headers, frames = _meet(group, call, payload, purpose)
-        if not _match(headers):
-            raise _mismatch(group, call)
-        payloads = _payloads(group, call, payload, headers, frames)
+        group.take_turn(call)
+        try:
+            group.exchanges += 1
+            headers, frames = _meet(group, call, payload, purpose)
+            if not _match(headers):
+                raise RankMismatch(mismatch_report(dict(enumerate(_unchecked(group, call, call))), scope.step))
+            payloads = _payloads(group, call, payload, headers, frames)
+            if len({header.thread for header in headers}) > 1:
+                _refuse_crossed_threads(group, call)
+        finally:
+            group.end_turn()
         purposes = [header.purpose for header in headers]
     if Purpose.FAILURE in purposes:
         failed = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.FAILURE]
@@ -129,6 +138,7 @@ def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> tuple[l
         _signature(call.what, call.identity),
         call.layer_number,
         call.layers_built,
+        zlib.crc32(threading.current_thread().name.encode(errors="replace")),
         purpose,
         len(payload),
         len(group.held),
@@ -161,12 +171,21 @@ def _match(headers: list[Header]) -> bool:
     return not numbers_compare or len({header.layer_number for header in headers}) == 1
 
 
-def _mismatch(group: Group, call: Call) -> RankMismatch:
-    """Frames hold only a hash, so the report takes a further round."""
-    mine = pickle.dumps(call)
+def _unchecked(group: Group, call: Call, value: T) -> list[T]:
+    """Every rank's value, in a further round that all have agreed on. A frame holds only hashes."""
+    mine = pickle.dumps(value)
     headers, frames = _meet(group, call, mine, Purpose.CALL)
-    calls = map(pickle.loads, _payloads(group, call, mine, headers, frames))
-    return RankMismatch(mismatch_report(dict(enumerate(calls)), scope.step))
+    return [pickle.loads(payload) for payload in _payloads(group, call, mine, headers, frames)]
+
+
+def _refuse_crossed_threads(group: Group, call: Call) -> None:
+    """Ranks may number their threads differently. But if one rank's caller is a bystander on another, they crossed."""
+    caller = threading.current_thread()
+    bystanders = [thread.name for thread in threading.enumerate() if thread is not caller]
+    callers, everyones_bystanders = zip(*_unchecked(group, call, (caller.name, bystanders)))
+    if set(callers) & set().union(*everyones_bystanders):
+        table = rank_table({rank: f"{call.what} in the thread {name}" for rank, name in enumerate(callers)})
+        raise RankMismatch(f"the ranks are in collectives of different threads.\n{table}\n{ONE_THREAD}")
 
 
 def _payloads(group: Group, call: Call, mine: bytes, headers: list[Header], frames: list[memoryview]) -> list[bytes]:

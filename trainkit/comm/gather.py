@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pack_sequence
 
 from trainkit.comm import world
 from trainkit.comm.calls import Call, user_line
@@ -220,9 +221,11 @@ class _Join:
         if first.kind.startswith("sparse"):
             return self._sparse(parts, places)
         items = [item for part in parts.values() for item in part]
-        if self.order is None:
-            return items
-        return [items[position] for position in self.order.tolist()]
+        if self.order is not None:
+            items = [items[position] for position in self.order.tolist()]
+        if first.kind == "PackedSequence" and items:
+            return pack_sequence(items, enforce_sorted=False)
+        return items
 
     def _structure(self, path: Path, places: Places) -> Tree:
         values = {key: self._build((*path, key)) for key in all_keys(places)}

@@ -6,6 +6,7 @@ collective of DDP's or the user's. Nothing here is checked: `exchange.py` makes 
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, cast
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from trainkit import device as devices
 from trainkit.comm import compat, network
-from trainkit.comm.calls import Call
+from trainkit.comm.calls import ONE_THREAD, Call
 from trainkit.errors import InputError
 
 Reduction = Literal["sum", "max", "min"]
@@ -91,6 +92,7 @@ class Group:
         self.last_on_gpu: Call | None = None
         self.raw_before_last_on_gpu = 0
 
+        self._turn = threading.RLock()
         self._connected = {rank}
         self._nccl: dist.ProcessGroup | None = None
         self._their_nccl: dist.ProcessGroup | None = None
@@ -150,14 +152,24 @@ class Group:
                 self.connecting_to = ""
             self._connected.add(peer)
 
+    def take_turn(self, call: Call) -> None:
+        """Keep other threads out, until `end_turn`."""
+        if not self._turn.acquire(blocking=False):
+            raise InputError(f"{call.label}: another thread is in a collective already. {ONE_THREAD}")
+
+    def end_turn(self) -> None:
+        self._turn.release()
+
     @contextlib.contextmanager
     def _round(self, call: Call) -> Iterator[None]:
+        self.take_turn(call)
         self.waiting_in = call
         try:
             yield
         finally:
             self.rounds += 1
             self.waiting_in = None
+            self.end_turn()
 
     def _swap(self, send: Transfer, receive: Transfer, tag: int) -> None:
         departure = self._gloo.send([send.data], send.peer, tag)

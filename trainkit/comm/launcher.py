@@ -86,8 +86,12 @@ def torchrun_agent() -> int:
     return int(os.environ.get("GROUP_RANK", 0))
 
 
+def torchrun_restarts() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
 def torchrun_would_restart() -> bool:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    return torchrun_restarts() < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
 
 
 def remember(key: str, value: str, store: dist.Store | None) -> None:

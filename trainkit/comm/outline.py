@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from trainkit import tree
 from trainkit.comm.calls import Call
@@ -20,7 +21,7 @@ from trainkit.tree import Path, Tree
 class Place(NamedTuple):
     """One place in one rank's tree: a structure, or a leaf with rows."""
 
-    kind: str  # "tensor", "array", "list", "object", "sparse tensor ...", or a structure's type name
+    kind: str  # "tensor", "array", "list", "object", "PackedSequence", "sparse tensor ...", or a structure's type name
     rows: int = 0  # of a structure: its number of fields
     dtype: str = ""  # only of what has numbers
     row_shape: tuple[int, ...] = ()
@@ -64,7 +65,7 @@ class Outline:
     def _visit(self, value: Tree, path: Path, parents: tuple[int, ...]) -> None:
         if value is None:
             return
-        children = tree.fields(value)
+        children = None if isinstance(value, PackedSequence) else tree.fields(value)
         if children is None:
             self.places[path] = self._leaf(value, path)
             self._check_rows(path)
@@ -96,12 +97,16 @@ class Outline:
             return self._sparse(value, path)
         if isinstance(value, (Tensor, np.ndarray)):
             return self._numbers(value, path)
-        is_list = isinstance(value, list)
-        items = list(value) if is_list else [value]
+        if isinstance(value, PackedSequence):  # its rows are in the order of time, so it travels as its sequences
+            kind, items = "PackedSequence", list(unpack_sequence(value))
+        elif isinstance(value, list):
+            kind, items = "list", list(value)
+        else:
+            kind, items = "object", [value]
         if self._is_filler:
             items = []
         self.pickled[path] = items
-        return Place("list" if is_list else "object", len(items), is_single=not is_list)
+        return Place(kind, len(items), is_single=kind == "object")
 
     def _sparse(self, value: Tensor, path: Path) -> Place:
         sparse = value.to_sparse_coo().coalesce()

@@ -121,6 +121,11 @@ def alone() -> Iterator[None]:
         _is_alone = before
 
 
+def exchanges_so_far() -> int:
+    """Unlike `group`, it never connects."""
+    return _membership.group.exchanges if _membership else 0
+
+
 def lasting_store() -> dist.Store | None:
     """The launcher's store. torchrun keeps it over a restart, as long as rank 0 stays on its machine."""
     return _membership.lasting_store if _membership else None

@@ -1,7 +1,6 @@
 """`Batches`: the run of global batches, and a position in it. `Loader` and the training loop both stand on it."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
@@ -9,22 +8,31 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainkit.comm import world
 from trainkit.comm.calls import Call, user_line
-from trainkit.comm.exchange import exchange_values, require_equal
+from trainkit.comm.exchange import exchange_values
 from trainkit.comm.objects import broadcast
 from trainkit.data.collate import Collate
 from trainkit.data.fetch import AnyDataset, MapFetcher, Minibatch, Request, Share, StreamFetcher, unwrap
 from trainkit.data.sampler import Costs, RankSampler, cut, global_batches, own_share, require_count, steps_in
 from trainkit.data.workers import loader_options
-from trainkit.errors import InputError
+from trainkit.errors import InputError, rank_table
 
+SAME_STREAM = (
+    "If it shards itself by rank, declare that: Loader(..., sharded=True), or `sharded = True` on a recipe's data set. "
+    "Otherwise seed its shuffling and augmentation alike on all ranks, and sort any listing of files."
+)
 Steps = Iterator[list[Minibatch]]
+
+
+def _refuse(problem: str) -> None:
+    raise InputError(problem)
 
 
 class Batches:
     """Each step is a list of this rank's minibatches, equally many on all ranks and not yet on the device.
 
     A global batch is cut into `parts` minibatches at most. With `keep_draws`, reading leaves the global generators
-    as they were. The other arguments are `Loader`'s.
+    as they were. `on_difference` hears if the ranks read different items from a stream.
+    The other arguments are `Loader`'s.
     """
 
     def __init__(
@@ -43,6 +51,7 @@ class Batches:
         drop_last: bool = False,
         parts: int = 1,
         keep_draws: bool = True,
+        on_difference: Callable[[str], None] = _refuse,
         options: Mapping[str, Any] | None = None,
     ) -> None:
         require_count(workers, "workers", least=0)
@@ -64,13 +73,16 @@ class Batches:
         self.dataset = dataset
         self.collate = collate
         self.is_sharded = sharded
+        self.workers = workers
         self.parts = parts
+        self.on_difference = on_difference
         self.epoch = 0
         self.step = 0  # within the epoch
         self._keep_draws = keep_draws
         self._options = loader_options(workers, device, options or {})
         self._requests = _Requests()
         self._torch_loader: DataLoader | None = None
+        self._streams_epoch = 0  # as we last set it
         self._reader: Steps | None = None
         self._next: list[Minibatch] | None = None
 
@@ -127,8 +139,11 @@ class Batches:
             self._request(epoch, batch) for batch in global_batches(self.sampler, epoch, self.step)
         )
         if self._torch_loader is None:
-            fetcher = MapFetcher(self.dataset, self.collate, self.sampler.seed, self._keep_draws)
-            self._torch_loader = DataLoader(fetcher, sampler=self._requests, **self._options)
+            self._fetcher = MapFetcher(self.dataset, self.collate, self.sampler.seed, self._keep_draws)
+            self._fetcher.looks_twice = self.sampler.rank == 0
+            self._torch_loader = DataLoader(self._fetcher, sampler=self._requests, **self._options)
+        else:
+            self._fetcher.looks_twice = False
         return map(unwrap, self._torch_loader)
 
     def _request(self, epoch: int, batch: list[int]) -> Request:
@@ -139,6 +154,7 @@ class Batches:
         return Request(epoch, shares)
 
     def _read_stream(self) -> Steps:
+        self._tell_the_stream_its_epoch()
         fetcher = StreamFetcher(
             self.dataset, self.collate, self.sampler, self.parts, self.is_sharded, self.epoch, self.step
         )
@@ -147,15 +163,30 @@ class Batches:
         call = Call("the next batch of a stream", user_line())
         return self._evened_out(call, steps) if self.is_sharded else self._compared(call, steps)
 
+    def _tell_the_stream_its_epoch(self) -> None:
+        """Such as Hugging Face's, which shuffles by it. One whose epoch the user has set is left alone."""
+        is_ours_to_set = getattr(self.dataset, "epoch", self._streams_epoch) in (self._streams_epoch, None)
+        if hasattr(self.dataset, "set_epoch") and is_ours_to_set and self.epoch != self._streams_epoch:
+            self.dataset.set_epoch(self.epoch)
+            self._streams_epoch = self.epoch
+
     def _compared(self, call: Call, steps: Steps) -> Steps:
-        first = next(steps, None)
-        seen = exchange_values(world.group(), call, f"first batch {first[0].digest}" if first else "no items")
-        remedy = (
-            "If it shards itself by rank, declare that: Loader(..., sharded=True), or `sharded = True` on a recipe's "
-            "data set. Otherwise seed its shuffling alike on all ranks."
-        )
-        require_equal(call, "the ranks read different items from the stream", dict(enumerate(seen)), remedy)
-        return itertools.chain([first] if first else [], steps)
+        """Each rank reads the whole stream, and all must find the same items in the same order."""
+        number = self.step
+        while True:
+            number += 1
+            minibatches = next(steps, [])
+            own = f"items with the hash {minibatches[0].digest}" if minibatches else "no more items"
+            seen = exchange_values(world.group(), call, (own, [minibatch.digest for minibatch in minibatches]))
+            if any(each != seen[0] for each in seen):
+                table = rank_table({rank: words for rank, (words, _) in enumerate(seen)})
+                problem = f"the ranks read different items from the stream: in batch {number},\n{table}\n{SAME_STREAM}"
+                if len({len(digests) for _, digests in seen}) > 1:  # they can't go on together
+                    _refuse(problem)
+                self.on_difference(problem)
+            if not minibatches:
+                return
+            yield minibatches
 
     def _evened_out(self, call: Call, steps: Steps) -> Steps:
         """Shards end at different times. A rank that has run out borrows fillers until all have."""

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from trainkit import tree
+from trainkit.comm.notices import warn_once
 from trainkit.errors import InputError, suggest
 from trainkit.tree import Tree
 
 Collate = Callable[[list[Tree]], Tree]
 RULES = ("list", "pad", "cat")
+MAX_FIELDS_IN_A_LIST = 8
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -69,6 +71,8 @@ def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> 
     for field, rule in wanted.items():
         if rule not in RULES:
             raise InputError(f"there is no collate rule {rule!r} (for {field}). {suggest(rule, RULES)}")
+    if not wanted:
+        _warn_of_fields_in_lists(samples)
     seen: set[str] = set()
 
     def join(values: Sequence[Tree], path: tuple[str, ...], outer_rule: str | None) -> Tree:
@@ -93,6 +97,20 @@ def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> 
         hint = suggest(field, sorted(seen - {""}))
         raise InputError(f"the samples have no field {field!r}, which a rule names. {hint}")
     return batch
+
+
+def _warn_of_fields_in_lists(samples: Sequence[Tree]) -> None:
+    """torch's collate takes `[x, y]` for two fields. Tokens and words, which are of one plain type, aren't meant so."""
+    first = samples[0]
+    if not isinstance(first, list) or not 2 <= len(first) <= MAX_FIELDS_IN_A_LIST:
+        return
+    if not all(isinstance(sample, list) and len(sample) == len(first) for sample in samples):
+        return
+    if len(set(map(type, first))) > 1 or isinstance(first[0], (Tensor, np.ndarray)):
+        warn_once(
+            f"each sample is a list of {len(first)} values, so the batch is a list of samples, and not of fields as "
+            "with torch's default_collate. For `x, y = batch`, return a tuple (x, y) or a dict from the data set."
+        )
 
 
 def _where(field: str) -> str:

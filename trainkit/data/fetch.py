@@ -13,16 +13,17 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
-from trainkit import tree
 from trainkit.comm import compat
-from trainkit.data import seeds
+from trainkit.comm.notices import warn_once
+from trainkit.data import seeds, sketch
 from trainkit.data.collate import Collate, SampleError
 from trainkit.data.sampler import RankSampler, cut, share_of
 from trainkit.data.shared import SharedDataset
-from trainkit.errors import InputError
+from trainkit.errors import InputError, abbreviate
 from trainkit.tree import Tree
 
 AnyDataset: TypeAlias = Any  # with __len__ and __getitem__, or an IterableDataset
+SECOND_LOOKS = 8  # samples that a worker reads twice, to see whether the data set has a generator of its own
 # Seeding would take longer than reading a sample from these.
 _DRAW_NOTHING = (list, tuple, range, torch.Tensor, np.ndarray, TensorDataset, SharedDataset)
 
@@ -74,6 +75,8 @@ class MapFetcher(Dataset):
         self.collate = collate
         self.seed = seed
         self.keep_draws = keep_draws
+        self.looks_twice = False  # set for the first pass
+        self._second_looks = SECOND_LOOKS
 
     def __getitem__(self, request: Request) -> Fetched:
         try:
@@ -91,11 +94,30 @@ class MapFetcher(Dataset):
         if type(self.dataset) in _DRAW_NOTHING:
             seeds.seed_cpu(seeds.derive(self.seed, epoch, positions[-1]))  # for the collate
             return [self.dataset[position] for position in positions]
-        samples = []
-        for position in positions:
-            seeds.seed_cpu(seeds.derive(self.seed, epoch, position))
-            samples.append(self.dataset[position])
-        return samples
+        worker = torch.utils.data.get_worker_info()
+        if worker and worker.id == 0 and self.looks_twice:
+            self._look_for_own_generator(epoch, positions)
+        return [self._sample(epoch, position) for position in positions]
+
+    def _sample(self, epoch: int, position: int) -> Tree:
+        seeds.seed_cpu(seeds.derive(self.seed, epoch, position))
+        try:
+            return self.dataset[position]
+        except StopIteration as error:
+            raise _stopped(f"dataset[{position}], which is sample {position},") from error
+
+    def _look_for_own_generator(self, epoch: int, positions: list[int]) -> None:
+        for position in positions[: self._second_looks]:
+            self._second_looks -= 1
+            first, second = (sketch.sketch(self._sample(epoch, position)) for _ in range(2))
+            changed = sketch.differing(first, second)
+            if changed:
+                warn_once(
+                    f"{changed[0]} draws from a generator of its own. Each loader worker starts from a copy of it, so "
+                    "the same draws come again in every epoch and worker, and on every rank that seeds it alike. "
+                    "Use the global generators (torch.rand, np.random, random), which are seeded for each sample.",
+                    about="own generator",
+                )
 
 
 class _Item(NamedTuple):
@@ -140,7 +162,7 @@ class StreamFetcher(IterableDataset):
                     return
                 if step < self.start or (step - self.start) % workers != turn:
                     continue
-                minibatches = [self._minibatch(part, step == self.start) for part in cut(batch, self.parts)]
+                minibatches = [self._minibatch(part) for part in cut(batch, self.parts)]
             yield minibatches
 
     def _own(self, count: int) -> slice:
@@ -154,14 +176,14 @@ class StreamFetcher(IterableDataset):
             yield _Item(position, sample)
             seeds.seed_cpu(seeds.derive(self.sampler.seed, self.epoch, position + stride))
 
-    def _minibatch(self, items: list[_Item], is_first: bool) -> Minibatch:
+    def _minibatch(self, items: list[_Item]) -> Minibatch:
         digest = spare = None
         if self.is_sharded:
             own, spare = items, items[0].sample
         else:
             own = items[self._own(len(items))]
-            if is_first:
-                digest = tree.digest([item.sample for item in items])
+            if self.sampler.world_size > 1:
+                digest = sketch.digest([item.sample for item in items])
         read = own or items[:1]
         samples, positions = [item.sample for item in read], [item.position for item in read]
         batch = _collated(self.collate, samples, positions, "item {} of the stream")
@@ -171,7 +193,14 @@ class StreamFetcher(IterableDataset):
 def _collated(collate: Collate, samples: list[Tree], positions: list[int], name: str) -> Tree:
     try:
         return collate(samples)
+    except StopIteration as error:
+        raise _stopped(f"the collate of the samples {abbreviate(positions, limit=16)}") from error
     except SampleError as error:
         places = [place for place in error.places if place < len(positions)]
         lines = [f"Sample {place} of this batch is {name.format(positions[place])}." for place in places]
         raise InputError("\n".join([str(error), *lines])) from None
+
+
+def _stopped(what: str) -> RuntimeError:
+    """A StopIteration that got out would end the pass without a word."""
+    return RuntimeError(f"{what} raised StopIteration: a next() in it has run out.")

@@ -8,7 +8,9 @@ import torch
 
 from trainkit import device as devices
 from trainkit.comm import world
+from trainkit.comm.calls import user_line
 from trainkit.comm.scope import UNGUARDED_FILLER, scope
+from trainkit.data.agreement import compare_with_others
 from trainkit.data.batches import Batches
 from trainkit.data.collate import Collate
 from trainkit.data.collate import collate as default_collate
@@ -59,6 +61,7 @@ class Loader:
         )
         self.index: list[int] = []
         self.is_filler = False
+        self._made_at = user_line()
         self._resume_at = 0  # the step at which the next pass begins
         self._entered_this_step = False
         self._entered_this_pass = False
@@ -132,3 +135,4 @@ class Loader:
         batches.seek(self.epoch, self._resume_at)
         self._resume_at = 0
         self._entered_this_pass = False
+        compare_with_others(batches, f"made at {self._made_at}, read at {user_line()}")

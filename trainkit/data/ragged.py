@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainkit import tree
+from trainkit.comm.notices import warn_once
 from trainkit.data.collate import (
     Collate,
     SampleError,
@@ -106,12 +107,24 @@ def graph_collate(
         if field in offset:
             batch[field] = _shifted([as_tensor(value) for value in values], counts, ptr, field)
         elif isinstance(values[0], (Tensor, np.ndarray)) and values[0].ndim and is_numeric(values[0]):
-            batch[field] = concatenate([as_tensor(value) for value in values], 0, f"field {field!r}")
+            tensors = [as_tensor(value) for value in values]
+            _warn_of_node_numbers(field, tensors[0], offset)
+            batch[field] = concatenate(tensors, 0, f"field {field!r}")
         else:
             batch[field] = _stacked_or_listed(values)
     batch["batch"] = torch.from_numpy(np.arange(len(counts)).repeat(counts))
     batch["ptr"] = torch.from_numpy(ptr)
     return batch
+
+
+def _warn_of_node_numbers(field: str, example: Tensor, offset: Sequence[str]) -> None:
+    """These are the fields that PyTorch Geometric would shift."""
+    is_whole = not (example.is_floating_point() or example.dtype == torch.bool)
+    if is_whole and ("index" in str(field) or field == "face") and example.numel() != 1:
+        warn_once(
+            f"the field {field!r} seems to hold node numbers, but it isn't in `offset`, so it is joined on dim 0 and "
+            f"not shifted. Pass graph_collate(samples, offset={(*offset, field)!r}), or else give it another name."
+        )
 
 
 def _shifted(tensors: list[Tensor], counts: np.ndarray, ptr: np.ndarray, field: str) -> Tensor:

@@ -16,11 +16,11 @@ def derive(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(" ".join(map(str, key)).encode(), digest_size=8).digest(), "little")
 
 
-def seed_cpu(seed: int) -> None:
+def seed_cpu(seed: int, torch_seed: int | None = None) -> None:
     """Seed Python's, NumPy's and torch's global generators, each differently, since they share an algorithm."""
     random.seed(seed)
     np.random.seed(seed >> 32)
-    torch.default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed if torch_seed is None else torch_seed)
 
 
 def seed_alike(device: torch.device, *key: object) -> None:

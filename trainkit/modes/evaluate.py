@@ -13,6 +13,7 @@ def run_eval(job: Job) -> dict[str, float]:
     with job.running():
         weights = job.read_weights(required=True)
         batches = job.batches("val")
+        job.compare_data(batches, "val")
         replica = job.build_replica(weights)
         replica.distribute(wrap=job.settings.strategy == "fsdp")
         job.open_reports()

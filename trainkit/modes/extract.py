@@ -16,7 +16,7 @@ from trainkit.comm.calls import Call
 from trainkit.comm.exchange import exchange, on_main, shared_errors
 from trainkit.data.fetch import Minibatch
 from trainkit.errors import InputError
-from trainkit.nn.capture import capture, layer_names, select
+from trainkit.nn.capture import capturing, layer_names, select
 from trainkit.train.evaluation import rows_on_main
 from trainkit.train.job import Job
 from trainkit.train.recipe import defines
@@ -32,6 +32,7 @@ def run_extract(job: Job, wanted: Features) -> None:
     with job.running(), contextlib.closing(FeatureFiles(job.out / "features")) as files:
         weights = job.read_weights(required=True)
         batches = job.batches(wanted.split)
+        job.compare_data(batches, wanted.split)
         replica = job.build_replica(weights)
         replica.distribute(wrap=job.settings.strategy == "fsdp")
         if not wanted.layers:
@@ -51,7 +52,7 @@ def _features(replica: Replica, minibatch: Minibatch, layers: list[str], wanted:
     """One global batch's, on rank 0."""
     recipe = replica.recipe
     pool = functools.partial(tree.map_tensors, functools.partial(_pooled, wanted))
-    with capture(replica.model, layers, pool) as captured:
+    with capturing(select(replica.model, layers), pool) as captured:
         replica.infer(recipe.predict if defines(recipe, "predict") else recipe.loss, minibatch)
     with shared_errors(replica.group, _CHECK):
         own = _by_name(captured)

@@ -40,6 +40,8 @@ class Record:
     readings: set[Reading] = dataclasses.field(default_factory=set)
     has_drawn: bool = False  # random numbers, in the model or the loss
     had_dropout: bool = False
+    ranks_part: str = ""  # how their weights or rates came to differ from each other
+    buffers_part: str = ""
 
     def by_kind(self) -> dict[str, Values]:
         losses: dict[str, object] = {}
@@ -79,6 +81,9 @@ def verdict(many: Record, one: Record, model: nn.Module, ranks: int) -> int:
         log.info("Dropout was set aside for this comparison, since its draws differ by rank.")
 
     largest = max(gap.size for gap in gaps.values())
+    if many.ranks_part:
+        log.info(f"FAILED: {ranks} ranks differ from each other, and so from one process.\n{many.ranks_part}")
+        return FAILED
     has_same_data = many.readings == one.readings
     if has_same_data and (many.has_drawn or one.has_drawn):
         log.info(
@@ -134,6 +139,8 @@ def _cause(many: Record, one: Record, model: nn.Module, gaps: dict[str, Gap]) ->
             "reading. Its augmentation probably draws from a generator of its own. Use the global ones (torch.rand, "
             "np.random, random), which are seeded per sample."
         )
+    if many.buffers_part:
+        return many.buffers_part
     for number, (found, expected) in enumerate(zip(many.steps, one.steps), 1):
         cause = _cause_in_step(found, expected, model, number)
         if cause:

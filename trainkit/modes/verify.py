@@ -7,24 +7,31 @@ import itertools
 import logging
 
 import numpy as np
-from torch.utils.data import IterableDataset
+import torch
 
 from trainkit import tree
 from trainkit.comm import world
+from trainkit.comm.calls import Call
 from trainkit.comm.exchange import on_main
 from trainkit.comm.objects import all_gather_object, broadcast
+from trainkit.data import seeds, sketch
+from trainkit.data.batches import SAME_STREAM
 from trainkit.data.fetch import AnyDataset, MapFetcher, Minibatch, Request, Share, unwrap
 from trainkit.data.sampler import share_of
 from trainkit.errors import InputError
 from trainkit.modes import probes
-from trainkit.modes.verdict import INCONCLUSIVE, Record, StepRecord, verdict
+from trainkit.modes.verdict import FAILED, INCONCLUSIVE, Record, StepRecord, verdict
+from trainkit.nn.replicas import compare_replicas
+from trainkit.train.checks import CHANGED_IN_SCORE, rate_problem
 from trainkit.train.evaluation import predictions
 from trainkit.train.fsdp import whole
 from trainkit.train.job import Job
 from trainkit.train.optim import Optimiser, OptimizerFactory, SchedulerFactory
 from trainkit.train.recipe import defines
 from trainkit.train.replica import Replica
+from trainkit.train.samples import data_problem
 from trainkit.train.step import Step
+from trainkit.tree import Tree
 
 log = logging.getLogger("trainkit")
 STEPS = 3
@@ -42,6 +49,9 @@ def run_verify(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactor
         weights = job.read_weights()
         trial = Trial(job, optimizer, scheduler)
         job.open_reports()
+        if trial.data_problem:
+            log.info(f"FAILED: {trial.data_problem}")
+            return FAILED
         recipe_state = copy.deepcopy(job.recipe.state_dict())
         log.info(
             f"Comparing {STEPS} steps in float64, with batches of {trial.batch_size} in unequal shares, "
@@ -75,12 +85,21 @@ class Trial:
         self.minibatches = min(job.settings.accumulate, MAX_MINIBATCHES)
         self.most_samples = STEPS * MAX_MINIBATCHES * self.batch_size
         train, val = job.dataset("train"), job.optional_dataset("val")
-        self.train = self._indexable(train)
-        self.val = self.train if val is None else self._indexable(val)
+        self.data_problem = ""
+        self.train = self._indexable(job, train, "train")
+        self.val = self.train if val is None else self._indexable(job, val, "val")
 
-    def _indexable(self, dataset: AnyDataset) -> AnyDataset:
-        if isinstance(dataset, IterableDataset):
-            return broadcast(list(itertools.islice(dataset, self.most_samples)))
+    def _indexable(self, job: Job, dataset: AnyDataset, split: str) -> AnyDataset:
+        """It also notes whether the ranks' data differ, as a training run would."""
+        batches = job.batches_of(dataset, split, training=split == "train")
+        problem = data_problem(job.group, batches, split)
+        if batches.is_stream:
+            seeds.seed_alike(job.device, job.settings.seed, "stream")
+            dataset = list(itertools.islice(dataset, self.most_samples))
+            if not batches.is_sharded and len(set(all_gather_object(sketch.digest(dataset)))) > 1:
+                problem = f"the ranks read different items from the {split} stream.\n{SAME_STREAM}"
+            dataset = broadcast(dataset)
+        self.data_problem = self.data_problem or problem
         return dataset
 
     def run(self, replica: Replica) -> Record:
@@ -88,19 +107,24 @@ class Trial:
         record = Record()
         dropout = probes.NoDropout()
         dropout.clear(replica.model)
+        replica.warn_of_layers_left_in_eval_mode()
+        replica.parallel.prepare_to_train()
+        optimiser = Optimiser(replica, self.optimizer, self.scheduler, STEPS)
         with contextlib.closing(replica):
-            self._train(replica, dropout, record)
+            self._train(Step(replica, optimiser), dropout, record)
         replica.recipe.global_step = 0
         record.parameters = whole(replica.group, dict(replica.model.named_parameters()))
         record.buffers = whole(replica.group, dict(replica.model.named_buffers()))
         if defines(replica.recipe, "predict"):
-            self._predict(replica, dropout, record)
+            predicted = self._predict(replica, dropout, record)
+            if defines(replica.recipe, "score") and replica.group.size > 1:
+                on_main(replica.group, "Recipe.score", lambda: _try_to_score(replica, predicted))
+                _compare_ranks(replica, record, rate_problem(all_gather_object(optimiser.rates())), CHANGED_IN_SCORE)
         record.had_dropout = dropout.found
         return record
 
-    def _train(self, replica: Replica, dropout: probes.NoDropout, record: Record) -> None:
-        replica.parallel.prepare_to_train()
-        step = Step(replica, Optimiser(replica, self.optimizer, self.scheduler, STEPS))
+    def _train(self, step: Step, dropout: probes.NoDropout, record: Record) -> None:
+        replica = step.replica
         order = itertools.cycle(np.random.RandomState(0).permutation(len(self.train))[: self.most_samples].tolist())
         watched = probes.Watched(self.train)
         has_drawn = False
@@ -118,16 +142,38 @@ class Trial:
             record.steps.append(StepRecord(all_gather_object(layers), outcome.losses, whole(replica.group, gradients)))
             step.commit()
             replica.recipe.global_step = number
+            _compare_ranks(replica, record, rate_problem(outcome.rates))
         record.readings = set().union(*all_gather_object(watched.readings))
         record.has_drawn = any(all_gather_object(has_drawn))
 
-    def _predict(self, replica: Replica, dropout: probes.NoDropout, record: Record) -> None:
+    def _predict(self, replica: Replica, dropout: probes.NoDropout, record: Record) -> Tree:
         batch = [position % len(self.val) for position in range(self.batch_size)]
         with replica.evaluating(), dropout, probes.layer_summaries(replica.model) as layers:
             (minibatch,) = _fetch(self.val, replica, [batch], step=1)
             joined = predictions(replica, minibatch)
         record.prediction_layers = all_gather_object(layers)
         record.predictions = {tree.name_path(path, "prediction"): leaf for path, leaf in tree.leaves(joined)}
+        return joined
+
+
+def _try_to_score(replica: Replica, predicted: Tree) -> None:
+    """Only what it does to the model matters here. It may well need more than these few predictions."""
+    with contextlib.suppress(Exception), torch.no_grad():
+        replica.recipe.score(copy.deepcopy(predicted))
+
+
+def _compare_ranks(replica: Replica, record: Record, rates_differ: str, other_cause: str = "") -> None:
+    """Note the first way in which the ranks differ from each other, which says more than how they differ from one."""
+    parameter, buffer = compare_replicas(replica.group, Call("comparing the replicas"), replica.model)
+    if record.ranks_part:
+        return
+    if parameter:
+        cause = parameter.likely_cause if parameter.has_max_norm else other_cause or parameter.likely_cause
+        record.ranks_part = f"The ranks' weights part: {parameter} {rates_differ or cause}"
+    elif rates_differ:
+        record.ranks_part = rates_differ
+    elif buffer and not record.buffers_part:
+        record.buffers_part = f"They part in {buffer.as_buffer}"
 
 
 def _fetch(dataset: AnyDataset, replica: Replica, batches: list[list[int]], step: int) -> list[Minibatch]:

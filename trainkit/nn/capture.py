@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import nn
 
 from trainkit import tree
 from trainkit.comm import compat
-from trainkit.errors import InputError, suggest
+from trainkit.comm.notices import warn_once
+from trainkit.errors import InputError, abbreviate, suggest
 from trainkit.tree import Tree
 
 Layers = str | Iterable[str] | Callable[[nn.Module, str], bool]
@@ -39,20 +40,21 @@ def _unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-def _layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+def layers_of(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, without wrappers, and with every name of a layer that has several."""
     module = _unwrap(module)
     yield name, module
     for key, child in compat.children(module):
-        yield from _layers(child, f"{name}.{key}" if name else key)
+        yield from layers_of(child, f"{name}.{key}" if name else key)
 
 
 def layer_names(model: nn.Module) -> list[str]:
     """The names that `capture` and `Extractor` take: the model's own, without those of any wrapper."""
-    return [name for name, _ in _layers(model) if name]
+    return [name for name, _ in layers_of(model) if name]
 
 
 def select(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
-    known = {name: layer for name, layer in _layers(model) if name}
+    known = {name: layer for name, layer in layers_of(model) if name}
     if callable(layers):
         chosen = {name: layer for name, layer in known.items() if layers(layer, name)}
         if not chosen:
@@ -63,9 +65,13 @@ def select(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
     return {name: known[name] for wanted in layers for name in _matches(str(wanted), list(known))}
 
 
+def _without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
 def _matches(wanted: str, names: list[str]) -> list[str]:
     """The layers that a name or glob stands for, as it is or else without the names of wrappers."""
-    bare = ".".join(part for part in wanted.split(".") if part not in _WRAPPER_NAMES)
+    bare = _without_wrappers(wanted)
     for pattern in (wanted, bare):
         if pattern in names:
             return [pattern]
@@ -83,6 +89,36 @@ def capture(model: nn.Module, layers: Layers, transform: Transform | None = None
     Features are this rank's, keep their graph, and are copies, so later in-place operations leave them alone.
     `transform` shrinks each output as it is captured. Compiled code runs uncompiled in the block.
     """
+    layers = _reusable(layers)
+    chosen = select(model, layers)
+    with capturing(chosen, transform) as features:
+        yield features
+    _warn_of_silent_layers(features, list(chosen), _named_outright(layers, chosen))
+
+
+def _reusable(layers: Layers) -> Layers:
+    return layers if isinstance(layers, str) or callable(layers) else list(layers)
+
+
+def _named_outright(layers: Layers, chosen: Iterable[str]) -> list[str]:
+    """A glob or a predicate may well match layers that are never called, but a name is expected to give something."""
+    if callable(layers):
+        return []
+    wanted = {_without_wrappers(str(name)) for name in ([layers] if isinstance(layers, str) else layers)}
+    return [name for name in chosen if _without_wrappers(name) in wanted]
+
+
+def _warn_of_silent_layers(features: dict[str, Tree], chosen: list[str], named: Sequence[str]) -> None:
+    silent = [name for name in named if name not in features] if features else chosen
+    if silent:
+        warn_once(
+            f"nothing was captured of {abbreviate(map(repr, silent), limit=5)}: the model didn't call it. Its owner "
+            "may use the weights directly, as attention does with out_proj. Capture the owner, or a layer it calls."
+        )
+
+
+@contextlib.contextmanager
+def capturing(chosen: dict[str, nn.Module], transform: Transform | None) -> Iterator[dict[str, Tree]]:
     features: dict[str, Tree] = {}
     calls: Counter[str] = Counter()
 
@@ -96,7 +132,7 @@ def capture(model: nn.Module, layers: Layers, transform: Transform | None = None
                 features[key] = tree.map_tensors(torch.clone, transform(features[key]))
 
     with contextlib.ExitStack() as stack:
-        for name, layer in select(model, layers).items():
+        for name, layer in chosen.items():
             stack.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
         if "torch._dynamo" in sys.modules:  # code that is compiled already would skip a new hook
             with contextlib.suppress(RuntimeError):  # inside compiled code, which is traced with the hooks on
@@ -107,13 +143,19 @@ def capture(model: nn.Module, layers: Layers, transform: Transform | None = None
 class Extractor(nn.Module):
     """A module whose call returns `(output, features)`. The arguments are those of `capture`."""
 
+    _named: Sequence[str] = ()  # for one that was pickled without it
+
     def __init__(self, model: nn.Module, layers: Layers, transform: Transform | None = None) -> None:
         super().__init__()
         self.model = model
         self.transform = transform
+        layers = _reusable(layers)
         self.layers = list(select(model, layers))  # names can be pickled, where a predicate may not
+        self._named = _named_outright(layers, self.layers)
 
     @compat.uncompiled
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tree, dict[str, Tree]]:
-        with capture(self.model, self.layers, self.transform) as features:
-            return self.model(*args, **kwargs), features
+        with capturing(select(self.model, self.layers), self.transform) as features:
+            output = self.model(*args, **kwargs)
+        _warn_of_silent_layers(features, self.layers, self._named)
+        return output, features

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainkit.comm.exchange import on_main
 from trainkit.comm.group import Group
+from trainkit.comm.notices import warn_once
 from trainkit.comm.objects import load_on_main
 from trainkit.errors import InputError
 from trainkit.train import files
@@ -68,7 +69,13 @@ class Checkpoints:
         _refuse_nan(state)
         folder = self.out / "checkpoints"
         folder.mkdir(exist_ok=True)
-        files.save(state, folder / f"step-{state['step']:08d}.pt")
+        path = folder / f"step-{state['step']:08d}.pt"
+        files.save(state, path)
+        foreign = files.foreign_classes(path)
+        if foreign:
+            warn_once(
+                f"The checkpoint holds {foreign}, so it can't be resumed. Keep only tensors and plain data in states."
+            )
         for old in [*paths_in(self.out)[:-KEEP], *folder.glob("*.partial")]:
             old.unlink()
         self._export(state)
@@ -85,12 +92,10 @@ class Checkpoints:
 
 
 def _refuse_nan(state: State) -> None:
+    """`Checks` has seen to the parameters. A buffer may be infinite by design, but not NaN."""
     for name, value in state["model"].items():
         if isinstance(value, Tensor) and value.isnan().any():
-            raise InputError(
-                f"{name} holds NaN after step {state['step']}, so nothing was saved. The losses were finite, but a "
-                "gradient wasn't: look for a square root, norm or logarithm at 0."
-            )
+            raise InputError(f"{name} holds NaN after step {state['step']}, so nothing was saved.")
 
 
 def paths_in(out: Path) -> list[Path]:

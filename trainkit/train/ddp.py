@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trainkit.comm import compat
 from trainkit.comm.buckets import Buckets
 from trainkit.comm.group import Group
 from trainkit.errors import InputError
@@ -26,6 +27,7 @@ class Replicated:
         self._sparse = {id(layer.weight) for layer in model.modules() if getattr(layer, "sparse", None) is True}
         self._buckets: Buckets | None = None
         self._hooks = contextlib.ExitStack()
+        self.leaves_equal_gradients = self._ddp is None or not compat.has_comm_hook(self._ddp)
 
     def prepare_to_train(self) -> None:
         """Every rank must call it."""

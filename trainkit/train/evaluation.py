@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
+from trainkit import device as devices
 from trainkit import tree
 from trainkit.comm.calls import Call
 from trainkit.comm.exchange import exchange_values, on_main
 from trainkit.comm.gather import gather
+from trainkit.comm.notices import warn_once
 from trainkit.data import seeds
 from trainkit.data.batches import Batches
 from trainkit.data.fetch import Minibatch
@@ -38,12 +40,27 @@ def evaluate(
                 predicted.append(predictions(replica, minibatch))
                 continue
             terms = terms_of(replica.infer(recipe.loss, minibatch))
-            losses.add({} if minibatch.is_filler else terms, len(minibatch.index))
+            if minibatch.is_filler:
+                terms = {}
+            numbers = dict(zip(terms, devices.read([term.value for term in terms.values()])))
+            losses.add(losses.count(terms, len(minibatch.index), numbers))
         if is_scored:
             scores = on_main(group, "Recipe.score", lambda: _numbers(recipe.score(_concatenate(predicted))))
         else:
-            scores = losses.means()
+            scores = _mean_losses(losses)
     return {"val/" + name.removeprefix("val/"): value for name, value in scores.items()}
+
+
+def _mean_losses(losses: Losses) -> dict[str, float]:
+    """A mean of nothing would be 0, and so the best of all losses."""
+    for key in losses.without_count():
+        del losses.totals[key]
+        warn_once(f"The count of the Mean {key!r} is 0 in all of the validation data, so it gives no score.")
+    if losses.totals:
+        return losses.means()
+    if not losses.counts:
+        warn_once("Recipe.loss gave nothing for any of the validation data, so there is no score.")
+    return {}
 
 
 def predictions(replica: Replica, minibatch: Minibatch) -> Tree:

@@ -109,6 +109,8 @@ class _Weight(NamedTuple):
 
 
 class Sharded:
+    leaves_equal_gradients = False
+
     def __init__(self, group: Group, wrapped: nn.Module, model: nn.Module) -> None:
         self.group = group
         self.wrapped = wrapped

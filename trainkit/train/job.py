@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from trainkit import device as devices
-from trainkit.comm import launcher, world
+from trainkit.comm import launcher, notices, world
 from trainkit.comm.calls import Call
 from trainkit.comm.exchange import exchange_values, on_main, require_equal
 from trainkit.comm.objects import load_on_main
@@ -25,9 +25,11 @@ from trainkit.data.sampler import share_of
 from trainkit.errors import InputError, group_ranks, name_ranks
 from trainkit.train import folder as folders
 from trainkit.train import weights as weights_files
+from trainkit.train.checks import stop_or_warn
 from trainkit.train.recipe import NoWriter, Recipe
 from trainkit.train.replica import Replica
 from trainkit.train.report import Reporter
+from trainkit.train.samples import data_problem
 from trainkit.train.settings import Settings
 from trainkit.train.weights import Weights
 
@@ -55,7 +57,7 @@ class Job:
         self.group = world.group()
         scope.step = None
         self._require_the_same_command()
-        with contextlib.ExitStack() as self._clean_up:
+        with notices.in_a_job(), contextlib.ExitStack() as self._clean_up:
             self._open_folder()
             self.reporter = Reporter(self.group, self.folder, rewinds=self.mode == "train" and self._holds_training)
             self._clean_up.callback(self.reporter.close)
@@ -179,13 +181,13 @@ class Job:
         return dataset
 
     def batches(self, split: str, training: bool = False) -> Batches:
-        return self._batches(self.dataset(split), split, training)
+        return self.batches_of(self.dataset(split), split, training)
 
     def optional_batches(self, split: str) -> Batches | None:
         dataset = self.optional_dataset(split)
-        return None if dataset is None else self._batches(dataset, split, training=False)
+        return None if dataset is None else self.batches_of(dataset, split, training=False)
 
-    def _batches(self, dataset: AnyDataset, split: str, training: bool) -> Batches:
+    def batches_of(self, dataset: AnyDataset, split: str, training: bool) -> Batches:
         """Outside training, a batch is as large as a training minibatch. A training step seeds itself anyway."""
         settings = self.settings
         cost = self.recipe.cost(split)
@@ -202,9 +204,20 @@ class Job:
             max_cost=settings.max_cost if training or cost is not None else None,
             sharded=_shards_itself(dataset),
             device=self.device,
+            on_difference=self._on_different_stream,
         )
         self._clean_up.callback(batches.close)
         return batches
+
+    def compare_data(self, batches: Batches | None, split: str) -> None:
+        problem = data_problem(self.group, batches, split) if batches else ""
+        if problem:
+            stop_or_warn(problem, self.settings.strict)
+
+    def _on_different_stream(self, problem: str) -> None:
+        if self.settings.strict:
+            raise InputError(problem)
+        stop_or_warn(problem, strict=False)
 
 
 def _shards_itself(dataset: AnyDataset) -> bool:

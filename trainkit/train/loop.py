@@ -3,7 +3,8 @@
 A step takes the next global batch (data/batches.py) and attempts it (step.py): `Recipe.loss` on this rank's share
 (replica.py), the losses pooled over the ranks (losses.py), and a backward pass under DDP or FSDP (parallel.py). The
 ranks reach one verdict on the attempt, and commit it to the weights (optim.py) or roll it back. Between steps,
-progress.py says when an evaluation (evaluation.py, scores.py) or a checkpoint (checkpoints.py) is due.
+checks.py makes sure that the ranks still hold one finite model, and progress.py says when an evaluation
+(evaluation.py, scores.py) or a checkpoint (checkpoints.py) is due.
 """
 
 import logging
@@ -13,6 +14,7 @@ import time
 from trainkit.errors import InputError
 from trainkit.train import files, schedules
 from trainkit.train.checkpoints import Checkpoints
+from trainkit.train.checks import Checks
 from trainkit.train.evaluation import evaluate
 from trainkit.train.identity import Identity
 from trainkit.train.job import Job
@@ -72,10 +74,13 @@ class Training:
         self.batches = job.batches("train", training=True)
         self.validation = job.optional_batches("val")
         checkpoints.register(self.batches, under="data")
+        job.compare_data(self.batches, "train")
+        job.compare_data(self.validation, "val")
         self.progress = Progress(job.settings, self.batches, checkpoints)
 
         self.replica = job.build_replica(weights)
         checkpoints.register(self.replica, under="model")
+        self.replica.warn_of_layers_left_in_eval_mode()
         self.replica.distribute()
         self.replica.parallel.prepare_to_train()
         optimiser = Optimiser(self.replica, optimizer, scheduler, self.progress.total)
@@ -87,6 +92,7 @@ class Training:
             checkpoints.register(part)
         checkpoints.register(job.reporter, under="reports")
         checkpoints.finish_restoring()
+        self.checks = Checks(self.replica, optimiser, self.progress.step)
 
         self._is_saved = checkpoints.is_resuming  # whether the newest checkpoint holds the run as it stands
         job.recipe.global_step = self.progress.step
@@ -107,10 +113,12 @@ class Training:
             outcome = step.attempt(progress.step + 1, minibatches)  # the same verdict on every rank
             if outcome.problem:
                 step.roll_back()
+                self.checks.require_sound(progress.step)  # the last update may be to blame
                 raise InputError(outcome.problem)
             step.commit()
             batches.advance()
             self._record(outcome)
+            self.checks.after_step(progress.step, outcome)
             self._do(progress.due_after_step(outcome.requests.save))
 
         self._do(Due(evaluation=not progress.is_stopping, checkpoint=True))
@@ -124,7 +132,7 @@ class Training:
         self.progress.is_interrupted = outcome.requests.stop
         self.job.recipe.global_step = self.progress.step
         self._is_saved = False
-        self.job.reporter.record_step(self.progress.step, self.batches.epoch, outcome.losses, outcome.rate)
+        self.job.reporter.record_step(self.progress.step, self.batches.epoch, outcome.losses, outcome.rates[0])
 
     def _do(self, due: Due) -> None:
         if due.evaluation:
@@ -136,19 +144,22 @@ class Training:
         step = self.progress.step
         if self.validation is None or self.scores.step == step:
             return
+        self.checks.require_sound(step)
         if self.scores.step < 0:  # a fault in predict, score or the data shows now, and mustn't cost the training
             self._save()
         scores = evaluate(self.replica, self.validation, lambda: self.signals.received is not None)
         if scores is None:
             self.progress.is_interrupted = True
             return
+        self.checks.after_evaluation(step)
         self._is_saved = False
         self.job.reporter.record(step, scores)
-        log.info(f"step {step}: {describe(scores)}")
+        log.info(f"step {step}: {describe(scores) or 'no scores'}")
         self.scores.enter(scores, step)
 
     def _save(self) -> None:
         if not self._is_saved:
+            self.checks.require_sound(self.progress.step)
             self.checkpoints.save()
             self._is_saved = True
 

@@ -1,9 +1,13 @@
-"""From what `Recipe.loss` returns on each rank and minibatch to the loss of the whole step."""
+"""From what `Recipe.loss` returns on each rank and minibatch to the loss of the whole step.
+
+The backward pass needs only the counts. The values can follow later, so that a GPU isn't waited for in between.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +18,8 @@ from trainkit.comm.group import Group
 from trainkit.comm.reduce import Mean, unpack_mean
 from trainkit.errors import InputError
 
+Note = TypeVar("Note")
+Numbers = dict[str, float]  # the values of one rank's terms, in one minibatch
 _LOSSES = Call("the end of Recipe.loss")
 
 
@@ -22,7 +28,6 @@ class Term:
     """One of the losses that this rank returned for a minibatch."""
 
     value: Tensor
-    number: float  # reading it is where a step on a GPU waits for the device
     count: float | None  # of a Mean. None: a plain tensor, the mean over this rank's samples
 
 
@@ -35,7 +40,7 @@ def terms_of(result: object) -> dict[str, Term]:
             continue
         term = _term(key, loss)
         is_constant = torch.is_grad_enabled() and not term.value.requires_grad
-        if term.count is None and is_constant and term.number == 0:
+        if term.count is None and is_constant and term.value.item() == 0:
             continue
         terms[str(key)] = term
     return terms
@@ -48,64 +53,85 @@ def _term(key: object, loss: object) -> Term:
     elif isinstance(loss, Real):
         loss = torch.tensor(float(loss), dtype=torch.float64)
     if isinstance(loss, Tensor) and loss.numel() == 1:
-        return Term(loss, loss.item(), count)
+        return Term(loss, count)
     found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
     raise InputError(f"Recipe.loss gave {found} for {key!r}. Return one number, a Mean, or a dict of these.")
 
 
+class _Share(NamedTuple):
+    """What one rank had in one minibatch."""
+
+    samples: int
+    counts: dict[str, float | None]
+
+
 class Losses:
-    """The sums and counts of one step, or of one evaluation, over all ranks and all minibatches so far."""
+    """The counts and sums of one step, or of one evaluation, over all ranks and all minibatches so far."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.totals: dict[str, float] = {}
-        self.counts: dict[str, float] = {}  # of the keys that are a Mean; the others count samples
         self.samples = 0
+        self.counts: dict[str, float] = {}  # of the keys that are a Mean; the others count samples
+        self.totals: dict[str, float] = {}
+        self.correction = 1.0
         self.uneven: set[str] = set()  # keys whose counts weren't in proportion from minibatch to minibatch
+        self._keys: set[str] = set()
         self._plain: set[str] = set()
+        self._uncounted: set[str] = set()  # keys that had a total though their count was 0
+        self._awaited: list[list[_Share]] = []  # the minibatches whose values are yet to come
 
     def _count(self, key: str) -> float:
         return self.counts.get(key, self.samples) or 1
 
-    def add(self, terms: dict[str, Term], local_samples: int) -> float:
-        """Enter a minibatch. Every rank must call it.
+    def count(self, terms: dict[str, Term], local_samples: int, note: Note) -> list[Note]:
+        """Enter a minibatch's counts, and return every rank's `note`. Every rank must call it.
 
-        The gradients of earlier minibatches were divided by the counts until then, and it returns the factor that
-        corrects them. One serves all keys if the counts keep their proportions; more would take gradients for each key.
+        The gradients of earlier minibatches were divided by the counts until then, and `correction` is the factor that
+        mends them. One serves all keys if the counts keep their proportions; more would take gradients for each key.
         """
-        counted = [key for key in sorted(self.totals) if self.counts.get(key) != 0 or self.totals[key]]
-        counts_before = {key: self._count(key) for key in counted}
-        own = {key: (term.number, term.count) for key, term in terms.items()}
-        for samples, entries in exchange_values(self.group, _LOSSES, (local_samples, own)):
+        with_gradients = [key for key in sorted(self._keys) if self.counts.get(key) != 0 or key in self._uncounted]
+        counts_before = {key: self._count(key) for key in with_gradients}
+
+        own_counts = {key: term.count for key, term in terms.items()}
+        own_uncounted = [key for key, term in terms.items() if term.count == 0 and term.value.item() != 0]
+        everyone = exchange_values(self.group, _LOSSES, (local_samples, own_counts, own_uncounted, note))
+        self._awaited.append([_Share(samples, counts) for samples, counts, _, _ in everyone])
+        for samples, counts, uncounted, _ in everyone:
             self.samples += samples
-            for key, (number, count) in entries.items():
-                self._enter(key, number, count, samples)
-        mixed = self._plain & self.counts.keys()
-        if mixed:
-            raise InputError(
-                f"the loss {min(mixed)!r} is a Mean on some ranks or minibatches only. Return a Mean everywhere."
-            )
+            self._keys.update(counts)
+            self._uncounted.update(uncounted)
+            for key, count in counts.items():
+                if count is not None:
+                    self.counts[key] = self.counts.get(key, 0.0) + count
 
         factors = {key: before / self._count(key) for key, before in counts_before.items()}
-        correction = next(iter(factors.values()), 1.0)
-        if any(not math.isclose(factor, correction, rel_tol=1e-9) for factor in factors.values()):
+        self.correction = next(iter(factors.values()), 1.0)
+        if any(not math.isclose(factor, self.correction, rel_tol=1e-9) for factor in factors.values()):
             self.uneven.update(factors)
-        return correction
-
-    def _enter(self, key: str, number: float, count: float | None, samples: int) -> None:
-        if count is not None:
-            self.counts[key] = self.counts.get(key, 0.0) + count
-            self.totals[key] = self.totals.get(key, 0.0) + number
-            return
-        self.totals[key] = self.totals.get(key, 0.0) + number * samples
-        if number != 0:  # a plain 0 goes with anything
-            self._plain.add(key)
+        return [note for _, _, _, note in everyone]
 
     def weight(self, key: str, term: Term, local_samples: int) -> float:
         """The factor of this rank's term in the loss so far."""
         if term.count is None:
             return local_samples / self._count(key)
         return 1 / self._count(key)
+
+    def add(self, by_rank: list[Numbers]) -> None:
+        """Enter the values of the earliest minibatch that still lacks them."""
+        for share, numbers in zip(self._awaited.pop(0), by_rank):
+            for key, number in numbers.items():
+                is_plain = share.counts[key] is None
+                if is_plain and number != 0:  # a plain 0 goes with anything
+                    self._plain.add(key)
+                self.totals[key] = self.totals.get(key, 0.0) + (number * share.samples if is_plain else number)
+        mixed = self._plain & self.counts.keys()
+        if mixed:
+            raise InputError(
+                f"the loss {min(mixed)!r} is a Mean on some ranks or minibatches only. Return a Mean everywhere."
+            )
+
+    def without_count(self) -> list[str]:
+        return [key for key, count in self.counts.items() if count == 0]
 
     def means(self) -> dict[str, float]:
         """The sum of all terms as "loss", then each term unless that is the only one."""

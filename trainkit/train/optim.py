@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trainkit.errors import InputError
+from trainkit.train import files
 from trainkit.train.fsdp import is_sharded, sharded_like, whole
 from trainkit.train.replica import Replica
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 SchedulerFactory = Callable[..., LRScheduler]
+Rates = list[float]  # of the parameter groups
+LEAST_SCALE = 2.0**-14
 _NOT_RESTORED = ("params", "lr", "initial_lr", "fused", "foreach", "capturable")  # the schedule's or the device's
 
 
@@ -32,9 +35,12 @@ class Optimiser:
         self._device = replica.device
         self._steps = 0  # that the schedule has taken
 
-    @property
-    def rate(self) -> float:
-        return float(self.optimizer.param_groups[0]["lr"])
+    def rates(self) -> Rates:
+        return [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]
+
+    def expects_overflows(self) -> bool:
+        """The scaler skips such a step and halves its scale. Once that is tiny, the scale isn't the cause."""
+        return self.scaler.is_enabled() and self.scaler.get_scale() > LEAST_SCALE
 
     def scaled(self, weight: float, like: Tensor) -> Tensor:
         """The gradient to start a loss's backward pass with."""
@@ -63,7 +69,12 @@ class Optimiser:
 
     def state_dict(self) -> dict[str, Any]:
         """Whole, on rank 0's CPU. Every rank must call it."""
-        return whole(self.group, {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()})
+        state = self.optimizer.state_dict()
+        # What a file can't hold, such as a function, comes from the factory again.
+        groups = [
+            {key: value for key, value in group.items() if files.is_plain(value)} for group in state["param_groups"]
+        ]
+        return whole(self.group, {"optimizer": state | {"param_groups": groups}, "scaler": self.scaler.state_dict()})
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """The schedule is replayed and not loaded, so that a run can be extended."""

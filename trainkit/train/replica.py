@@ -11,6 +11,7 @@ from trainkit import tree
 from trainkit.comm import world
 from trainkit.comm.calls import Call
 from trainkit.comm.exchange import exchange_values, require_equal
+from trainkit.comm.notices import warn_once
 from trainkit.comm.objects import broadcast
 from trainkit.comm.scope import scope
 from trainkit.data import seeds
@@ -71,6 +72,22 @@ class Replica:
         self.parallel: Parallel = adopt(self.group, self.recipe.wrap(outer) if wrap else outer, self.model)
         self._clean_up.callback(self.parallel.close)
 
+    def warn_of_layers_left_in_eval_mode(self) -> None:
+        """`from_pretrained` gives a model in eval mode, and whatever is built around it is in training mode.
+
+        Blocks that are frozen, or in which the mode changes nothing but BatchNorm, are taken to be meant so.
+        """
+        for name, block in self.model.named_modules():
+            if block.training or not any(parameter.requires_grad for parameter in block.parameters()):
+                continue
+            if any(not layer.training and _rests_in_eval_mode(layer) for layer in block.modules()):
+                warn_once(
+                    f"{name!r} has trainable parameters, but Recipe.model left it in eval mode, as from_pretrained "
+                    "does. So it trains without dropout and gradient checkpointing. Call .train() on it there, and "
+                    "then .eval() on any BatchNorm that should stay frozen."
+                )
+                return
+
     def close(self) -> None:
         """Take our hooks off the model."""
         self._clean_up.close()
@@ -91,7 +108,8 @@ class Replica:
         for start in range(0, len(tensors), _TENSORS_AT_ONCE):
             own = [tensor.detach() for tensor in tensors[start : start + _TENSORS_AT_ONCE]]
             for tensor, value in zip(own, broadcast(own)):
-                tensor.copy_(value)
+                if tensor.shape == value.shape:  # a cache may have grown to this rank's longest input
+                    tensor.copy_(value)
 
     def call(self, method: Method, minibatch: Minibatch) -> Tree:
         batch = self.precision.place_batch(minibatch.batch)
@@ -116,3 +134,12 @@ class Replica:
             for module, training in was_training.items():
                 module.training = training
             self.parallel.end_inference()
+
+
+def _rests_in_eval_mode(layer: nn.Module) -> bool:
+    """Whether it has dropout or gradient checkpointing, by the names that torch, timm and Hugging Face use."""
+    names = ["gradient_checkpointing", "dropout", "attention_dropout", "drop_prob"]
+    if "Dropout" in type(layer).__name__:
+        names.append("p")
+    values = [vars(layer).get(name) for name in names]
+    return any(isinstance(value, (bool, float)) and value for value in values)

@@ -1,14 +1,16 @@
 """A run's last scores, and its best weights."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trainkit.errors import InputError, suggest
+from trainkit.train.direction import is_lower_better
 from trainkit.train.replica import Replica
 from trainkit.tree import Tree
 
-_LOWER_IS_BETTER = ("loss", "err", "mse", "mae", "perplexity")
+log = logging.getLogger("trainkit")
 
 
 class Monitor(NamedTuple):
@@ -31,16 +33,22 @@ class Scores:
         self.last: dict[str, float] = {}
         self.step = -1  # of the last evaluation
         self.best: Best | None = None
+        self._announced: Monitor | None = None
 
     def enter(self, scores: dict[str, float], step: int) -> None:
         """Every rank must call it."""
         self.last = scores
         self.step = step
         monitor = _monitor(self.replica.settings.monitor, scores)
-        if self.best and (monitor is None or monitor.name != self.best.name):  # train.monitor has changed
-            self.best = None
         if monitor is None:
             return
+        if self.best and monitor.name != self.best.name:  # train.monitor has changed
+            self.best = None
+        if monitor != self._announced:
+            self._announced = monitor
+            word, other = ("highest", "-") if monitor.sign > 0 else ("lowest", "+")
+            turned = other + monitor.name.removeprefix("val/")
+            log.info(f"best.pt is the model with the {word} {monitor.name}; train.monitor={turned} turns that round.")
         to_beat = monitor.sign * self.best.score if self.best else -math.inf
         if monitor.sign * scores[monitor.name] > to_beat:
             self.best = Best(monitor.name, scores[monitor.name], step, self.replica.state_dict())
@@ -55,12 +63,13 @@ class Scores:
 
 
 def _monitor(setting: str | None, scores: dict[str, float]) -> Monitor | None:
+    if not scores:
+        return None
     if setting is None:
-        if not scores:
-            return None
-        first = next(iter(scores))
-        return Monitor(first, -1 if any(word in first.lower() for word in _LOWER_IS_BETTER) else 1)
-    name = "val/" + setting.lstrip("-").removeprefix("val/")
+        setting = next(iter(scores))
+    name = "val/" + setting.lstrip("+-").removeprefix("val/")
     if name not in scores:
         raise InputError(f"train.monitor names {name}, which isn't a score. {suggest(name, scores)}")
-    return Monitor(name, -1 if setting.startswith("-") else 1)
+    if setting.startswith("+"):
+        return Monitor(name, 1)
+    return Monitor(name, -1 if setting.startswith("-") or is_lower_better(name) else 1)

@@ -32,6 +32,7 @@ class Settings:
     clip_norm: Amount | None = None
     compile: bool = False
     sync_bn: bool = True
+    strict: bool = True
     eval_every: Whole | None = None
     monitor: str | None = None
     checkpoint_every: Whole | None = None

@@ -35,6 +35,9 @@ class Usage:
         if gradient is not None:
             self.used |= 1 << number
 
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+
     def outside(self, bits: int) -> list[nn.Parameter]:
         """The parameters whose bit isn't set."""
         if bits == self._all:

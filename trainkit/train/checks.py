@@ -1,0 +1,126 @@
+"""What a run checks between steps: that its numbers are finite, and that the ranks still hold one model."""
+
+import logging
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from trainkit import tree
+from trainkit.comm.calls import Call
+from trainkit.comm.compat import BatchNorm
+from trainkit.comm.exchange import exchange_values
+from trainkit.comm.notices import warn_once
+from trainkit.errors import InputError, RankMismatch
+from trainkit.nn.replicas import compare_replicas
+from trainkit.train.finite import not_finite
+from trainkit.train.optim import Optimiser, Rates
+from trainkit.train.replica import Replica
+from trainkit.train.step import Outcome
+
+log = logging.getLogger("trainkit")
+EVERY = 50  # steps
+_CALL = Call("comparing the replicas")
+CHANGED_IN_SCORE = (
+    "It changed during the evaluation. Recipe.score runs on rank 0 alone, so it must leave the model as it is, and so "
+    "must predict."
+)
+
+
+def stop_or_warn(problem: str, strict: bool) -> None:
+    """For weights or data that differ between the ranks."""
+    if strict:
+        raise RankMismatch(f"{problem}\nIf this is meant, train.strict=false makes it a warning.")
+    warn_once(problem, about=problem.partition(":")[0])
+
+
+def rate_problem(rates: list[Rates]) -> str:
+    """From each rank's learning rates."""
+    for rank, own in enumerate(rates):
+        for mains, rate in zip(rates[0], own):
+            if not math.isclose(rate, mains, rel_tol=1e-9):
+                return (
+                    f"The learning rate is {mains:g} on rank 0, but {rate:g} on rank {rank}. Set it on all ranks "
+                    "alike: in the scheduler, and not in Recipe.score, which runs on rank 0 alone."
+                )
+    return ""
+
+
+class Checks:
+    """Every rank must call its methods alike, apart from `own_numbers_problem`."""
+
+    def __init__(self, replica: Replica, optimiser: Optimiser, step: int) -> None:
+        self.replica = replica
+        self.optimiser = optimiser
+        self.group = replica.group
+        self._first = step
+        self._checked = step  # the last step after which all was well
+        self._compares = True  # until it has warned of the weights
+        # Such as a fixed mask, or forbidden transitions of a CRF.
+        self._infinite_by_design = not_finite(dict(self._weights()))
+
+    def after_step(self, step: int, outcome: Outcome) -> None:
+        cause = rate_problem(outcome.rates)
+        if cause or outcome.has_huge_gradient or step % EVERY == 0 or step == self._first + 1:
+            self._check(step, cause, is_at_this_step=bool(cause) or outcome.has_huge_gradient)
+
+    def require_sound(self, step: int) -> None:
+        """Before the weights are evaluated or saved."""
+        if step > self._checked:
+            self._check(step)
+
+    def after_evaluation(self, step: int) -> None:
+        self._compare(f"after the evaluation at step {step}; they were equal before it", CHANGED_IN_SCORE)
+
+    def _check(self, step: int, cause: str = "", is_at_this_step: bool = False) -> None:
+        own = self.own_numbers_problem(step, is_at_this_step)
+        problem = next(filter(None, exchange_values(self.group, _CALL, own)), "")
+        if problem:
+            raise InputError(problem)
+        before = f"after step {self._checked}" if self._checked else "at the start"
+        self._compare(f"after step {step}; they were equal {before}", cause, is_cause_certain=bool(cause))
+        self._checked = step
+
+    def own_numbers_problem(self, step: int, is_at_this_step: bool = False) -> str:
+        """Whether this rank holds a number that mustn't be saved. It doesn't communicate."""
+        tensors = dict(self._weights()) | dict(self._optimiser_state())
+        for name, kind in not_finite(tensors).items():
+            if kind == "infinity" and name in self._infinite_by_design:
+                continue
+            when = f"after step {step}"
+            if not is_at_this_step and self._checked < step - 1:
+                when += f" (all was finite after step {self._checked})"
+            return (
+                f"{name} holds {kind} {when}, so nothing was saved. The gradients were finite, but too large for the "
+                "update: start a new run with a lower optimizer.lr, or with train.clip_norm."
+            )
+        return ""
+
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self.replica.model.named_parameters()
+        for name, layer in self.replica.model.named_modules():
+            if isinstance(layer, BatchNorm):
+                yield from layer.named_buffers(name, recurse=False)
+
+    def _optimiser_state(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.replica.model.named_parameters():
+            for path, value in tree.leaves(self.optimiser.optimizer.state.get(parameter, {})):
+                if isinstance(value, Tensor):
+                    yield f"the optimiser's {'.'.join(map(str, path))} of {name}", value
+
+    def _compare(self, when: str, cause: str, is_cause_certain: bool = False) -> None:
+        if not self._compares:
+            return
+        parameter, buffer = compare_replicas(self.group, _CALL, self.replica.model, level=True)
+        if parameter:
+            if not cause or (parameter.has_max_norm and not is_cause_certain):
+                cause = parameter.likely_cause
+            self._differ(f"the ranks' weights differ {when}.\n  {parameter}\n{cause}")
+        elif is_cause_certain:  # FSDP's shards have no copies to differ from
+            self._differ(f"the ranks update their weights differently {when.partition(';')[0]}.\n{cause}")
+        elif buffer:
+            warn_once(buffer.as_buffer, about="a buffer differs")
+
+    def _differ(self, problem: str) -> None:
+        self._compares = False
+        stop_or_warn(problem, self.replica.settings.strict)
