@@ -9,7 +9,7 @@ weights: null             # a model.pt to start from, evaluate or extract with
 
 train:
   batch_size: 32          # samples per optimiser step, over all ranks
-  accumulate: 1           # cut every global batch into this many minibatches, to save memory
+  accumulate: 1           # cut every global batch into this many minibatches; auto: more, when memory runs out
   max_cost: null          # also end a global batch at this sum of Recipe.cost
   epochs: 1
   steps: null             # the run's length in steps; it overrides epochs
@@ -21,7 +21,8 @@ train:
   workers: 0              # loader processes per rank
   clip_norm: null         # the largest norm of the gradient
   compile: false          # torch.compile the model
-  sync_bn: true           # BatchNorm over all ranks
+  sync_bn: true           # BatchNorm over all ranks; skippable: a rank may skip a layer
+  skip: 0                 # how many bad samples and non-finite steps may be left out
   strict: true            # stop where the ranks' weights or data differ; false: warn once and go on
   eval_every: null        # steps; null: after each epoch; 0: only at the end
   monitor: null           # the score that picks best.pt, with + or - for higher or lower is better; null: the first

@@ -27,22 +27,34 @@ class Net(nn.Module):
 
 
 class Tokens(torch.utils.data.Dataset):
-    def __init__(self, count, seed, noise, fault=None):
+    def __init__(self, count, seed, noise, fault=None, at=0):
         generator = torch.Generator().manual_seed(seed)
         self.rows = [torch.randn(2 + (7 * k) % 9, 4, generator=generator) for k in range(count)]
         self.noise, self.fault = noise, fault
+        if fault in ("corrupt", "worker dies", "worker sleeps"):  # rank 1's first sample in that step
+            self.faulty = list(trainkit.RankSampler(count, 4, rank=1, world_size=2))[at][0]
         self.own = np.random.default_rng(int(os.environ.get("RANK", 0)))
 
     def __len__(self):
         return len(self.rows)
 
     def __getitem__(self, position):
+        if position == getattr(self, "faulty", None):
+            if self.fault == "worker dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if self.fault == "worker sleeps":
+                time.sleep(1000)
+            raise OSError("a corrupt file")
         x = self.rows[position] + self.noise * torch.randn(4)
         if self.fault == "own generator":
             x = x + self.own.normal()
         if self.fault == "worker" and os.environ["RANK"] == "1":
             raise KeyError(announce("a corrupt sample"))
         return {"x": x, "y": x.sum(1).sin(), "rare": torch.full((len(x),), position == 3), "size": len(x)}
+
+
+def run_out_of_memory(gradient):
+    raise torch.OutOfMemoryError("CUDA out of memory")
 
 
 def announce(text):
@@ -65,7 +77,7 @@ class Toy(trainkit.Recipe):
         self.fault, self.at, self.pause = fault, at, pause
 
     def dataset(self, split):
-        return Tokens(self.samples, 0, self.noise, self.fault) if split == "train" else Tokens(7, 1, 0.0)
+        return Tokens(self.samples, 0, self.noise, self.fault, self.at) if split == "train" else Tokens(7, 1, 0.0)
 
     def collate(self, samples):
         return trainkit.collate(samples, {"x": "cat", "y": "cat", "rare": "cat"})
@@ -93,6 +105,10 @@ class Toy(trainkit.Recipe):
                 trainkit.all_reduce(torch.ones(1), name=announce("extra"))
             if self.fault in ("SIGKILL", "SIGSTOP", "SIGUSR1"):
                 os.kill(os.getpid(), getattr(signal, announce(self.fault)))
+            if self.fault == "memory":
+                errors = self.errors(model, batch)
+                errors.register_hook(run_out_of_memory)
+                return trainkit.Mean(errors.sum(), len(errors))
             if self.fault == "nan":
                 return trainkit.Mean(self.errors(model, batch).sum() * torch.nan, 1)
         errors = self.errors(model, batch)

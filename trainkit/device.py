@@ -1,7 +1,10 @@
 """What differs between a CPU and a GPU."""
 
+import contextlib
+import gc
 import threading
 import time
+from collections.abc import Iterator
 
 import torch
 
@@ -95,6 +98,12 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def free_memory(device: torch.device) -> None:
+    gc.collect()
+    if is_gpu(device):
+        torch.cuda.empty_cache()
+
+
 def keep_backward_on_this_thread() -> None:
     """From now on, the backward passes that this thread starts run on it alone, in one order on all ranks.
 
@@ -102,6 +111,33 @@ def keep_backward_on_this_thread() -> None:
     """
     if torch.cuda.is_initialized():
         torch.autograd.set_multithreading_enabled(False)
+
+
+class Mark:
+    """A point in the device's queue of work. A CPU is always past it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._event = torch.cuda.Event() if is_gpu(device) else None
+
+    def set(self) -> None:
+        if self._event is not None:
+            self._event.record(torch.cuda.current_stream(self.device))
+
+    @contextlib.contextmanager
+    def from_there(self, patience: float) -> Iterator[None]:
+        """Work in here follows the mark, but not what came after it, which may be stuck in a collective."""
+        if self._event is None:
+            yield
+            return
+        torch.cuda.set_device(self.device)
+        deadline = time.monotonic() + patience
+        while not self._event.query():
+            if time.monotonic() > deadline:
+                raise TimeoutError("the GPU doesn't answer")
+            time.sleep(0.01)
+        with torch.cuda.stream(torch.cuda.Stream(self.device)):
+            yield
 
 
 class Probe(threading.Thread):

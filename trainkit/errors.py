@@ -24,6 +24,11 @@ class RemoteError(RuntimeError):
         self.headline = headline
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """A line below another's error, whose type stays as it is. Python shows it from 3.11 on."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def abbreviate(items: Iterable[object], limit: int) -> str:
     """`a, b, c, ...`"""
     words = [str(item) for item in items]

@@ -139,7 +139,8 @@ class Waits(Toy):
 def test_an_ordinary_step_waits_for_the_gpu_once(tmp_path):
     if not simulator.is_active():
         return  # only the simulator counts
-    recipe = Waits(samples=40)
+    recipe = Waits(samples=80)
     recipe.waits = []
     trainkit.fit(recipe, tmp_path, batch_size=4, clip_norm=1.0)
-    assert np.diff(recipe.waits)[1:].tolist() == [1] * 8
+    waits = np.diff(recipe.waits)[10:]  # DDP times its own first ten steps, with waits
+    assert waits.tolist() == [1] * 9, waits

@@ -6,6 +6,8 @@ between lie the collectives of BatchNorm's backward pass.
 
 So a ready bucket is held, and the rank passes by the others' next exchange. After each exchange, all ranks launch the
 buckets that all of them hold. In an even step that is at once, and the all-reduce overlaps with the backward pass.
+
+No rank then waits for another except in an exchange, so on any backend this also lets them abandon a backward pass.
 """
 
 import functools
@@ -45,11 +47,19 @@ class Buckets:
         """In these modes DDP launches collectives of its own beside the buckets, which mustn't overtake them."""
         launches_more = ddp.find_unused_parameters or ddp.static_graph
         is_ours = ddp.process_group is group.torch_group and not compat.has_comm_hook(ddp)
-        return group.has_nccl and is_ours and not launches_more
+        return is_ours and not launches_more
+
+    def discard(self) -> None:
+        """After an abandoned backward pass. What was launched was launched by all ranks, and so will finish."""
+        self.group.held.clear()
+        for reduction in self._running:
+            reduction.work.wait()
+        self._running.clear()
 
     def _on_ready(self, _state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         gradients = bucket.buffer()
-        result: torch.futures.Future[Tensor] = torch.futures.Future(devices=[gradients.device])
+        on_gpu: list[int | str | torch.device] = [gradients.device] if gradients.is_cuda else []
+        result: torch.futures.Future[Tensor] = torch.futures.Future(devices=on_gpu)
         launch = functools.partial(self._launch, gradients, result)
         if self.must_agree:
             self.group.held.append(launch)
@@ -70,6 +80,6 @@ class Buckets:
         if self.must_agree:
             exchange(self.group, _END)  # all ranks now hold all that is left
         for work, gradients, result in self._running:
-            work.wait()  # it orders the streams, and doesn't hold up the host
+            work.wait()  # on NCCL it orders the streams, and doesn't hold up the host
             result.set_result(gradients)
         self._running.clear()

@@ -14,12 +14,14 @@ from trainkit.errors import at_step, rank_table
 
 _TORCH = os.path.dirname(torch.__file__)
 _OURS = os.path.dirname(os.path.dirname(__file__))
+_LOOP = os.path.join(_OURS, "train", "")
 _LIBRARY = (_OURS + os.sep, _TORCH + os.sep, _TORCH + "vision" + os.sep, contextlib.__file__, "<frozen")
 
 SAME_ORDER = "Every rank must make the same collective calls in the same order."
 SAME_LAYERS = (
     "Every rank must call the same layers in the same order. Call the layer with an empty batch instead of skipping it."
 )
+SAME_BATCHNORMS = f"{SAME_LAYERS} Or, in a recipe, set train.sync_bn=skippable."
 SAME_LINE = (
     "Every rank must call the same reductions in the same order. "
     'If these lines are meant to meet, give both the same name="...".'
@@ -72,6 +74,18 @@ def user_line(frame: FrameType | None = None) -> str:
     return "trainkit's loop"
 
 
+def user_lines() -> tuple[str, ...]:
+    """All of them, from the innermost to the one that the training loop called."""
+    lines = []
+    frame = inspect.currentframe()
+    while frame is not None and not frame.f_code.co_filename.startswith(_LOOP):
+        file = _user_file(frame.f_code.co_filename)
+        if file:
+            lines.append(f"{file}:{frame.f_lineno}")
+        frame = frame.f_back
+    return tuple(lines)
+
+
 def reduction(what: str, name: str | None) -> Call:
     """A reduction is known by its name or else its line: two that are swapped would add up without an error."""
     site = user_line()
@@ -94,10 +108,9 @@ def mismatch_report(calls: Mapping[int, Call], step: int | None) -> str:
 def _remedy(calls: Collection[Call]) -> str:
     """The most telling of the calls' remedies."""
     remedies = {call.remedy for call in calls}
-    if REACH_LOSS in remedies:
-        return REACH_LOSS
-    if SAME_LAYERS in remedies:
-        return SAME_LAYERS
+    for remedy in (REACH_LOSS, SAME_LAYERS, SAME_BATCHNORMS):
+        if remedy in remedies:
+            return remedy
     if remedies == {SAME_LINE}:
         return SAME_LINE
     return SAME_ORDER

@@ -78,6 +78,11 @@ def has_comm_hook(ddp: DistributedDataParallel) -> bool:
     return bool(ddp._get_ddp_logging_data().get("comm_hook"))
 
 
+def reset_reducer(ddp: DistributedDataParallel) -> None:
+    """Let DDP go on after a backward pass that didn't finish. It lays its buckets out anew after the next."""
+    ddp.reducer._reset_state()  # type: ignore[attr-defined]
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -98,6 +103,11 @@ def uncompiled(function: F) -> F:
 def multiply_all(tensors: list[Tensor], factor: float) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def version(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:

@@ -13,7 +13,7 @@ import struct
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from trainkit.comm.calls import ONE_THREAD, Call, mismatch_report
 from trainkit.comm.failure import headline_of
@@ -28,6 +28,14 @@ class Purpose(enum.IntEnum):
     CALL = 0
     FAILURE = 1  # the payload is a `_Failure`
     PASSING = 2  # the rank is in no call, and only says what it holds; see `pass_by`
+    ABANDON = 3  # it goes with any call; see `abandon`
+
+
+class Abandoned(BaseException):
+    """Raised on every rank, from whatever collective it is in. It is no Exception, so that no model catches it."""
+
+    def __init__(self, reasons: dict[int, Any]) -> None:
+        self.reasons = reasons  # of the ranks that gave up
 
 
 class Header(NamedTuple):
@@ -62,16 +70,17 @@ def exchange(group: Group, call: Call, payload: bytes = b"", purpose: Purpose = 
     else:
         group.take_turn(call)
         try:
+            headers, frames = _meet_in_one_call(group, call, payload, purpose)
             group.exchanges += 1
-            headers, frames = _meet(group, call, payload, purpose)
-            if not _match(headers):
-                raise RankMismatch(mismatch_report(dict(enumerate(_unchecked(group, call, call))), scope.step))
             payloads = _payloads(group, call, payload, headers, frames)
             if len({header.thread for header in headers}) > 1:
                 _refuse_crossed_threads(group, call)
         finally:
             group.end_turn()
         purposes = [header.purpose for header in headers]
+    if Purpose.ABANDON in purposes:
+        gave_up = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.ABANDON]
+        raise Abandoned({rank: pickle.loads(payloads[rank]) for rank in gave_up})
     if Purpose.FAILURE in purposes:
         failed = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.FAILURE]
         raise _shared_error(call, {rank: pickle.loads(payloads[rank]) for rank in failed})
@@ -81,6 +90,12 @@ def exchange(group: Group, call: Call, payload: bytes = b"", purpose: Purpose = 
 def exchange_values(group: Group, call: Call, value: T) -> list[T]:
     """Every rank's small, plain Python value."""
     return [pickle.loads(payload) for payload in exchange(group, call, pickle.dumps(value))]
+
+
+def abandon(group: Group, reason: object) -> NoReturn:
+    """Make all ranks raise `Abandoned`. The others must come to an exchange before they wait for anything else."""
+    exchange(group, Call("giving up the attempt"), pickle.dumps(reason), Purpose.ABANDON)
+    raise AssertionError("the exchange raises")
 
 
 def pass_by(group: Group, call: Call) -> None:
@@ -150,6 +165,7 @@ def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> tuple[l
     headers = [Header(*_HEADER.unpack_from(frame)) for frame in frames]
     if group.has_nccl:
         group.launches_match = len({header.launched for header in headers}) == 1
+    if group.held:
         for _ in range(min(header.held for header in headers)):
             launch = group.held.pop(0)
             launch()
@@ -164,6 +180,18 @@ def _meet(group: Group, call: Call, payload: bytes, purpose: Purpose) -> tuple[l
             return headers, frames
 
 
+def _meet_in_one_call(
+    group: Group, call: Call, payload: bytes, purpose: Purpose
+) -> tuple[list[Header], list[memoryview]]:
+    while True:
+        headers, frames = _meet(group, call, payload, purpose)
+        if _match(headers) or any(header.purpose == Purpose.ABANDON for header in headers):
+            return headers, frames
+        calls, can_mediate = zip(*unchecked_values(group, call, (call, group.mediator is not None)))
+        if not (group.mediator and all(can_mediate) and group.mediator(call)):
+            raise RankMismatch(mismatch_report(dict(enumerate(calls)), scope.step))
+
+
 def _match(headers: list[Header]) -> bool:
     if len({header.signature for header in headers}) > 1:
         return False
@@ -171,7 +199,7 @@ def _match(headers: list[Header]) -> bool:
     return not numbers_compare or len({header.layer_number for header in headers}) == 1
 
 
-def _unchecked(group: Group, call: Call, value: T) -> list[T]:
+def unchecked_values(group: Group, call: Call, value: T) -> list[T]:
     """Every rank's value, in a further round that all have agreed on. A frame holds only hashes."""
     mine = pickle.dumps(value)
     headers, frames = _meet(group, call, mine, Purpose.CALL)
@@ -182,7 +210,7 @@ def _refuse_crossed_threads(group: Group, call: Call) -> None:
     """Ranks may number their threads differently. But if one rank's caller is a bystander on another, they crossed."""
     caller = threading.current_thread()
     bystanders = [thread.name for thread in threading.enumerate() if thread is not caller]
-    callers, everyones_bystanders = zip(*_unchecked(group, call, (caller.name, bystanders)))
+    callers, everyones_bystanders = zip(*unchecked_values(group, call, (caller.name, bystanders)))
     if set(callers) & set().union(*everyones_bystanders):
         table = rank_table({rank: f"{call.what} in the thread {name}" for rank, name in enumerate(callers)})
         raise RankMismatch(f"the ranks are in collectives of different threads.\n{table}\n{ONE_THREAD}")

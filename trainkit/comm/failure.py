@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -61,6 +62,7 @@ class Ending:
     def __init__(self, board: Board) -> None:
         self.board = board
         self.folder: Path | None = None  # for failure.txt
+        self.last_act: Callable[[], None] | None = None  # of the watchdog's thread, such as a save
         self._unsaid = ""  # the headline, until some rank is known to have printed one
 
     def has_begun(self) -> bool:
@@ -81,6 +83,9 @@ class Ending:
     def now(self, headline: str, stack: str, show_stacks: bool = False) -> NoReturn:
         """From the watchdog's thread, while the main one is stuck."""
         self._hand_in(headline, stack, lost_at=None, show_accounts=show_stacks)
+        last_act = self.last_act
+        if last_act:
+            last_act()
         leave()
 
     def _hand_in(self, headline: str, account: str, lost_at: str | None, show_accounts: bool) -> None:

@@ -82,6 +82,8 @@ class Group:
         self.exchanges = 0  # so far; the same number on every rank
         # Launches on `torch_group` that wait until all ranks have them ready. See buckets.py.
         self.held: list[Callable[[], None]] = []
+        # Asked on every rank when their calls differ. True: it has resolved something, and they try again.
+        self.mediator: Callable[[Call], bool] | None = None
         # Whether, at the last exchange, all ranks had launched equally many collectives on `torch_group`'s NCCL.
         self.launches_match = True
 

@@ -1,14 +1,16 @@
 """What holds during a minibatch, and what collectives deep inside a model must know of it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from trainkit import device as devices
 from trainkit.comm import compat
+from trainkit.comm.calls import Call
 from trainkit.errors import InputError
 
 UNGUARDED_FILLER = (
@@ -17,11 +19,21 @@ UNGUARDED_FILLER = (
 )
 
 
+class Skipping(Protocol):
+    """What a BatchNorm layer tells, where ranks may skip layers."""
+
+    def announce(self, layer: torch.nn.Module, call: Call) -> Call: ...
+
+    def has_met(self, refusal: str) -> bool: ...
+
+
 @dataclass
 class Scope:
     step: int | None = None  # the training step, for reports
     filler: bool = False  # this rank's minibatch only keeps its code in step, and must add nothing
     tokens: list[Tensor] | None = None  # where the loop collects them
+    skipping: Skipping | None = None
+    loading: Callable[[], str] | None = None  # while the rank waits for its workers: says what they are reading
     # A `Loader` has handed a filler to the user's own loop, and ...
     filler_is_unguarded: bool = False  # that loop has never entered `loader.step()`
     filler_in_backward: bool = False  # a backward pass after `loader.step()` may recompute what ran inside it

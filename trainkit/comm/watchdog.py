@@ -173,6 +173,10 @@ class Watchdog:
         site = user_line(frame)
         if self._gpu_is_stalled(frame, now):
             return Status("gpu", self._last_queued(), site)
+        loading = scope.loading
+        workers = loading() if loading else ""
+        if workers:
+            return Status("idle", site=workers)
         if is_busy:
             return Status("busy", site=site)
         if self.group.size > 1 and _in_raw_collective(frame):

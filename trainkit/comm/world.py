@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -134,6 +134,12 @@ def lasting_store() -> dist.Store | None:
 def report_failures_to(folder: Path | None) -> None:
     if _membership:
         _membership.watchdog.ending.folder = folder
+
+
+def before_ending(last_act: Callable[[], None] | None) -> None:
+    """What the watchdog's thread should do before it ends this process for another rank's fault."""
+    if _membership:
+        _membership.watchdog.ending.last_act = last_act
 
 
 def stop(error: BaseException) -> NoReturn:

@@ -10,10 +10,24 @@ from trainkit.comm import world
 from trainkit.comm.calls import Call, user_line
 from trainkit.comm.exchange import exchange_values
 from trainkit.comm.objects import broadcast
+from trainkit.comm.scope import scope
 from trainkit.data.collate import Collate
-from trainkit.data.fetch import AnyDataset, MapFetcher, Minibatch, Request, Share, StreamFetcher, unwrap
+from trainkit.data.fetch import (
+    ITEM,
+    SAMPLE,
+    SECOND_LOOKS,
+    AnyDataset,
+    Fetched,
+    MapFetcher,
+    Minibatch,
+    Request,
+    Share,
+    StreamFetcher,
+    unwrap,
+)
 from trainkit.data.sampler import Costs, RankSampler, cut, global_batches, own_share, require_count, steps_in
-from trainkit.data.workers import loader_options
+from trainkit.data.skips import BadSample
+from trainkit.data.workers import Whereabouts, loader_options
 from trainkit.errors import InputError, rank_table
 
 SAME_STREAM = (
@@ -32,6 +46,7 @@ class Batches:
 
     A global batch is cut into `parts` minibatches at most. With `keep_draws`, reading leaves the global generators
     as they were. `on_difference` hears if the ranks read different items from a stream.
+    With `skips`, samples that raise are left out and listed in `bad`, and a step may be left with no minibatch.
     The other arguments are `Loader`'s.
     """
 
@@ -51,6 +66,8 @@ class Batches:
         drop_last: bool = False,
         parts: int = 1,
         keep_draws: bool = True,
+        skips: bool = False,
+        bad_sample_remedy: str = "",
         on_difference: Callable[[str], None] = _refuse,
         options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -78,7 +95,9 @@ class Batches:
         self.on_difference = on_difference
         self.epoch = 0
         self.step = 0  # within the epoch
-        self._keep_draws = keep_draws
+        self.bad: list[BadSample] = []  # all ranks', of the step that was read last
+        self._whereabouts = Whereabouts(workers, ITEM if self.is_stream else SAMPLE)
+        self._fetcher = MapFetcher(dataset, collate, seed, self._whereabouts, keep_draws, skips, bad_sample_remedy)
         self._options = loader_options(workers, device, options or {})
         self._requests = _Requests()
         self._torch_loader: DataLoader | None = None
@@ -108,6 +127,7 @@ class Batches:
     def close(self) -> None:
         """End the workers of `peek`, which would take seconds to go if the garbage collector found them."""
         self._reader = self._next = None
+        self._whereabouts.forget()
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self.epoch, "step": self.step}
@@ -131,6 +151,7 @@ class Batches:
 
     def read(self) -> Steps:
         """The steps from the position to the end of the epoch. It doesn't move the position."""
+        self._whereabouts.forget()
         return self._read_stream() if self.is_stream else self._read_map()
 
     def _read_map(self) -> Steps:
@@ -138,13 +159,53 @@ class Batches:
         self._requests.source = (
             self._request(epoch, batch) for batch in global_batches(self.sampler, epoch, self.step)
         )
+        is_first_pass = self._torch_loader is None
+        self._fetcher.second_looks = SECOND_LOOKS if is_first_pass and self.sampler.rank == 0 else 0
         if self._torch_loader is None:
-            self._fetcher = MapFetcher(self.dataset, self.collate, self.sampler.seed, self._keep_draws)
-            self._fetcher.looks_twice = self.sampler.rank == 0
+            self._fetcher.dataset = self.dataset
             self._torch_loader = DataLoader(self._fetcher, sampler=self._requests, **self._options)
-        else:
-            self._fetcher.looks_twice = False
-        return map(unwrap, self._torch_loader)
+        steps = self._watched(iter(self._torch_loader))
+        return map(self._without_bad_samples, steps) if self._fetcher.skips else steps
+
+    def _watched(self, fetching: Iterator[Fetched]) -> Steps:
+        """The watchdog can tell what the workers are reading, and an error says if one of them has died."""
+        while True:
+            scope.loading = self._whereabouts.busy
+            try:
+                fetched = next(fetching, None)
+            except Exception as error:
+                self.blame_a_dead_worker(error)
+                raise
+            finally:
+                scope.loading = None
+            if fetched is None:
+                self._whereabouts.forget()
+                return
+            yield unwrap(fetched)
+
+    def blame_a_dead_worker(self, error: Exception) -> None:
+        """torch raises for one wherever the rank happens to be, in words that may be those of a lost peer."""
+        dead = self._whereabouts.dead() if isinstance(error, (RuntimeError, OSError, EOFError)) else ""
+        if dead:
+            self._whereabouts.forget()
+            raise RuntimeError(dead) from error
+
+    def _without_bad_samples(self, minibatches: list[Minibatch]) -> list[Minibatch]:
+        """A minibatch with nothing left on any rank is dropped. Otherwise a rank with nothing borrows a filler."""
+        own = [(minibatch.bad, minibatch.is_filler, minibatch.is_empty) for minibatch in minibatches]
+        everyone = exchange_values(world.group(), Call("the next batch of a loader that skips"), own)
+        self.bad = []
+        kept = []
+        for minibatch, by_rank in zip(minibatches, zip(*everyone)):
+            bad, is_filler, is_empty = zip(*by_rank)
+            self.bad += [sample for samples in bad for sample in samples]
+            if all(is_filler):
+                continue
+            if any(is_empty):
+                lent = broadcast(minibatch.batch, src=is_filler.index(False))
+                minibatch = Minibatch(lent, []) if minibatch.is_empty else minibatch
+            kept.append(minibatch)
+        return kept
 
     def _request(self, epoch: int, batch: list[int]) -> Request:
         shares = []
@@ -156,10 +217,17 @@ class Batches:
     def _read_stream(self) -> Steps:
         self._tell_the_stream_its_epoch()
         fetcher = StreamFetcher(
-            self.dataset, self.collate, self.sampler, self.parts, self.is_sharded, self.epoch, self.step
+            self.dataset,
+            self.collate,
+            self.sampler,
+            self.parts,
+            self.is_sharded,
+            self.epoch,
+            self.step,
+            self._whereabouts,
         )
         options: dict[str, Any] = self._options | {"persistent_workers": False}  # each pass has its own fetcher
-        steps = map(unwrap, DataLoader(fetcher, **options))
+        steps = self._watched(iter(DataLoader(fetcher, **options)))
         call = Call("the next batch of a stream", user_line())
         return self._evened_out(call, steps) if self.is_sharded else self._compared(call, steps)
 

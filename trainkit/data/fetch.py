@@ -6,7 +6,7 @@ A fetcher returns an InputError and doesn't raise it, since DataLoader would put
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,10 +19,13 @@ from trainkit.data import seeds, sketch
 from trainkit.data.collate import Collate, SampleError
 from trainkit.data.sampler import RankSampler, cut, share_of
 from trainkit.data.shared import SharedDataset
-from trainkit.errors import InputError, abbreviate
+from trainkit.data.skips import BadSample
+from trainkit.data.workers import Whereabouts
+from trainkit.errors import InputError, abbreviate, add_note
 from trainkit.tree import Tree
 
 AnyDataset: TypeAlias = Any  # with __len__ and __getitem__, or an IterableDataset
+SAMPLE, ITEM = "dataset[{}]", "item {} of the stream"
 SECOND_LOOKS = 8  # samples that a worker reads twice, to see whether the data set has a generator of its own
 # Seeding would take longer than reading a sample from these.
 _DRAW_NOTHING = (list, tuple, range, torch.Tensor, np.ndarray, TensorDataset, SharedDataset)
@@ -36,6 +39,8 @@ class Minibatch:
     index: list[int]  # the samples' positions in the data set; none for a filler
     digest: str | None = None  # of a stream that all ranks read: of the whole minibatch, for them to compare
     spare: Tree = None  # of a sharded stream: a sample to lend to a rank that has run out
+    bad: tuple[BadSample, ...] = ()  # those that were left out of it
+    is_empty: bool = False  # none was left, so there is no batch
 
     @property
     def is_filler(self) -> bool:
@@ -43,7 +48,7 @@ class Minibatch:
 
     def pin_memory(self) -> "Minibatch":
         """DataLoader calls this, and wouldn't look inside by itself."""
-        return Minibatch(compat.pinned(self.batch), self.index, self.digest, self.spare)
+        return replace(self, batch=compat.pinned(self.batch))
 
 
 class Share(NamedTuple):
@@ -67,16 +72,18 @@ def unwrap(fetched: Fetched) -> list[Minibatch]:
     return fetched
 
 
+@dataclass
 class MapFetcher(Dataset):
-    """For a data set with `__getitem__`. With `keep_draws`, the global generators are left as they were."""
+    """For a data set with `__getitem__`."""
 
-    def __init__(self, dataset: AnyDataset, collate: Collate, seed: int, keep_draws: bool = True) -> None:
-        self.dataset = dataset
-        self.collate = collate
-        self.seed = seed
-        self.keep_draws = keep_draws
-        self.looks_twice = False  # set for the first pass
-        self._second_looks = SECOND_LOOKS
+    dataset: AnyDataset
+    collate: Collate
+    seed: int
+    whereabouts: Whereabouts
+    keep_draws: bool = True  # leave the global generators as they were
+    skips: bool = False  # leave out a sample that raises
+    remedy: str = ""  # for one that is not left out
+    second_looks: int = 0
 
     def __getitem__(self, request: Request) -> Fetched:
         try:
@@ -84,32 +91,46 @@ class MapFetcher(Dataset):
                 return [self._minibatch(request.epoch, share) for share in request.shares]
         except InputError as error:
             return error
+        finally:
+            self.whereabouts.note()
 
     def _minibatch(self, epoch: int, share: Share) -> Minibatch:
-        samples = self._read(epoch, share.positions)
-        batch = _collated(self.collate, samples, share.positions, "dataset[{}]")
-        return Minibatch(batch, [] if share.is_filler else share.positions)
-
-    def _read(self, epoch: int, positions: list[int]) -> list[Tree]:
-        if type(self.dataset) in _DRAW_NOTHING:
-            seeds.seed_cpu(seeds.derive(self.seed, epoch, positions[-1]))  # for the collate
-            return [self.dataset[position] for position in positions]
-        worker = torch.utils.data.get_worker_info()
-        if worker and worker.id == 0 and self.looks_twice:
+        draws = type(self.dataset) not in _DRAW_NOTHING
+        if not draws:
+            seeds.seed_cpu(seeds.derive(self.seed, epoch, share.positions[-1]))  # for the collate
+        positions, samples, bad = [], [], []
+        for position in share.positions:
+            try:
+                samples.append(self._sample(epoch, position) if draws else self.dataset[position])
+                positions.append(position)
+            except Exception as error:
+                if not self.skips:
+                    raise _naming_the_sample(error, position, self.remedy)  # noqa: B904 (it is the same error)
+                bad.append(BadSample(position, f"{type(error).__name__}: {error}"))
+        if share.is_filler:  # the rank that it belongs to reports it
+            bad = []
+        if not samples:
+            return Minibatch(None, [], bad=tuple(bad), is_empty=True)
+        batch = _collated(self.collate, samples, positions, SAMPLE)
+        if draws and self.second_looks:
             self._look_for_own_generator(epoch, positions)
-        return [self._sample(epoch, position) for position in positions]
+        return Minibatch(batch, [] if share.is_filler else positions, bad=tuple(bad))
 
     def _sample(self, epoch: int, position: int) -> Tree:
+        self.whereabouts.note(position)
         seeds.seed_cpu(seeds.derive(self.seed, epoch, position))
-        try:
-            return self.dataset[position]
-        except StopIteration as error:
-            raise _stopped(f"dataset[{position}], which is sample {position},") from error
+        return self.dataset[position]
 
     def _look_for_own_generator(self, epoch: int, positions: list[int]) -> None:
-        for position in positions[: self._second_looks]:
-            self._second_looks -= 1
-            first, second = (sketch.sketch(self._sample(epoch, position)) for _ in range(2))
+        worker = torch.utils.data.get_worker_info()
+        if worker is None or worker.id != 0:
+            return
+        for position in positions[: self.second_looks]:
+            self.second_looks -= 1
+            try:
+                first, second = (sketch.sketch(self._sample(epoch, position)) for _ in range(2))
+            except Exception:  # it has been read once, which is all that the run needs
+                continue
             changed = sketch.differing(first, second)
             if changed:
                 warn_once(
@@ -139,12 +160,14 @@ class StreamFetcher(IterableDataset):
     is_sharded: bool
     epoch: int
     start: int
+    whereabouts: Whereabouts
 
     def __iter__(self) -> Iterator[Fetched]:
         try:
             yield from self._steps()
         except InputError as error:
             yield error
+        self.whereabouts.note_the_end()
 
     def _steps(self) -> Iterator[list[Minibatch]]:
         worker = torch.utils.data.get_worker_info()
@@ -172,8 +195,11 @@ class StreamFetcher(IterableDataset):
         """The generators are seeded before each item is drawn. Shards number their items as if dealt out in turn."""
         first, stride = (self.sampler.rank, self.sampler.world_size) if self.is_sharded else (0, 1)
         seeds.seed_cpu(seeds.derive(self.sampler.seed, self.epoch, first))
+        self.whereabouts.note(first)
         for position, sample in zip(itertools.count(first, stride), self.stream):
+            self.whereabouts.note()
             yield _Item(position, sample)
+            self.whereabouts.note(position + stride)
             seeds.seed_cpu(seeds.derive(self.sampler.seed, self.epoch, position + stride))
 
     def _minibatch(self, items: list[_Item]) -> Minibatch:
@@ -186,7 +212,7 @@ class StreamFetcher(IterableDataset):
                 digest = sketch.digest([item.sample for item in items])
         read = own or items[:1]
         samples, positions = [item.sample for item in read], [item.position for item in read]
-        batch = _collated(self.collate, samples, positions, "item {} of the stream")
+        batch = _collated(self.collate, samples, positions, ITEM)
         return Minibatch(batch, [item.position for item in own], digest, spare)
 
 
@@ -199,6 +225,17 @@ def _collated(collate: Collate, samples: list[Tree], positions: list[int], name:
         places = [place for place in error.places if place < len(positions)]
         lines = [f"Sample {place} of this batch is {name.format(positions[place])}." for place in places]
         raise InputError("\n".join([str(error), *lines])) from None
+
+
+def _naming_the_sample(error: Exception, position: int, remedy: str) -> Exception:
+    note = f"That was in reading sample {position}, {SAMPLE.format(position)}. {remedy}".rstrip()
+    if isinstance(error, StopIteration):
+        error = _stopped(SAMPLE.format(position))
+    if type(error) is InputError:  # a job prints only its message
+        error.args = (f"{error}\n{note}",)
+    else:
+        add_note(error, note)
+    return error
 
 
 def _stopped(what: str) -> RuntimeError:

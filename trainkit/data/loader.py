@@ -5,17 +5,20 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from trainkit import device as devices
 from trainkit.comm import world
 from trainkit.comm.calls import user_line
+from trainkit.comm.notices import warn_once
 from trainkit.comm.scope import UNGUARDED_FILLER, scope
 from trainkit.data.agreement import compare_with_others
 from trainkit.data.batches import Batches
 from trainkit.data.collate import Collate
 from trainkit.data.collate import collate as default_collate
 from trainkit.data.fetch import AnyDataset
-from trainkit.data.sampler import Costs
+from trainkit.data.sampler import Costs, require_count
+from trainkit.data.skips import Skips
 from trainkit.errors import InputError
 from trainkit.tree import Tree
 
@@ -26,6 +29,7 @@ class Loader:
     A rank whose share is empty gets a filler, a sample of the same global batch, so that its code runs in step.
     Inside `with loader.step():` a filler adds nothing to gather, Mean, all_index_* or BatchNorm statistics.
     Each rank reads an IterableDataset whole and keeps its share, unless it is `sharded` by rank already.
+    Up to `skip` samples that raise when they are read are left out; every rank must then iterate.
     """
 
     def __init__(
@@ -42,8 +46,13 @@ class Loader:
         max_cost: float | None = None,
         sharded: bool = False,
         device: torch.device | str | None = None,
+        skip: int = 0,
         **options: Any,
     ) -> None:
+        require_count(skip, "skip", least=0)
+        if skip and isinstance(dataset, IterableDataset):
+            raise InputError("skip needs a data set with __getitem__, since a stream can't go on after an error.")
+        self._skips = Skips(skip)
         self._device = world.current().device if device is None else torch.device(device)
         self._batches = Batches(
             dataset,
@@ -57,6 +66,8 @@ class Loader:
             max_cost=max_cost,
             sharded=sharded,
             device=self._device,
+            skips=skip > 0,
+            bad_sample_remedy="Loader(..., skip=N) leaves out up to N such samples.",
             options=options,
         )
         self.index: list[int] = []
@@ -94,13 +105,14 @@ class Loader:
             self._resume_at = 0
         self._batches.seek(epoch, self._resume_at)
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """The position after the current batch. It is the same on all ranks, and holds for any number of them."""
-        return self._batches.state_dict()
+        return self._batches.state_dict() | self._skips.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from there. Of a data set with `__getitem__`, it loads nothing that it skips."""
         self._batches.load_state_dict(state)
+        self._skips.load_state_dict(state)
         self._resume_at = self._batches.step
 
     @contextlib.contextmanager
@@ -113,8 +125,12 @@ class Loader:
     def __iter__(self) -> Iterator[Tree]:
         self._begin_pass()
         try:
-            for (minibatch,) in self._batches.read():
+            for minibatches in self._batches.read():
+                self._leave_out_bad_samples()
                 self._batches.advance()
+                if not minibatches:  # every sample was bad
+                    continue
+                (minibatch,) = minibatches
                 self.index = minibatch.index
                 self.is_filler = minibatch.is_filler
                 self._entered_this_step = False
@@ -126,6 +142,16 @@ class Loader:
             self.set_epoch(self.epoch + 1)
         finally:
             scope.filler_is_unguarded = scope.filler_in_backward = False
+
+    def _leave_out_bad_samples(self) -> None:
+        new = self._skips.new_samples(self._batches.step + 1, self._batches.bad)
+        if not new:
+            return
+        if not self._skips.has_room_for(len(new)):
+            raise InputError(self._skips.too_many(new, "skip"))
+        self._skips.add_samples(new)
+        for skip in new:
+            warn_once(f"sample {skip['samples'][0]} is left out. {skip['cause']}")
 
     def _begin_pass(self) -> None:
         """A pass that was left early is repeated, unless it had taken every batch, as under zip or islice."""

@@ -2,6 +2,7 @@
 
 import logging
 
+from trainkit.comm.exchange import on_main
 from trainkit.train.evaluation import evaluate
 from trainkit.train.job import Job
 from trainkit.train.report import describe
@@ -19,5 +20,6 @@ def run_eval(job: Job) -> dict[str, float]:
         job.open_reports()
         scores = evaluate(replica, batches) or {}
         job.reporter.record(0, scores)
+        on_main(job.group, "writing the metrics", job.reporter.flush)
         log.info(f"Done: {describe(scores) or 'no scores'}\nFiles are in {job.folder}")
     return scores

@@ -16,8 +16,9 @@ from trainkit.comm.exchange import on_main
 from trainkit.comm.objects import all_gather_object, broadcast
 from trainkit.data import seeds, sketch
 from trainkit.data.batches import SAME_STREAM
-from trainkit.data.fetch import AnyDataset, MapFetcher, Minibatch, Request, Share, unwrap
+from trainkit.data.fetch import SAMPLE, AnyDataset, MapFetcher, Minibatch, Request, Share, unwrap
 from trainkit.data.sampler import share_of
+from trainkit.data.workers import Whereabouts
 from trainkit.errors import InputError
 from trainkit.modes import probes
 from trainkit.modes.verdict import FAILED, INCONCLUSIVE, Record, StepRecord, verdict
@@ -40,7 +41,9 @@ MAX_MINIBATCHES = 2
 
 def run_verify(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> int:
     """Returns the exit code."""
-    job.settings = dataclasses.replace(job.settings, precision="fp64", compile=False)
+    job.settings = dataclasses.replace(
+        job.settings, precision="fp64", compile=False, accumulate=job.settings.first_minibatches
+    )
     with job.running():
         if job.group.size == 1:
             log.info("INCONCLUSIVE: one rank has nothing to be compared with. Run the same arguments on two:")
@@ -82,7 +85,7 @@ class Trial:
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.batch_size = 2 * job.group.size + 3
-        self.minibatches = min(job.settings.accumulate, MAX_MINIBATCHES)
+        self.minibatches = min(job.settings.first_minibatches, MAX_MINIBATCHES)
         self.most_samples = STEPS * MAX_MINIBATCHES * self.batch_size
         train, val = job.dataset("train"), job.optional_dataset("val")
         self.data_problem = ""
@@ -108,7 +111,7 @@ class Trial:
         dropout = probes.NoDropout()
         dropout.clear(replica.model)
         replica.warn_of_layers_left_in_eval_mode()
-        replica.parallel.prepare_to_train()
+        replica.parallel.prepare_to_train(may_abandon=False)
         optimiser = Optimiser(replica, self.optimizer, self.scheduler, STEPS)
         with contextlib.closing(replica):
             self._train(Step(replica, optimiser), dropout, record)
@@ -136,7 +139,7 @@ class Trial:
             with dropout, probes.layer_summaries(replica.model) as layers:
                 outcome = step.attempt(number, minibatches)
             if outcome.problem:
-                raise InputError(outcome.problem)
+                raise InputError(f"{outcome.problem}\n{outcome.remedy}")
             has_drawn |= probes.random_state(replica.device) != before
             gradients = {name: parameter.grad for name, parameter in replica.model.named_parameters()}
             record.steps.append(StepRecord(all_gather_object(layers), outcome.losses, whole(replica.group, gradients)))
@@ -178,7 +181,8 @@ def _compare_ranks(replica: Replica, record: Record, rates_differ: str, other_ca
 
 def _fetch(dataset: AnyDataset, replica: Replica, batches: list[list[int]], step: int) -> list[Minibatch]:
     shares = [_share(batch, step, replica.group.rank, replica.group.size) for batch in batches]
-    return unwrap(MapFetcher(dataset, replica.recipe.collate, replica.settings.seed)[Request(0, shares)])
+    fetcher = MapFetcher(dataset, replica.recipe.collate, replica.settings.seed, Whereabouts(0, SAMPLE))
+    return unwrap(fetcher[Request(0, shares)])
 
 
 def _share(batch: list[int], step: int, rank: int, ranks: int) -> Share:

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainkit.comm import world
-from trainkit.comm.calls import SAME_LAYERS, Call, user_line
+from trainkit.comm.calls import SAME_BATCHNORMS, Call, user_line
 from trainkit.comm.compat import BatchNorm, uncompiled
 from trainkit.comm.exchange import shared_errors
+from trainkit.comm.group import Group
 from trainkit.comm.scope import scope
 from trainkit.errors import InputError
 from trainkit.nn.normalise import Statistics, normalise, pool_statistics
@@ -55,39 +56,58 @@ class SyncBatchNorm(BatchNorm):
         group = world.group()
         if group.size == 1:
             return super().forward(input)
-        call = self._call()
+        if self._name is None:
+            self._name = _name_in_caller(self)
+        call = call_of(self)
+        if scope.skipping:
+            call = scope.skipping.announce(self, call)
         with shared_errors(group, call):
             self._check_input_dim(input)
             if input.shape[1] != self.num_features:
                 raise InputError(f"it has {self.num_features} channels, but the input's shape is {tuple(input.shape)}.")
             local_rows = 0 if scope.is_filler() else input.numel() // self.num_features
-        statistics = pool_statistics(group, call, input, local_rows)
-        if statistics.global_rows == 1:
-            raise InputError(f"{call.label}: expected more than 1 value per channel when training, over all ranks.")
-        if self.training and self.track_running_stats:
-            self._track(statistics)
-        return normalise(group, call, input, self.weight, self.bias, self.eps, statistics)
+        return synchronised(group, self, call, input, local_rows)
 
-    def _call(self) -> Call:
-        if self._name is None:
-            self._name = _name_in_caller(self)
-        what = f'SyncBatchNorm "{self._name}"' if self._name else f"SyncBatchNorm({self.num_features})"
-        return Call(what, user_line(), str(self.num_features), SAME_LAYERS, self._serial, SyncBatchNorm._built)
 
-    @torch.no_grad()
-    def _track(self, statistics: Statistics) -> None:
-        if self.running_mean is None or self.running_var is None:
-            return
-        factor: Any = self.momentum or 0.0
-        if self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
-            if self.momentum is None:
-                factor = self.num_batches_tracked.to(self.running_mean.dtype).reciprocal()  # stays on the device
-        rows = statistics.global_rows
-        if rows:
-            unbiased = statistics.variance * (rows / (rows - 1))
-            self.running_mean.lerp_(statistics.mean.to(self.running_mean.dtype), factor)
-            self.running_var.lerp_(unbiased.to(self.running_var.dtype), factor)
+def call_of(layer: SyncBatchNorm) -> Call:
+    name, number, built = layer._name, layer._serial, SyncBatchNorm._built  # noqa: SLF001 (a class of this module)
+    what = f'SyncBatchNorm "{name}"' if name else f"SyncBatchNorm({layer.num_features})"
+    return Call(what, user_line(), str(layer.num_features), SAME_BATCHNORMS, number, built)
+
+
+def synchronised(
+    group: Group, layer: SyncBatchNorm, call: Call, input: Tensor, local_rows: int, is_stand_in: bool = False
+) -> Tensor:
+    """The layer's output. A rank that only stands in leaves the layer's parameters out of its graph."""
+    statistics = pool_statistics(group, call, input, local_rows)
+    refusal = ""
+    if statistics.global_rows == 1:
+        refusal = f"{call.what}: expected more than 1 value per channel when training, over all ranks."
+    counts = True
+    if scope.skipping:
+        counts = scope.skipping.has_met(refusal)
+    elif refusal:
+        raise InputError(f"{call.site}: {refusal}")
+    if counts and layer.training and layer.track_running_stats:
+        _track(layer, statistics)
+    weight, bias = (None, None) if is_stand_in else (layer.weight, layer.bias)
+    return normalise(group, call, input, weight, bias, layer.eps, statistics)
+
+
+@torch.no_grad()
+def _track(layer: SyncBatchNorm, statistics: Statistics) -> None:
+    if layer.running_mean is None or layer.running_var is None:
+        return
+    factor: Any = layer.momentum or 0.0
+    if layer.num_batches_tracked is not None:
+        layer.num_batches_tracked.add_(1)
+        if layer.momentum is None:
+            factor = layer.num_batches_tracked.to(layer.running_mean.dtype).reciprocal()  # stays on the device
+    rows = statistics.global_rows
+    if rows > 1:
+        unbiased = statistics.variance * (rows / (rows - 1))
+        layer.running_mean.lerp_(statistics.mean.to(layer.running_mean.dtype), factor)
+        layer.running_var.lerp_(unbiased.to(layer.running_var.dtype), factor)
 
 
 def _name_in_caller(layer: nn.Module) -> str:

@@ -48,6 +48,8 @@ def pool_statistics(group: Group, call: Call, input: Tensor, local_rows: int) ->
     mean = (means * weights).sum(0)
     # Variances about each rank's own mean are merged; sums of squares would cancel where the mean is large.
     variance = (means - mean).square_().add_(variances).mul_(weights).sum(0)
+    if not global_rows:  # a filler may still pass through, and mustn't be blown up
+        variance.fill_(1)
     return Statistics(mean, variance, local_rows, global_rows, any(wanted))
 
 

@@ -58,14 +58,19 @@ class Checkpoints:
 
     def save(self) -> None:
         began = time.monotonic()
-        state: State = {"format": FORMAT}
-        for under, part in self._parts:
-            state.update({under: part.state_dict()} if under else part.state_dict())
-        on_main(self.group, "saving a checkpoint", lambda: self._write(state))
+        state = self.collect()
+        on_main(self.group, "saving a checkpoint", lambda: self.write(state))
         self.saved_at = time.monotonic()
         self.seconds_to_save = self.saved_at - began
 
-    def _write(self, state: State) -> None:
+    def collect(self) -> State:
+        """Unless the model is sharded, rank 0 may call this and `write` alone."""
+        state: State = {"format": FORMAT}
+        for under, part in self._parts:
+            state.update({under: part.state_dict()} if under else part.state_dict())
+        return state
+
+    def write(self, state: State) -> None:
         _refuse_nan(state)
         folder = self.out / "checkpoints"
         folder.mkdir(exist_ok=True)

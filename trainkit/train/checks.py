@@ -15,8 +15,8 @@ from trainkit.errors import InputError, RankMismatch
 from trainkit.nn.replicas import compare_replicas
 from trainkit.train.finite import not_finite
 from trainkit.train.optim import Optimiser, Rates
+from trainkit.train.outcome import Outcome
 from trainkit.train.replica import Replica
-from trainkit.train.step import Outcome
 
 log = logging.getLogger("trainkit")
 EVERY = 50  # steps

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Replicated:
+    is_whole_on_main = True
+
     def __init__(self, group: Group, wrapped: nn.Module, model: nn.Module) -> None:
         self.group = group
         self.wrapped = wrapped
@@ -26,23 +28,46 @@ class Replicated:
         self._ddp = next((each for each in wrapped.modules() if isinstance(each, DistributedDataParallel)), None)
         self._sparse = {id(layer.weight) for layer in model.modules() if getattr(layer, "sparse", None) is True}
         self._buckets: Buckets | None = None
+        self._may_abandon = False
+        self._exchanges_before = 0  # the last forward pass
         self._hooks = contextlib.ExitStack()
         self.leaves_equal_gradients = self._ddp is None or not compat.has_comm_hook(self._ddp)
 
-    def prepare_to_train(self) -> None:
-        """Every rank must call it."""
+    def prepare_to_train(self, may_abandon: bool) -> None:
+        """Every rank must call it. With `may_abandon`, `recover` will work."""
         if self._ddp is None and self.group.size > 1:
             raise InputError("Recipe.wrap returned neither DDP nor FSDP, so the ranks would not share gradients.")
+        self._may_abandon = may_abandon
         for number, parameter in enumerate(self.usage.parameters):
             self._hooks.enter_context(parameter.register_hook(functools.partial(self.usage.note, number)))
-        if self._ddp is not None and Buckets.can_order(self.group, self._ddp):
+        if self._ddp is None:
+            return
+        can_order = Buckets.can_order(self.group, self._ddp)
+        if may_abandon and not can_order:
+            raise InputError(
+                "train.accumulate=auto needs a DDP with no communication hook, find_unused_parameters or static_graph, "
+                "on the default process group. Drop these from Recipe.wrap; unused parameters work without them."
+            )
+        if can_order and (self.group.has_nccl or may_abandon):
             self._buckets = Buckets(self.group, self._ddp)
+        self._lay_out_buckets()
+
+    def _lay_out_buckets(self) -> None:
+        """DDP rearranges its buckets after its first pass, and their layout decides the order of additions.
+
+        With that pass made here, a resumed run rounds as the uninterrupted one does.
+        """
         if self._waits_for_every_parameter():
-            # DDP rearranges its buckets after its first pass, and their layout decides the order of additions.
-            # With that pass made here, a resumed run rounds as the uninterrupted one does.
-            self.wrapped(lambda: None)
-            self._visit_the_unreached()
+            self.forward(lambda: None)
+            self.backward([], [], is_last=True)
             self.usage.begin_step()
+
+    def recover(self) -> None:
+        """After all ranks have abandoned a pass."""
+        if self._ddp is not None and self._buckets is not None:
+            self._buckets.discard()
+            compat.reset_reducer(self._ddp)
+            self._lay_out_buckets()
 
     def close(self) -> None:
         self._hooks.close()
@@ -55,13 +80,13 @@ class Replicated:
         return self._ddp.no_sync()
 
     def forward(self, work: Callable[[], T]) -> T:
-        exchanges_before = self.group.exchanges
-        result = self.wrapped(work)
-        if self._buckets is not None:
-            self._buckets.must_agree = self.group.exchanges > exchanges_before
-        return result
+        self._exchanges_before = self.group.exchanges
+        return self.wrapped(work)
 
     def backward(self, roots: list[Tensor], gradients: list[Tensor], is_last: bool) -> None:
+        if self._buckets is not None:
+            had_collectives = self.group.exchanges > self._exchanges_before + 1  # one pooled the losses' counts
+            self._buckets.must_agree = had_collectives or (self._may_abandon and self.group.size > 1)
         self.usage.reached = 0
         if roots:
             torch.autograd.backward(roots, gradients)

@@ -14,7 +14,7 @@ from trainkit.comm.exchange import exchange_values, on_main
 from trainkit.comm.group import Group
 from trainkit.errors import InputError, name_ranks
 from trainkit.train import checkpoints
-from trainkit.train.report import Console
+from trainkit.train.report import Console, LogFile
 
 log = logging.getLogger("trainkit")
 log.propagate = False  # a job's lines appear once, whatever the root logger does
@@ -59,7 +59,7 @@ def occupy(folder: Path, mode: str, stack: contextlib.ExitStack) -> None:
     """Lock the folder and log to it, until `stack` closes. Only rank 0 calls it, so only its lines appear."""
     _make_folder(folder)
     _lock(folder, stack)
-    file = logging.FileHandler(folder / f"{mode}.log", encoding="utf-8")
+    file = LogFile(folder / f"{mode}.log", encoding="utf-8")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     stack.callback(file.close)
     console = Console(logging.INFO)

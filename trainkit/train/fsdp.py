@@ -19,6 +19,8 @@ from trainkit.comm.calls import SAME_LAYERS, Call, user_line
 from trainkit.comm.exchange import exchange
 from trainkit.comm.group import Group
 from trainkit.comm.scope import anchor, scope
+from trainkit.errors import InputError
+from trainkit.train.settings import NO_AUTO_UNDER_FSDP
 from trainkit.train.usage import Usage, token_for
 from trainkit.tree import Tree
 
@@ -109,6 +111,7 @@ class _Weight(NamedTuple):
 
 
 class Sharded:
+    is_whole_on_main = False
     leaves_equal_gradients = False
 
     def __init__(self, group: Group, wrapped: nn.Module, model: nn.Module) -> None:
@@ -124,7 +127,9 @@ class Sharded:
             check = functools.partial(self._before_unit, names.get(unit, ""))
             self._hooks.enter_context(unit.register_forward_pre_hook(check, prepend=True))
 
-    def prepare_to_train(self) -> None:
+    def prepare_to_train(self, may_abandon: bool) -> None:
+        if may_abandon:
+            raise InputError(NO_AUTO_UNDER_FSDP)
         numbers = {id(parameter): number for number, parameter in enumerate(self.usage.parameters)}
         taken: set[nn.Module] = set()
         for unit in reversed(self._units):  # a layer belongs to the innermost unit around it
@@ -138,6 +143,9 @@ class Sharded:
             ]
             leave_token = functools.partial(self._after_unit, weights)
             self._hooks.enter_context(unit.register_forward_hook(leave_token, prepend=True))
+
+    def recover(self) -> None:
+        raise InputError(NO_AUTO_UNDER_FSDP)
 
     def close(self) -> None:
         self._hooks.close()

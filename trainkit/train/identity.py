@@ -10,8 +10,9 @@ from trainkit.train.job import Job
 from trainkit.train.optim import Optimiser, OptimizerFactory, SchedulerFactory
 
 log = logging.getLogger("trainkit")
-_ALTER_THE_RUN = ("batch_size", "accumulate", "max_cost", "precision", "seed", "clip_norm", "sync_bn")
+_ALTER_THE_RUN = ("batch_size", "max_cost", "precision", "seed", "clip_norm")
 _OPTIMIZER_KEYS = ("lr", "weight_decay", "momentum", "betas")
+_MAY_CHANGE = "train.accumulate"
 _MAY_MOVE = "recipe.data"
 
 Facts = dict[str, object]  # plain values by dotted name
@@ -23,6 +24,8 @@ class Identity:
     def __init__(self, job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> None:
         self.out = job.out
         self.facts: Facts = {f"train.{key}": getattr(job.settings, key) for key in _ALTER_THE_RUN}
+        self.facts["train.sync_bn"] = bool(job.settings.sync_bn)  # skippable only lets more models run
+        self.facts[_MAY_CHANGE] = job.settings.accumulate
         self.facts["recipe"] = type(job.recipe).__name__
         self.facts |= _factory_facts("optimizer", optimizer) | _factory_facts("scheduler", scheduler)
         arguments = (job.config or {}).get("recipe", {})
@@ -54,6 +57,8 @@ class Identity:
             change = f"{key} was {before!r}, and is now {now!r}"
             if key == _MAY_MOVE and before and now:
                 log.warning(f"{change}. The resume is exact only if it is the same data.")
+            elif key == _MAY_CHANGE:
+                log.info(f"{change}. BatchNorm and gather see one minibatch at a time, so they may give other results.")
             else:
                 changes.append(f"  {change}\n")
         if changes:

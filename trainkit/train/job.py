@@ -35,6 +35,7 @@ from trainkit.train.weights import Weights
 
 log = logging.getLogger("trainkit")
 Config = dict[str, Any]  # the command line's, resolved
+_SKIP_REMEDY = "train.skip=N leaves out up to N such samples."
 _MAY_DIFFER_BY_MACHINE = ("workers", "timeout", "device")
 
 
@@ -109,8 +110,8 @@ class Job:
         samples = range(batch_size)
         shares = group_ranks({rank: str(len(samples[share_of(batch_size, rank, ranks)])) for rank in range(ranks)})
         line = f"Global batch {batch_size}"
-        if self.settings.accumulate > 1:
-            line += f", in {self.settings.accumulate} minibatches"
+        if self.settings.first_minibatches > 1:
+            line += f", in {self.settings.first_minibatches} minibatches"
         log.info(f"{line}: " + "; ".join(f"{count} on {name_ranks(those)}" for count, those in shares.items()))
 
         gpus = devices.gpu_count()
@@ -193,8 +194,8 @@ class Job:
         cost = self.recipe.cost(split)
         batches = Batches(
             dataset,
-            settings.batch_size if training else math.ceil(settings.batch_size / settings.accumulate),
-            parts=settings.accumulate if training else 1,
+            settings.batch_size if training else math.ceil(settings.batch_size / settings.first_minibatches),
+            parts=settings.first_minibatches if training else 1,
             keep_draws=not training,
             collate=self.recipe.collate,
             shuffle=training,
@@ -204,6 +205,8 @@ class Job:
             max_cost=settings.max_cost if training or cost is not None else None,
             sharded=_shards_itself(dataset),
             device=self.device,
+            skips=training and settings.skip > 0,
+            bad_sample_remedy=_SKIP_REMEDY if training else f"Leaving out a {split} sample would change the result.",
             on_difference=self._on_different_stream,
         )
         self._clean_up.callback(batches.close)

@@ -2,15 +2,21 @@
 
 A step takes the next global batch (data/batches.py) and attempts it (step.py): `Recipe.loss` on this rank's share
 (replica.py), the losses pooled over the ranks (losses.py), and a backward pass under DDP or FSDP (parallel.py). The
-ranks reach one verdict on the attempt, and commit it to the weights (optim.py) or roll it back. Between steps,
-checks.py makes sure that the ranks still hold one finite model, and progress.py says when an evaluation
-(evaluation.py, scores.py) or a checkpoint (checkpoints.py) is due.
+ranks reach one verdict on the attempt (outcome.py), and commit it to the weights (optim.py) or roll it back, to pass it
+over (skipping.py) or to try it in more minibatches (memory.py).
+
+Between steps, checks.py makes sure that the ranks still hold one finite model, and progress.py says when an evaluation
+(evaluation.py, scores.py) or a checkpoint (checkpoints.py) is due. If the user's code fails, rescue.py saves.
 """
 
+import contextlib
 import logging
 import os
 import time
+from collections.abc import Iterator
 
+from trainkit.comm.exchange import on_main
+from trainkit.data.fetch import Minibatch
 from trainkit.errors import InputError
 from trainkit.train import files, schedules
 from trainkit.train.checkpoints import Checkpoints
@@ -18,17 +24,22 @@ from trainkit.train.checks import Checks
 from trainkit.train.evaluation import evaluate
 from trainkit.train.identity import Identity
 from trainkit.train.job import Job
+from trainkit.train.memory import Splitting
 from trainkit.train.optim import Optimiser, OptimizerFactory, SchedulerFactory
+from trainkit.train.outcome import Outcome, Requests
 from trainkit.train.progress import Due, Progress
 from trainkit.train.recipe import Recipe
 from trainkit.train.report import describe
+from trainkit.train.rescue import Rescue
 from trainkit.train.scores import Scores
 from trainkit.train.settings import Settings
 from trainkit.train.signals import Signals
-from trainkit.train.step import Outcome, Requests, Step
+from trainkit.train.skipping import Skipping
+from trainkit.train.step import Step
 from trainkit.train.validation import checked
 
 log = logging.getLogger("trainkit")
+SETTLING = 5.0  # seconds for a model that is still running to come to rest, after a failure
 
 
 def fit(
@@ -43,7 +54,8 @@ def fit(
     """Train `recipe` into the folder `out`, or resume it there. Every rank must call it, and gets the last scores.
 
     `optimizer(parameters)` and `scheduler(optimizer[, steps])` are factories: AdamW and a cosine by default.
-    `train_settings` are the `train.*` keys. After SIGTERM or SIGUSR1 it saves and raises SystemExit.
+    `train_settings` are the `train.*` keys. After SIGTERM or SIGUSR1 it saves and raises SystemExit; after Ctrl-C
+    or SIGHUP it saves and then lets the signal take its course.
     """
     job = Job(recipe, checked(Settings, train_settings, "train"), "train", out, weights)
     return run_train(job, optimizer or schedules.adamw, scheduler or schedules.cosine)
@@ -53,10 +65,10 @@ def run_train(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory
     """`mode=train`."""
     with job.running():
         training = Training(job, optimizer, scheduler)
-        with training.signals.catching(), job.reporter.profiling(job.settings.profile):
+        with training.signals.catching(), training.rescue.standing_by(), job.reporter.profiling(job.settings.profile):
             training.run()
-            if training.progress.is_interrupted:
-                raise SystemExit(training.signals.exit_code(job.group))
+    if training.progress.is_interrupted:
+        training.signals.end()
     return training.scores.last
 
 
@@ -82,13 +94,15 @@ class Training:
         checkpoints.register(self.replica, under="model")
         self.replica.warn_of_layers_left_in_eval_mode()
         self.replica.distribute()
-        self.replica.parallel.prepare_to_train()
+        self.replica.parallel.prepare_to_train(may_abandon=job.settings.accumulate == "auto")
         optimiser = Optimiser(self.replica, optimizer, scheduler, self.progress.total)
         identity.complete(self.batches, optimiser)
         files.require_storable(job.recipe.state_dict(), "Recipe.state_dict")
         self.step = Step(self.replica, optimiser, self._requests)
         self.scores = Scores(self.replica)
-        for part in (self.progress, optimiser, self.scores):
+        self.skipping = Skipping(job.group, job.out, job.settings.skip)
+        self.splitting = Splitting(job.settings, self.batches, self.validation)
+        for part in (self.progress, optimiser, self.scores, self.skipping.skips, self.splitting):
             checkpoints.register(part)
         checkpoints.register(job.reporter, under="reports")
         checkpoints.finish_restoring()
@@ -97,6 +111,8 @@ class Training:
         self._is_saved = checkpoints.is_resuming  # whether the newest checkpoint holds the run as it stands
         job.recipe.global_step = self.progress.step
         job.open_reports(self.progress.step)
+        self.skipping.write()
+        self.rescue = Rescue(self._save_alone if job.group.is_main and self.replica.parallel.is_whole_on_main else None)
 
     def run(self) -> None:
         progress, batches, step = self.progress, self.batches, self.step
@@ -104,28 +120,43 @@ class Training:
         self._do(progress.due_after_step())  # what the last job left undone
 
         while not (progress.is_finished or progress.is_stopping):
-            minibatches = batches.peek()
+            number = progress.step + 1
+            with self._user_code():
+                minibatches = batches.peek()
             if minibatches is None:
                 progress.next_epoch()
                 self._do(progress.due_after_epoch())
                 continue
+            self._stop_if(self.skipping.leave_out_samples(number, batches.bad))
 
-            outcome = step.attempt(progress.step + 1, minibatches)  # the same verdict on every rank
+            with self._user_code():
+                outcome = step.attempt(number, minibatches)  # the same verdict on every rank
+            if outcome.out_of_memory:
+                step.roll_back()
+                self._stop_if(self.splitting.split_finer(number, outcome.out_of_memory))
+                continue
             if outcome.problem:
                 step.roll_back()
-                self.checks.require_sound(progress.step)  # the last update may be to blame
-                raise InputError(outcome.problem)
-            step.commit()
+                self._pass_over(number, minibatches, outcome)
+            else:
+                step.commit()
             batches.advance()
             self._record(outcome)
-            self.checks.after_step(progress.step, outcome)
+            self.checks.after_step(number, outcome)
             self._do(progress.due_after_step(outcome.requests.save))
 
         self._do(Due(evaluation=not progress.is_stopping, checkpoint=True))
         self._summarise()
 
     def _requests(self) -> Requests:
-        return Requests(stop=self.signals.received is not None, save=self.progress.save_is_overdue())
+        must_save = self.progress.save_is_overdue() or self.job.reporter.failure is not None  # which tells all ranks
+        return Requests(stop=self.signals.received is not None, save=must_save)
+
+    def _pass_over(self, number: int, minibatches: list[Minibatch], outcome: Outcome) -> None:
+        """It still counts as a step of the run and of its schedule."""
+        self.checks.require_sound(number - 1)  # the last update may be to blame
+        self._stop_if(self.skipping.leave_out_step(number, minibatches, outcome.problem, outcome.remedy))
+        self.step.optimiser.advance_schedule()
 
     def _record(self, outcome: Outcome) -> None:
         self.progress.step += 1
@@ -133,6 +164,49 @@ class Training:
         self.job.recipe.global_step = self.progress.step
         self._is_saved = False
         self.job.reporter.record_step(self.progress.step, self.batches.epoch, outcome.losses, outcome.rates[0])
+
+    # ---- When the run can't go on ----
+
+    def _stop_if(self, reason: str) -> None:
+        """All ranks have the same reason, so they can still save together."""
+        if reason:
+            if self.progress.step:
+                self._save()
+                self._say_saved()
+            raise InputError(reason)
+
+    @contextlib.contextmanager
+    def _user_code(self) -> Iterator[None]:
+        with self.rescue.user_code():
+            try:
+                yield
+            except Exception as error:
+                self.batches.blame_a_dead_worker(error)
+                raise
+
+    def _save_alone(self) -> None:
+        """On rank 0, perhaps from another thread than the one that runs the model."""
+        if self._is_saved or not self.progress.step:
+            return
+        with self.step.settled.from_there(patience=SETTLING):
+            deadline = time.monotonic() + SETTLING
+            while True:
+                self.step.buffers.restore()
+                state = self.checkpoints.collect()
+                if self.step.buffers.are_restored():
+                    break
+                if time.monotonic() > deadline:
+                    raise TimeoutError("the model is still running")
+            problem = self.checks.own_numbers_problem(self.progress.step)
+        if problem:
+            raise InputError(problem)
+        self.checkpoints.write(state)
+        self._say_saved()
+
+    def _say_saved(self) -> None:
+        log.info(f"Saved after step {self.progress.step}. Run again with out={self.job.out} to resume.")
+
+    # ---- Between steps ----
 
     def _do(self, due: Due) -> None:
         if due.evaluation:
@@ -147,7 +221,8 @@ class Training:
         self.checks.require_sound(step)
         if self.scores.step < 0:  # a fault in predict, score or the data shows now, and mustn't cost the training
             self._save()
-        scores = evaluate(self.replica, self.validation, lambda: self.signals.received is not None)
+        with self._user_code():
+            scores = evaluate(self.replica, self.validation, lambda: self.signals.received is not None)
         if scores is None:
             self.progress.is_interrupted = True
             return
@@ -160,6 +235,7 @@ class Training:
     def _save(self) -> None:
         if not self._is_saved:
             self.checks.require_sound(self.progress.step)
+            on_main(self.job.group, "writing the metrics", self.job.reporter.flush)
             self.checkpoints.save()
             self._is_saved = True
 
@@ -181,8 +257,12 @@ class Training:
     def _summarise(self) -> None:
         step, out, best = self.progress.step, self.job.out, self.scores.best
         self.job.reporter.close()
+        if self.skipping.summary():
+            log.info(self.skipping.summary())
         if self.progress.is_stopping:
             log.info(f"Saved and stopped after step {step}. Run again with out={out} to resume.")
+            if self.progress.is_interrupted:
+                self.signals.agree_on_the_end(self.job.group)
             return
         seconds = time.monotonic() - self._started
         log.info(f"Done: {step - self._first_step} steps in {seconds:.0f} s. {describe(self.scores.last)}")

@@ -56,9 +56,9 @@ class Optimiser:
                 torch.nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
             self.scaler.step(self.optimizer)
             self.scaler.update()
-        self._advance_schedule()
+        self.advance_schedule()
 
-    def _advance_schedule(self) -> None:
+    def advance_schedule(self) -> None:
         self._steps += 1
         if self._steps > 1:
             self.scheduler.step()
@@ -79,7 +79,7 @@ class Optimiser:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """The schedule is replayed and not loaded, so that a run can be extended."""
         while self._steps < saved["step"]:
-            self._advance_schedule()
+            self.advance_schedule()
 
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         state = {}

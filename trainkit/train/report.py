@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,8 +17,8 @@ from typing import Any, NamedTuple, TextIO
 
 import torch
 
-from trainkit.comm.exchange import on_main
 from trainkit.comm.group import Group
+from trainkit.errors import InputError
 from trainkit.train.recipe import NoWriter
 
 log = logging.getLogger("trainkit")
@@ -37,8 +38,21 @@ class Console(logging.Handler):
         if record.levelno >= logging.WARNING:
             text = f"Warning: {text}"
         encoding = sys.stdout.encoding or "utf-8"
-        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):  # the terminal has hung up, and the run must still be saved
+            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
+            sys.stdout.flush()
+
+
+class LogFile(logging.FileHandler):
+    """On a full disk it says nothing, since the metrics or the checkpoint will, once."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
 
 
 def describe(scores: Mapping[str, float]) -> str:
@@ -103,12 +117,14 @@ class Reporter:
         self._metrics: TextIO | None = None
         self._bar: ProgressBar | None = None
         self._profiler: torch.profiler.profile | None = None
+        self.failure: OSError | None = None  # of a write. `flush` raises it
+        self._excepthook = threading.excepthook
         self._pending: list[_Entry] = []
         self._flushed_at = time.monotonic()
 
     def state_dict(self) -> dict[str, int]:
-        """Every rank must call it."""
-        return on_main(self.group, "writing the metrics", self._sizes)
+        self.flush()
+        return {path.name: path.stat().st_size for path in self._files()} if self.group.is_main else {}
 
     def load_state_dict(self, sizes: Mapping[str, int]) -> None:
         self._sizes_at_checkpoint = sizes
@@ -118,16 +134,19 @@ class Reporter:
 
         if self._rewinds:
             self._rewind()
+        threading.excepthook = self._on_a_threads_error
         self._metrics = open(self.folder / "metrics.jsonl", "a", encoding="utf-8")  # noqa: SIM115
         purge_step = step + 1 if step else None  # a TensorBoard that is running forgets these steps
         self.writer = SummaryWriter(str(self.folder), purge_step=purge_step, max_queue=1000, filename_suffix=SUFFIX)
 
+    def _on_a_threads_error(self, thrown: threading.ExceptHookArgs) -> None:
+        if isinstance(thrown.exc_value, OSError) and type(thrown.thread).__module__.startswith("tensorboard"):
+            self.failure = thrown.exc_value
+        else:
+            self._excepthook(thrown)
+
     def _files(self) -> list[Path]:
         return [*self.folder.glob("metrics.jsonl"), *self.folder.glob(f"events.out.tfevents.*{SUFFIX}")]
-
-    def _sizes(self) -> dict[str, int]:
-        self._flush()
-        return {path.name: path.stat().st_size for path in self._files()}
 
     def _rewind(self) -> None:
         for path in self._files():
@@ -165,21 +184,34 @@ class Reporter:
         if self._metrics:
             self._pending.append(_Entry(step, time.time(), values))
             if time.monotonic() - self._flushed_at > FLUSH_EVERY:
-                self._flush()
+                self._try_to_write()
 
-    def _flush(self) -> None:
-        if not self._metrics:
-            return
+    def flush(self) -> None:
+        self._try_to_write()
+        if self.failure:
+            raise InputError(
+                f"can't write the metrics in {self.folder}: {self.failure.strerror}. "
+                "Earlier checkpoints are whole; make room and run again."
+            )
+
+    def _try_to_write(self) -> None:
+        if self._metrics and not self.failure:
+            try:
+                self._write(self._metrics)
+            except OSError as error:
+                self.failure = error
+
+    def _write(self, metrics: TextIO) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         pending, self._pending = self._pending, []
         self._flushed_at = time.monotonic()
         for step, when, values in pending:
             finite = {key: value if math.isfinite(value) else None for key, value in values.items()}  # JSON has no NaN
-            self._metrics.write(json.dumps({"step": step, **finite}, ensure_ascii=False) + "\n")
+            metrics.write(json.dumps({"step": step, **finite}, ensure_ascii=False) + "\n")
             scalars = [Summary.Value(tag=key, simple_value=value) for key, value in values.items()]
             self.writer.file_writer.add_summary(Summary(value=scalars), step, when)
-        self._metrics.flush()
+        metrics.flush()
         self.writer.flush()
 
     def close(self) -> None:
@@ -187,6 +219,8 @@ class Reporter:
             self._bar.close()
             self._bar = None
         if self._metrics:
-            with self._metrics, self.writer:
-                self._flush()
+            self._try_to_write()
+            with contextlib.suppress(OSError), self._metrics:
+                self.writer.close()
             self._metrics = None
+            threading.excepthook = self._excepthook

@@ -14,12 +14,18 @@ PrecisionName = Literal["fp32", "fp64", "bf16", "fp16"]
 Strategy = Literal["ddp", "fsdp"]
 
 
+NO_AUTO_UNDER_FSDP = (
+    "train.accumulate=auto doesn't work under FSDP, whose ranks can't leave a backward pass together. "
+    "Give train.accumulate a number; a run can be resumed with a higher one."
+)
+
+
 @dataclass(frozen=True)
 class Settings:
     """`validation.checked` enforces the annotations."""
 
     batch_size: Count = 32
-    accumulate: Count = 1
+    accumulate: Count | Literal["auto"] = 1
     max_cost: Amount | None = None
     epochs: Count | None = 1
     steps: Count | None = None
@@ -31,7 +37,8 @@ class Settings:
     workers: Whole = 0
     clip_norm: Amount | None = None
     compile: bool = False
-    sync_bn: bool = True
+    sync_bn: bool | Literal["skippable"] = True
+    skip: Whole = 0
     strict: bool = True
     eval_every: Whole | None = None
     monitor: str | None = None
@@ -42,6 +49,12 @@ class Settings:
     def __post_init__(self) -> None:
         if self.epochs is None and self.steps is None:
             raise InputError("the run has no length. Set train.epochs or train.steps.")
+        if self.accumulate == "auto" and self.strategy == "fsdp":
+            raise InputError(NO_AUTO_UNDER_FSDP)
+
+    @property
+    def first_minibatches(self) -> int:
+        return 1 if self.accumulate == "auto" else self.accumulate
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,157 @@
+"""The ranks' verdict on an attempt: each reports, and all draw the same conclusion."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from trainkit import device as devices
+from trainkit.comm.calls import Call
+from trainkit.comm.exchange import exchange_values
+from trainkit.comm.notices import warn_once
+from trainkit.errors import abbreviate, rank_table
+from trainkit.train import finite
+from trainkit.train.losses import Losses, Numbers
+from trainkit.train.optim import Optimiser, Rates
+from trainkit.train.replica import Replica
+
+HUGE = 1e15  # a gradient's norm from which its square, as optimisers keep it, may overflow
+_VERDICT = Call("the end of the step")
+
+SentReport = tuple[Any, ...]  # a `_Report` as a plain tuple, which pickles several times as fast
+
+
+class Requests(NamedTuple):
+    """What one rank may ask of all, at the end of a step."""
+
+    stop: bool = False
+    save: bool = False
+
+
+@dataclass
+class Outcome:
+    """The same on every rank."""
+
+    losses: dict[str, float] = field(default_factory=dict)
+    rates: list[Rates] = field(default_factory=list)  # by rank
+    requests: Requests = field(default_factory=Requests)
+    problem: str = ""  # what isn't finite, so that the attempt mustn't be committed
+    remedy: str = ""
+    has_huge_gradient: bool = False
+    out_of_memory: dict[int, list[int]] = field(default_factory=dict)  # such ranks' samples. Nothing else is set then
+
+
+class Pass(NamedTuple):
+    """This rank's forward pass over one minibatch."""
+
+    samples: list[int]
+    values: dict[str, Tensor]
+
+
+class _Report(NamedTuple):
+    numbers: list[Numbers]  # by minibatch
+    bad_loss: str
+    rates: Rates
+    stop: bool
+    save: bool
+    # These are known after the backward pass.
+    used: int | None = None  # see `Usage`
+    bad_gradient: str = ""
+    has_huge_gradient: bool = False
+
+
+class Judge:
+    def __init__(self, replica: Replica, optimiser: Optimiser, requests: Callable[[], Requests]) -> None:
+        self.model = replica.model
+        self.group = replica.group
+        self.usage = replica.parallel.usage
+        self.optimiser = optimiser
+        self._own_requests = requests
+        self._reports_early = (
+            not devices.is_gpu(replica.device)
+            and replica.parallel.leaves_equal_gradients
+            and replica.settings.accumulate != "auto"  # a rank may yet run out of memory in the backward pass
+        )
+
+    def early_report(self, passes: list[Pass]) -> SentReport | None:
+        """A CPU can tell its losses before the backward pass for free.
+
+        If the gradients then show every rank that all parameters were used and are well, no second exchange is needed.
+        """
+        return tuple(self._report(passes, devices.read(_values(passes)))) if self._reports_early else None
+
+    def verdict(self, step: int, losses: Losses, passes: list[Pass], early: list[SentReport | None]) -> Outcome:
+        """After the backward pass. Every rank must call it."""
+        reports = [_Report(*report) for report in self._final_reports(passes, early)]
+        for by_rank in zip(*(report.numbers for report in reports)):
+            losses.add(list(by_rank))
+        if losses.uneven:
+            warn_once(
+                f"The counts of the losses {', '.join(sorted(losses.uneven))} aren't in proportion from minibatch to "
+                "minibatch, so train.accumulate weighs them only approximately.",
+                about="uneven counts",
+            )
+        used = [report.used for report in reports if report.used is not None]
+        if used:
+            self.usage.drop_gradients_outside(functools.reduce(operator.or_, used))
+        return Outcome(
+            losses.means() if passes else {"loss": math.nan},
+            [report.rates for report in reports],
+            Requests(stop=any(report.stop for report in reports), save=any(report.save for report in reports)),
+            *_problem_and_remedy(step, reports),
+            has_huge_gradient=any(report.has_huge_gradient for report in reports),
+        )
+
+    def _report(self, passes: list[Pass], values: list[float]) -> _Report:
+        remaining = iter(values)
+        numbers = [{key: next(remaining) for key in each.values} for each in passes]
+        bad_loss = ""
+        for each, own in zip(passes, numbers):
+            for key, number in own.items():
+                if not math.isfinite(number) and not bad_loss:
+                    bad_loss = f"{key} is {number} on samples {abbreviate(each.samples, limit=64)}"
+        return _Report(numbers, bad_loss, self.optimiser.rates(), *self._own_requests())
+
+    def _final_reports(self, passes: list[Pass], early: list[SentReport | None]) -> list[SentReport]:
+        """Reading the losses and the gradients' norms is the step's one wait for a GPU."""
+        values = _values(passes)
+        read = devices.read([*values, *finite.norms(self.usage.gradients())])
+        numbers, norms = read[: len(values)], read[len(values) :]
+        all_is_well = len(norms) == len(self.usage.parameters) and all(0 < norm < HUGE for norm in norms)
+        given = [report for report in early if report is not None]
+        if all_is_well and len(given) == self.group.size:
+            return given
+
+        own = self._report(passes, numbers)._replace(used=self.usage.used)
+        if not all(norm < HUGE for norm in norms):
+            own = own._replace(bad_gradient=self._bad_gradient(), has_huge_gradient=True)
+        return exchange_values(self.group, _VERDICT, tuple(own))
+
+    def _bad_gradient(self) -> str:
+        if self.optimiser.expects_overflows():
+            return ""
+        for name, parameter in self.model.named_parameters():
+            kind = "" if parameter.grad is None else finite.kind_of_fault(parameter.grad)
+            if kind:
+                return f"the gradient of {name} holds {kind}"
+        return ""
+
+
+def _values(passes: list[Pass]) -> list[Tensor]:
+    return [value for each in passes for value in each.values.values()]
+
+
+def _problem_and_remedy(step: int, reports: list[_Report]) -> tuple[str, str]:
+    bad_losses = {rank: report.bad_loss for rank, report in enumerate(reports) if report.bad_loss}
+    if bad_losses:
+        remedy = "Look at these samples, or start a new run with a lower optimizer.lr or with train.clip_norm."
+        return f"the loss isn't finite at step {step}.\n{rank_table(bad_losses)}", remedy
+    for report in reports:
+        if report.bad_gradient:
+            remedy = "The loss was finite: look for a square root, norm, power or logarithm at 0."
+            return f"{report.bad_gradient} at step {step}.", remedy
+    return "", ""
