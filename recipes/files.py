@@ -60,13 +60,17 @@ def split_of(path: Path, root: Path) -> str | None:
     return split_named(*folders, name, *plain)
 
 
-def by_split(named: Iterable[tuple[Path, str | None]], dropped: Counter[str]) -> tuple[list[Path], list[Path] | None]:
-    """The files to train on and to validate on. The second is None where the data has no split."""
+def by_split(
+    named: Iterable[tuple[Path, str | None]], dropped: Counter[str], wanted: str = "val"
+) -> tuple[list[Path], list[Path] | None]:
+    """The files to train on and to evaluate, as `wanted`: "val" or "test". The second is None without such a split."""
     groups: dict[str | None, list[Path]] = {}
     for path, split in named:
         groups.setdefault(split, []).append(path)
     trains = ("train", "trainval", None) if "val" in groups else ("trainval", "train", None)
     first = next((split for split in (*trains, "val", "test") if split in groups), None)
+    if wanted == "test":
+        return groups.get(first, []), groups.get("test")
     train = groups.pop(first, [])
     has_own_val = "val" in groups and first != "trainval"  # trainval contains val
     val = groups.pop("val" if has_own_val else "test", None)

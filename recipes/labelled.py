@@ -52,12 +52,14 @@ class Reading:
     facts: dict[str, Any] = field(default_factory=dict)  # what the model depends on; a run keeps its first
     notes: list[str] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)  # what was left out or changed -> how often
+    split: str = "val"  # what `val` holds: "test" where `Labelled.wanted` asks for that
 
 
 class Labelled(trainkit.Recipe):
     """A subclass reads its files into records, and turns a record into a sample."""
 
     saved: dict[str, Any] | None = None  # from the run that made the weights
+    _read_for: tuple[str, str] | None = None  # the mode and split of the last reading
 
     def read(self) -> Reading:
         """Called on one rank of each machine."""
@@ -68,7 +70,17 @@ class Labelled(trainkit.Recipe):
         raise NotImplementedError
 
     def dataset(self, split: str) -> Any:
-        return Samples(self, split)
+        purpose = (self.run_mode, self.run_split if self.run_mode in ("eval", "extract") else "")
+        if self._read_for not in (None, purpose):  # the same recipe, in another job
+            vars(self).pop("summary", None)
+            vars(self).pop("_shared", None)
+        self._read_for = purpose
+        return Samples(self, split) if split in self.summary["positions"] else None
+
+    @property
+    def wanted(self) -> str:
+        """The split that `read` should give as `val`."""
+        return "test" if self.run_split == "test" else "val"
 
     def cost(self, split: str) -> Any:
         return self.summary["costs"][split]
@@ -123,7 +135,8 @@ class Labelled(trainkit.Recipe):
                 f"the weights know the classes {_listed(classes)}, and the data adds {_listed(added)}."
             )
 
-        counts = f"Read {len(train)} training and {len(val)} validation samples; {len(classes)} classes"
+        kind = "test" if self.wanted == "test" else "validation"
+        counts = f"Read {len(train)} training and {len(val)} {kind} samples; {len(classes)} classes"
         lines = [(logging.INFO, line) for line in [f"{counts}: {_listed(classes)}", *reading.notes]]
         problems = self._problems(reading, source, classes, unknown=names[len(classes) :])
         if problems:
@@ -135,14 +148,19 @@ class Labelled(trainkit.Recipe):
             numbers=numbers,
             facts=reading.facts,
             source=source,
-            positions={"train": range(1, first_val), "val": range(first_val, first_val + len(val))},
-            costs={"train": _costs(train), "val": _costs(val)},
+            positions={"train": range(1, first_val), self.wanted: range(first_val, first_val + len(val))},
+            costs={"train": _costs(train), self.wanted: _costs(val)},
             lines=lines,
         )
         yield from train
         yield from val
 
     def _splits(self, reading: Reading, source: str) -> tuple[list[Record], list[Record]]:
+        if self.wanted == "test" and (reading.split != "test" or not reading.val):
+            raise trainkit.InputError(
+                "split=test needs labelled data in a file or folder that is called test. To evaluate other data, "
+                "leave split out and give that as recipe.data."
+            )
         if reading.val is not None:
             return reading.train, reading.val
         is_new_data = not self.saved or self.saved.get("source") != source

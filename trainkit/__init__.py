@@ -1,5 +1,6 @@
 """Distributed training on torch.distributed: N ranks give the one-process answer, or stop and say why."""
 
+from trainkit.cli.stored import load
 from trainkit.comm.gather import gather
 from trainkit.comm.objects import all_gather_object, barrier, broadcast, main_first
 from trainkit.comm.reduce import Mean, all_index_add, all_index_reduce, all_reduce
@@ -10,6 +11,7 @@ from trainkit.data.ragged import graph_collate, minibatch_collate, sparse_collat
 from trainkit.data.sampler import RankSampler
 from trainkit.data.shared import SharedDataset
 from trainkit.errors import InputError, RankMismatch
+from trainkit.modes.evaluate import evaluate
 from trainkit.nn.batchnorm import SyncBatchNorm, sync_batchnorm
 from trainkit.nn.capture import Extractor, capture, layer_names
 from trainkit.nn.replicas import check_replicas
@@ -36,11 +38,13 @@ __all__ = [
     "capture",
     "check_replicas",
     "collate",
+    "evaluate",
     "fit",
     "gather",
     "graph_collate",
     "init",
     "layer_names",
+    "load",
     "main_first",
     "minibatch_collate",
     "sparse_collate",

@@ -32,9 +32,11 @@ class Scene(NamedTuple):
     crowd: np.ndarray
 
 
-def read(data: Path, train_file: str | None, val_file: str | None, skip_missing: bool, only_val: bool) -> Reading:
+def read(
+    data: Path, train_file: str | None, val_file: str | None, skip_missing: bool, only_val: bool, wanted: str = "val"
+) -> Reading:
     root = _home(data) if data.is_file() else data
-    reading = Reading([])
+    reading = Reading([], split=wanted)
     images = ImageIndex(root)
     reader = _Reader(images, skip_missing, reading)
     parse = reader.coco
@@ -68,7 +70,7 @@ def _named_splits(data: Path, root: Path, train_file: str | None, val_file: str 
 
 def _coco_splits(root: Path, jsons: list[Path], reading: Reading) -> Splits:
     with_boxes = [path for path in jsons if not path.name.lower().startswith(_NOT_BOXES)] or jsons
-    train, val = by_split(((path, split_of(path, root)) for path in with_boxes), reading.dropped)
+    train, val = by_split(((path, split_of(path, root)) for path in with_boxes), reading.dropped, reading.split)
     for key, paths in (("train_file", train), ("val_file", val or [])):
         if len(paths) > 1:
             listed = ", ".join(str(path.relative_to(root)) for path in paths[:6])
@@ -119,8 +121,9 @@ def _voc_splits(root: Path, xmls: list[Path], reading: Reading) -> Splits:
     """As the lists in ImageSets say, or else the folders' names."""
     listings = [path for path in find(root, {".txt"}) if _lists_a_split(path)]
     if not listings:
-        return by_split(((path, split_named(*path.relative_to(root).parts[:-1])) for path in xmls), reading.dropped)
-    train_lists, val_lists = by_split(((path, split_named(path.stem)) for path in listings), Counter())
+        named = [(path, split_named(*path.relative_to(root).parts[:-1])) for path in xmls]
+        return by_split(named, reading.dropped, reading.split)
+    train_lists, val_lists = by_split(((path, split_named(path.stem)) for path in listings), Counter(), reading.split)
     train = [path for listing in train_lists for path in _members(listing, xmls, reading)]
     val = [path for listing in val_lists or () for path in _members(listing, xmls, reading)]
     return train, val or None

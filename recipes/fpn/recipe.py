@@ -51,7 +51,8 @@ class FPN(Labelled):
     def read(self) -> Reading:
         if not self.data:
             return scenes.generate()
-        return folders.read(Path(self.data).expanduser(), *self.files, self.skip_missing, self.run_mode == "eval")
+        only_val = self.run_mode == "eval" and self.run_split != "train"
+        return folders.read(Path(self.data).expanduser(), *self.files, self.skip_missing, only_val, self.wanted)
 
     def cost(self, split: str) -> None:
         return None  # a rank's images are padded to one size, so they all cost the same
@@ -65,7 +66,7 @@ class FPN(Labelled):
 
     def sample(self, record: Record, split: str) -> dict[str, Any]:
         scene = record.data
-        augment = split == "train" and self.run_mode != "extract"
+        augment = split == "train" and self.run_mode not in ("eval", "extract")
         flip, shrink, light = torch.rand(3).tolist() if augment else (0.0, 0.0, 0.5)
         image = transforms.pil_to_tensor(self.image(scene, 1 - 0.2 * shrink))
         height, width = image.shape[1:]
@@ -101,13 +102,14 @@ class FPN(Labelled):
         return results
 
     def score(self, predictions: Any) -> dict[str, float]:
-        val = [self.record("val", position).data for position in range(len(predictions))]
+        split = self.run_split
+        val = [self.record(split, position).data for position in range(len(predictions))]
         self._write_predictions(val, predictions)
         (self.out / "pictures").mkdir(exist_ok=True)
         for number, position in enumerate(range(0, len(val), max(1, len(val) // PICTURES))[:PICTURES]):
             picture = scoring.picture(self.image(val[position]), val[position], predictions[position], self.classes)
-            picture.save(self.out / "pictures" / f"val-{number}.png")
-            self.writer.add_image(f"val/boxes/{number}", np.asarray(picture), self.global_step, dataformats="HWC")
+            picture.save(self.out / "pictures" / f"{split}-{number}.png")
+            self.writer.add_image(f"{split}/boxes/{number}", np.asarray(picture), self.global_step, dataformats="HWC")
         return scoring.average_precision(val, predictions, self.summary["numbers"], self.summary["names"])
 
     def _write_predictions(self, val: list[folders.Scene], predictions: Any) -> None:

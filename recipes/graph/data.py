@@ -56,13 +56,13 @@ def _numbers(cells: list[str], whole: bool) -> list[float]:
     return row if all(map(math.isfinite, row)) else []
 
 
-def read(root: Path) -> Reading:
+def read(root: Path, wanted: str = "val") -> Reading:
     texts = find(root, {".txt"})
     indicators = [path for path in texts if path.name.lower().endswith("_graph_indicator.txt")]
     if not indicators:
         raise InputError(f"{root} holds no TU data set: there is no NAME_graph_indicator.txt.")
-    reading = Reading([])
-    train, val = by_split(((path, split_of(path, root)) for path in indicators), reading.dropped)
+    reading = Reading([], split=wanted)
+    train, val = by_split(((path, split_of(path, root)) for path in indicators), reading.dropped, wanted)
     if len(train) > 1 or len(val or ()) > 1:
         raise InputError(
             f"{root} holds several TU data sets, such as {indicators[0]} and {indicators[1]}. Point recipe.data at one."

@@ -48,7 +48,7 @@ class Graph(Classifier):
         self.depth = depth
 
     def read(self) -> Reading:
-        return graphs.read(Path(self.data).expanduser()) if self.data else graphs.generate()
+        return graphs.read(Path(self.data).expanduser(), self.wanted) if self.data else graphs.generate()
 
     def sample(self, record: Record, split: str) -> dict[str, Any]:
         edges, kinds, attributes = record.data

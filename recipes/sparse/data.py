@@ -20,16 +20,16 @@ class Cloud(NamedTuple):
     labels: np.ndarray  # [n]: positions in the record's classes, or -1
 
 
-def read(root: Path, voxel: float, ignore: int | None) -> Reading:
+def read(root: Path, voxel: float, ignore: int | None, wanted: str = "val") -> Reading:
     if not (paths := find(root, {".npz"})):
         raise InputError(f"{root} holds no .npz files.")
-    reading = Reading([])
+    reading = Reading([], split=wanted)
     listing = root / "classes.txt"
     names = [line.strip() for line in read_text(listing).split("\n") if line.strip()] if listing.is_file() else []
     splits = [split_of(path, root) for path in paths]
     if not all(splits):  # then train_station.npz is just a cloud's name
         splits = [split_named(*path.relative_to(root).parts[:-1]) for path in paths]
-    train, val = by_split(zip(paths, splits), reading.dropped)
+    train, val = by_split(zip(paths, splits), reading.dropped, wanted)
     widths: dict[int, Path] = {}
 
     def records(part: list[Path]) -> list[Record]:

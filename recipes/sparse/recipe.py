@@ -30,7 +30,7 @@ class Sparse(Labelled):
     def read(self) -> Reading:
         if not self.data:
             return clouds.generate()
-        return clouds.read(Path(self.data).expanduser(), self.voxel, self.ignore_label)
+        return clouds.read(Path(self.data).expanduser(), self.voxel, self.ignore_label, self.wanted)
 
     def sample(self, record: Record, split: str) -> dict[str, Any]:
         points, feats, positions = map(torch.from_numpy, record.data)
@@ -38,7 +38,7 @@ class Sparse(Labelled):
             raise trainkit.InputError(
                 f"{record.name} has {feats.shape[1]} feats, and the model takes {len(self.facts['mean'])}."
             )
-        if split == "train":  # turn it about the vertical
+        if split == "train" and self.run_mode != "eval":  # turn it about the vertical
             angle = 2 * math.pi * torch.rand(()).item()
             points = points @ torch.tensor(
                 [[math.cos(angle), math.sin(angle), 0], [-math.sin(angle), math.cos(angle), 0], [0, 0, 1]]
@@ -81,7 +81,7 @@ class Sparse(Labelled):
 
     def _draw(self, *labellings: torch.Tensor, side: int = 32) -> None:
         """The first cloud from above: its labels, then the prediction."""
-        points = torch.from_numpy(self.record("val", 0).data.points)
+        points = torch.from_numpy(self.record(self.run_split, 0).data.points)
         cells = (points[:, :2] / points[:, :2].max().clamp(min=1e-6) * (side - 1)).long() @ torch.tensor([1, side])
         top = torch.full((side * side,), -1.0).scatter_reduce(0, cells, points[:, 2], "amax")[cells] == points[:, 2]
         hues = torch.arange(len(self.summary["names"]) + 1)[:, None] * 2.4 + torch.tensor([0, 2.1, 4.2])

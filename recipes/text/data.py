@@ -23,13 +23,13 @@ class _NoLabels(InputError):
     pass
 
 
-def read(root: Path, text_column: Column, label_column: Column, header: bool | None) -> Reading:
+def read(root: Path, text_column: Column, label_column: Column, header: bool | None, wanted: str = "val") -> Reading:
     paths = [root] if root.is_file() else find(root, SUFFIXES)
     paths = paths or [path for path in find(root, {".txt", ".json"}) if split_named(path.name)]
     if not paths:
         raise InputError(f"{root} holds no CSV, TSV or JSON Lines file.")
-    reading = Reading([])
-    train, val = by_split(((path, split_of(path, root)) for path in paths), reading.dropped)
+    reading = Reading([], split=wanted)
+    train, val = by_split(((path, split_of(path, root)) for path in paths), reading.dropped, wanted)
     columns = (text_column, label_column, header)
     reading.train = [record for path in train for record in _texts(path, *columns, reading)]
     for path in val or ():

@@ -38,7 +38,9 @@ class Text(Classifier):
         self.max_tokens = max_tokens
 
     def read(self) -> Reading:
-        return texts.read(Path(self.data).expanduser(), *self.columns) if self.data else texts.generate()
+        if not self.data:
+            return texts.generate()
+        return texts.read(Path(self.data).expanduser(), *self.columns, self.wanted)
 
     def sample(self, record: Record, split: str) -> dict[str, Any]:
         return {"text": record.data, "label": self.number(record.classes[0])}

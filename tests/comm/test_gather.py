@@ -180,8 +180,8 @@ def deep():
 
 BAD = {
     "dtype": (
-        lambda: {"x": torch.ones(1, dtype=torch.int64)},
-        r"(?s)tree\['x'\] has different dtypes.*rank 1 +torch.int64",
+        lambda: {"x": torch.ones(1, dtype=torch.int32)},
+        r"(?s)tree\['x'\] has different dtypes.*rank 1 +torch.int32",
     ),
     "lambda": (lambda: {"x": torch.ones(1), "f": lambda: 0}, r"rank 1: tree\['f'\] can't be pickled"),
     "lambda in a list": (lambda: {"y": [1, lambda: 0]}, r"rank 1: tree\['y'\]\[1\] can't be pickled"),

@@ -7,8 +7,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import trainkit
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, uneven
 from trainkit import InputError, RankMismatch, SyncBatchNorm, sync_batchnorm
+from trainkit.nn.pooling import Tag
 
 SHAPES = {
     "rows": [(1, 3), (6, 3), (2, 3)],
@@ -139,7 +140,7 @@ def test_swapped_layers_of_one_width_are_named_before_anything_changes():
 @on_ranks(2)
 def test_namesakes_in_two_models_differ_but_an_extra_model_on_one_rank_is_no_alarm():
     rank = trainkit.init().rank
-    SyncBatchNorm._built = 0  # other tests have used this process
+    Tag.made = 0  # other tests have used this process
     student = sync_batchnorm(nn.Sequential(nn.BatchNorm1d(4)))
     teacher = copy.deepcopy(student)
     with pytest.raises(RankMismatch, match="layer #"):
@@ -170,20 +171,98 @@ class WithActivation(nn.BatchNorm2d):
         return super().forward(x).relu()
 
 
-@pytest.mark.parametrize("layer", [WithActivation(3), nn.LazyBatchNorm2d()])
-def test_a_layer_that_would_change_is_refused_by_name(layer):
-    model = nn.ModuleDict({"first": nn.BatchNorm2d(3), "odd": layer})
-    with pytest.raises(TypeError, match='"odd"'):
-        sync_batchnorm(model)
-    assert type(model["first"]) is nn.BatchNorm2d
+class ByHand(nn.BatchNorm2d):
+    def forward(self, x):
+        return x - x.mean(0)
 
 
+class Ghost(nn.BatchNorm2d):
+    def forward(self, x):
+        return torch.cat([super(Ghost, self).forward(part) for part in x.chunk(2)])
+
+
+@on_ranks(1, 2)
+def test_a_layer_that_would_change_is_refused_by_name_but_not_in_a_world_of_one():
+    x = torch.randn(4, 3, 2, 2)
+    if trainkit.init().size == 1:
+        assert sync_batchnorm(nn.Sequential(ByHand(3), Ghost(3), nn.LazyBatchNorm2d()))(x).shape == x.shape
+        return
+    for layer in (ByHand(3), nn.LazyBatchNorm2d()):
+        model = nn.ModuleDict({"first": nn.BatchNorm2d(3), "odd": layer})
+        with pytest.raises(TypeError, match='"odd"'):
+            sync_batchnorm(model)
+        assert type(model["first"]) is nn.BatchNorm2d
+    with pytest.raises(InputError, match="normalises parts"):
+        sync_batchnorm(Ghost(3))(x)
+
+
+def assert_as_in_one_process(model, x, total, device="cpu"):
+    """`total(model, rows)` is a sum over the rows. With three ranks, the first has none."""
+    world = trainkit.init()
+    reference, model = copy.deepcopy(model), sync_batchnorm(model.to(device))
+    total(reference, x.clone()).backward()
+    own = x[:0] if world.size == 3 and world.rank == 0 else x[uneven(len(x), world.rank - world.size + 2, 2)]
+    total(model, own.to(device, copy=True)).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters()):
+        if theirs.grad is not None:
+            gradient = torch.zeros_like(ours) if ours.grad is None else ours.grad
+            torch.testing.assert_close(trainkit.all_reduce(gradient).cpu(), theirs.grad, rtol=1e-8, atol=1e-9)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), check_device=False)
+    return model, reference
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@on_ranks(2, 3)
+def test_a_forward_of_its_own_and_a_gradient_penalty(device):
+    def penalty(model, x):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sin().sum(), x, create_graph=True)
+        return (slope.square().sum((1, 2, 3)) - 1).square().sum()
+
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(2, 3, 1), WithActivation(3), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.Tanh()]
+    x = torch.randn(6, 2, 3, 3, dtype=torch.float64)
+    model, _ = assert_as_in_one_process(nn.Sequential(*layers).double(), x, penalty, device)
+    copied = copy.deepcopy(model)
+    assert type(copied[1]) is WithActivation and copied[1].forward.layer is copied[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenetv3_small_050"])
 @on_ranks(2)
-def test_second_derivatives_are_refused_and_not_wrong():
-    x = torch.randn(3, 2, requires_grad=True)
-    for function in (SyncBatchNorm(2), trainkit.gather):
-        with pytest.raises(InputError, match="no second derivative"):
-            torch.autograd.grad(function(x).sum(), x, create_graph=True)
+def test_timms_models(name):
+    import timm
+
+    torch.manual_seed(0)
+    model, x = timm.create_model(name, num_classes=3).double(), torch.randn(6, 3, 32, 32, dtype=torch.float64)
+    model, reference = assert_as_in_one_process(model, x, lambda model, x: model(x).sin().sum())
+    assert [type(layer) for layer in model.modules()] == [type(layer) for layer in reference.modules()]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@on_ranks(2, 3)
+def test_second_derivatives_through_the_collectives(device):
+    """An energy of all ranks' rows, and a loss on its forces."""
+    world = trainkit.init()
+    torch.manual_seed(0)
+    x, index = torch.randn(6, 2, dtype=torch.float64), torch.tensor([0, 1, 0, 2, 1, 0])
+    own = uneven(6, world.rank, world.size)
+    pairs = [
+        (trainkit.gather, lambda z: z),
+        (lambda z: trainkit.all_reduce(z.sum(0)), lambda z: z.sum(0)),
+        (lambda z: trainkit.Mean(z.sum(0), len(z)).reduce(), lambda z: z.mean(0)),
+        (lambda z: trainkit.all_index_add(3, index[own], z), lambda z: z.new_zeros(3, 2).index_add(0, index, z)),
+    ]
+
+    def gradient(join, rows, copies):
+        weight = torch.full((), 0.7, dtype=torch.float64, device=rows.device, requires_grad=True)
+        energy = join((rows.requires_grad_() * weight).sin()).logsumexp(0).sum() / copies
+        (forces,) = torch.autograd.grad(energy, rows, create_graph=True)
+        forces.square().sum().backward()
+        return weight.grad
+
+    for ours, theirs in pairs:
+        found = trainkit.all_reduce(gradient(ours, x[own].to(device, copy=True), world.size))
+        torch.testing.assert_close(found.cpu(), gradient(theirs, x.clone(), 1))
 
 
 @on_ranks(2)

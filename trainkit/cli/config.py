@@ -25,12 +25,12 @@ from trainkit.train.job import Config
 from trainkit.train.settings import Features, Settings
 from trainkit.train.validation import check_arguments, checked
 
-MODES = ("train", "eval", "extract", "verify")
+MODES = ("train", "eval", "export", "extract", "verify")
 # Each builds its `_target_`, whose arguments are its keys, apart from the first few, which the loop passes.
 GROUPS = {"recipe": 0, "optimizer": 1, "scheduler": 2}
 SECTIONS = {"train": Settings, "features": Features}
 BUILT_IN = Path(str(resources.files("trainkit_configs")))
-_KEYS = ["mode", "out", "weights", *GROUPS, *SECTIONS, "optimizer.lr", "recipe.data"]
+_KEYS = ["mode", "out", "weights", "split", *GROUPS, *SECTIONS, "optimizer.lr", "recipe.data"]
 _KEYS += [f"{section}.{field.name}" for section, kind in SECTIONS.items() for field in dataclasses.fields(kind)]
 _HYDRAS_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 
@@ -121,7 +121,7 @@ def check(config: Config, config_dir: str | None) -> Config:
         if type(parameter.default) in (bool, int, float, str, type(None)):
             recipe.setdefault(name, parameter.default)
     # A recipe of the user's may mean something else by `data`, or download it.
-    if recipe["_target_"].startswith("trainkit_recipes.") and recipe.get("data"):
+    if recipe["_target_"].startswith("trainkit_recipes.") and recipe.get("data") and config["mode"] != "export":
         data = Path(recipe["data"]).expanduser()
         if not data.exists():
             raise missing_path("recipe.data", data)

@@ -78,7 +78,7 @@ def _gpus(ours: list[str]) -> int:
 
 
 def default_ranks(ours: list[str]) -> int:
-    if {"-h", "--help", "-c", "--cfg", "--cfg=job"} & set(ours):
+    if {"-h", "--help", "-c", "--cfg", "--cfg=job", "mode=export"} & set(ours):
         return 1
     ranks = _gpus(ours) or min(_cores(), MAX_CPU_RANKS)
     return max(ranks, 2) if "mode=verify" in ours else ranks

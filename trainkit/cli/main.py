@@ -14,6 +14,7 @@ from trainkit.comm import launcher, world
 from trainkit.comm.objects import barrier
 from trainkit.data import seeds
 from trainkit.modes.evaluate import run_eval
+from trainkit.modes.export import run_export
 from trainkit.modes.extract import run_extract
 from trainkit.modes.verify import run_verify
 from trainkit.train.folder import new_folder
@@ -79,8 +80,11 @@ def _run(config: Config) -> Result:
     if job.mode == "extract":
         run_extract(job, Features(**config["features"]))
         return Result(0, {})
+    if job.mode == "export":
+        run_export(job)
+        return Result(0, {})
     if job.mode == "eval":
-        return Result(0, run_eval(job))
+        return Result(0, run_eval(job, str(config["split"])))
     return Result(0, run_train(job, optimizer, scheduler))
 
 

@@ -26,6 +26,10 @@ SAME_LINE = (
     "Every rank must call the same reductions in the same order. "
     'If these lines are meant to meet, give both the same name="...".'
 )
+ALONE = (
+    "Recipe.score runs on rank 0 alone, with all ranks' predictions, so it must call no collective. A torchmetrics "
+    "Metric does, unless it is made with sync_on_compute=False."
+)
 ONE_THREAD = "Call collectives from one thread: those of two could pair up either way round."
 REACH_LOSS = (
     "A result that carries gradients must reach the loss on every rank, and every rank must call backward(). "
@@ -108,7 +112,7 @@ def mismatch_report(calls: Mapping[int, Call], step: int | None) -> str:
 def _remedy(calls: Collection[Call]) -> str:
     """The most telling of the calls' remedies."""
     remedies = {call.remedy for call in calls}
-    for remedy in (REACH_LOSS, SAME_LAYERS, SAME_BATCHNORMS):
+    for remedy in (ALONE, REACH_LOSS, SAME_LAYERS, SAME_BATCHNORMS):
         if remedy in remedies:
             return remedy
     if remedies == {SAME_LINE}:

@@ -12,8 +12,7 @@ from trainkit.comm.calls import Call
 from trainkit.comm.exchange import require_equal
 from trainkit.comm.group import Group, Reduction
 from trainkit.comm.scope import anchor, scope
-from trainkit.comm.wire import Shipment
-from trainkit.errors import InputError
+from trainkit.comm.wire import Shipment, needs_gradient
 
 Note = TypeVar("Note")
 _PAIRWISE: dict[Reduction, Callable[[Tensor, Tensor], Tensor]] = {
@@ -82,10 +81,22 @@ def _all_reduce(group: Group, call: Call, tensor: Tensor, reduction: Reduction) 
     return values.masked_fill(flags != 0, torch.nan)
 
 
-def refuse_second_derivatives(what: str) -> None:
-    """In a backward pass. torch's `once_differentiable` would let some through, with terms missing."""
-    if torch.is_grad_enabled():
-        raise InputError(f"{what} has no second derivative, so create_graph=True can't pass through it.")
+def differentiable_sum(group: Group, call: Call, tensor: Tensor | None) -> Tensor | None:
+    """As `combine_with_notes`, with a backward pass if any rank's tensor needs one."""
+    total, wanted = combine_with_notes(group, call, tensor, tensor is not None and needs_gradient(tensor))
+    if total is None or not any(wanted):
+        return total
+    return attach(group, call, total, tensor, unchanged)
+
+
+def unchanged(gradient: Tensor) -> Tensor:
+    return gradient
+
+
+def zeros_after(source: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Zeros that follow from `source` in the graph, so that a second backward pass reaches its collective too."""
+    zeros = source.new_zeros(shape)
+    return zeros + source.flatten()[:0].sum() if needs_gradient(source) else zeros
 
 
 def attach(group: Group, call: Call, result: Tensor, local: Tensor | None, take: Callable[[Tensor], Tensor]) -> Tensor:
@@ -124,14 +135,13 @@ class _Shared(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> tuple[Tensor | None, None, None, None]:
         way: _WayBack = ctx.way_back
-        refuse_second_derivatives(way.call.what)
         if gradient is not None:
             gradient = gradient.to_dense()
-        total, _ = combine_with_notes(way.group, way.call.backward(way.number), gradient, None)
+        total = differentiable_sum(way.group, way.call.backward(way.number), gradient)
         if total is None or not ctx.needs_input_grad[0]:
             mine = None
         elif ctx.shape.numel():
             mine = way.take(total).to(ctx.device, ctx.dtype)
         else:
-            mine = torch.zeros(ctx.shape, dtype=ctx.dtype, device=ctx.device)
+            mine = zeros_after(total, ctx.shape).to(ctx.device, ctx.dtype)
         return mine, None, None, None

@@ -105,6 +105,16 @@ def multiply_all(tensors: list[Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
+def add_all(tensors: list[Tensor], others: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_add_(tensors, others, alpha=factor)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """As `named_buffers`, which would hide those that are None so far."""
+    return module._buffers
+
+
 def version(tensor: Tensor) -> int:
     """It rises with each change in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from trainkit.comm.calls import ONE_THREAD, Call, mismatch_report
+from trainkit.comm.calls import ONE_THREAD, SAME_ORDER, Call, mismatch_report
 from trainkit.comm.failure import headline_of
 from trainkit.comm.group import Group
 from trainkit.comm.scope import scope
@@ -124,9 +124,9 @@ def shared_errors(group: Group, call: Call) -> Iterator[None]:
         raise
 
 
-def on_main(group: Group, what: str, function: Callable[[], T]) -> T:
+def on_main(group: Group, what: str, function: Callable[[], T], remedy: str = SAME_ORDER) -> T:
     """Call `function` on rank 0 alone. All ranks get its small result, or its error."""
-    call = Call(what)
+    call = Call(what, remedy=remedy)
     payload = b""
     if group.is_main:
         with shared_errors(group, call):

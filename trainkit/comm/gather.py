@@ -1,5 +1,6 @@
 """`gather`: what one process would hold for the whole batch."""
 
+import functools
 import pickle
 from typing import Any, NamedTuple
 
@@ -123,7 +124,7 @@ class _Join:
 
     def _check_pad(self) -> None:
         for path, places in self.raw.items():
-            dtype = self._specs(places)[0].dtype
+            dtype = self._dtype(places)
             if dtype.is_floating_point or dtype.is_complex or not _needs_padding(places):
                 continue
             if torch.tensor(self.pad).to(dtype).item() != self.pad:
@@ -131,6 +132,9 @@ class _Join:
 
     def _specs(self, places: Places) -> list[Spec]:
         return [self.shipment.specs[rank][position] for rank, position in _slots(places)]
+
+    def _dtype(self, places: Places) -> torch.dtype:
+        return functools.reduce(torch.promote_types, {spec.dtype for spec in self._specs(places)})
 
     def _layout(self, places: Places) -> tuple[tuple[int, ...], dict[int, Region]]:
         """The joined shape, and the part of it that each rank fills."""
@@ -158,12 +162,12 @@ class _Join:
     def _allocate(self, path: Path, places: Places) -> None:
         specs = self._specs(places)
         shape, regions = self._layout(places)
-        output = empty(shape, specs[0].dtype, self.shipment.device(any(spec.on_gpu for spec in specs)))
+        output = empty(shape, self._dtype(places), self.shipment.device(any(spec.on_gpu for spec in specs)))
         if _needs_padding(places):
             output.fill_(self.pad)
         self.outputs[path] = output, regions
-        for slot in _slots(places):
-            if self.order is None and places[slot.rank].row_shape == shape[1:]:
+        for slot, spec in zip(_slots(places), specs):
+            if self.order is None and spec.shape[1:] == shape[1:] and spec.dtype == output.dtype:
                 own_rows = regions[slot.rank][0]
                 self.offered[slot] = output[own_rows]
 
@@ -240,7 +244,7 @@ class _Join:
         for slot in _slots(places):
             part = self.received[slot.rank][slot.position]
             if part is not self.offered.get(slot):
-                output.view(bits)[regions[slot.rank]] = part.to(output.device).view(bits)
+                output.view(bits)[regions[slot.rank]] = part.to(output.device, output.dtype).view(bits)
 
         # The ranks whose tensor is empty count too: DDP waits for their gradients.
         present = {rank: outline[path] for rank, outline in enumerate(self.outlines) if path in outline}

@@ -17,6 +17,8 @@ from trainkit.comm.wire import require_plain
 from trainkit.errors import InputError, name_ranks
 from trainkit.tree import Path, Tree
 
+PAD_OR_LIST = "Pass pad=0 to fill them out, or put the samples in a list."
+
 
 class Place(NamedTuple):
     """One place in one rank's tree: a structure, or a leaf with rows."""
@@ -200,7 +202,8 @@ class Planner:
 
     def _check_leaves(self, where: str, places: Places) -> None:
         dtypes = {rank: place.dtype for rank, place in places.items()}
-        require_equal(self.call, f"{where} has different dtypes", dtypes, "Convert them to one dtype.")
+        if not _are_whole_beside_fractions(set(dtypes.values())) or any(p.position is None for p in places.values()):
+            require_equal(self.call, f"{where} has different dtypes", dtypes, "Convert them to one dtype.")
 
         row_shapes = {place.row_shape for place in places.values()}
         shapes = {rank: (place.rows, *place.row_shape) for rank, place in places.items()}
@@ -208,7 +211,7 @@ class Planner:
         if self.can_pad and len(set(map(len, row_shapes))) > 1:
             require_equal(self.call, problem, shapes, "pad can't add dimensions.")
         if not self.can_pad and len(row_shapes) > 1:
-            require_equal(self.call, problem, shapes, "Pass pad=0 to fill them out, or put the samples in a list.")
+            require_equal(self.call, problem, shapes, PAD_OR_LIST)
 
         lacking = [rank for rank in self.indexed if rank not in places]
         if lacking:
@@ -219,3 +222,9 @@ class Planner:
 
 def _kind(place: Place) -> str:
     return f"0-d {place.kind}" if place.is_single and place.dtype else place.kind
+
+
+def _are_whole_beside_fractions(dtypes: set[str]) -> bool:
+    """As where a collate has found 1 and 2 on one rank, and 2.5 on another. One process would have made all floats."""
+    others = {dtype.removeprefix("torch.") for dtype in dtypes} - {"int64"}
+    return len(dtypes) == 2 and others in ({"float32"}, {"float64"})

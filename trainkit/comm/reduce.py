@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainkit.comm import world
 from trainkit.comm.calls import Call, reduction
-from trainkit.comm.combine import attach, combine, combine_with_notes
+from trainkit.comm.combine import attach, combine, combine_with_notes, differentiable_sum, unchanged, zeros_after
 from trainkit.comm.compat import uncompiled
 from trainkit.comm.exchange import exchange_values, require_equal, shared_errors
 from trainkit.comm.group import Group, Reduction
@@ -25,8 +25,8 @@ def _require_choice(value: str, name: str, choices: tuple[str, ...]) -> None:
         raise InputError(f"there is no {name} {value!r}. {suggest(value, choices)}")
 
 
-def _unchanged(gradient: Tensor) -> Tensor:
-    return gradient
+def _none_of(gradient: Tensor) -> Tensor:
+    return zeros_after(gradient, gradient.shape)
 
 
 @uncompiled
@@ -54,9 +54,9 @@ def all_reduce(tensor: Tensor, op: str = "sum", *, name: str | None = None) -> T
 
 
 def _sum(group: Group, call: Call, tensor: Tensor) -> Tensor:
-    total, wanted = combine_with_notes(group, call, tensor, needs_gradient(tensor))
+    total = differentiable_sum(group, call, tensor)
     assert total is not None
-    return attach(group, call, total, tensor, _unchanged) if any(wanted) else total
+    return total
 
 
 @uncompiled
@@ -218,7 +218,7 @@ class Mean:
         if result is None:
             result = mine
         if any(each.needs_gradient for each in summands):
-            result = attach(group, call, result, total, torch.zeros_like if is_filler else _unchanged)
+            result = attach(group, call, result, total, _none_of if is_filler else unchanged)
         global_count = sum(each.things for each in summands) or 1
         dtypes = [each.dtype for each in summands if each.dtype]
         widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float64)

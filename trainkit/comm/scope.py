@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class Scope:
     step: int | None = None  # the training step, for reports
     filler: bool = False  # this rank's minibatch only keeps its code in step, and must add nothing
     tokens: list[Tensor] | None = None  # where the loop collects them
+    logged: list[Any] | None = None  # and the values of `Recipe.log`
     skipping: Skipping | None = None
     loading: Callable[[], str] | None = None  # while the rank waits for its workers: says what they are reading
     # A `Loader` has handed a filler to the user's own loop, and ...

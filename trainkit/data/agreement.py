@@ -32,6 +32,7 @@ def plan_of(batches: Batches) -> Plan:
         plan["shuffle"] = bool(sampler.shuffle)
         plan["max_cost"] = sampler.max_cost and float(sampler.max_cost)
         plan["cost"] = None if sampler.cost is None else f"values with the hash {tree.digest(sampler.cost)}"
+        plan["weights"] = None if sampler.weights is None else f"values with the hash {tree.digest(sampler.weights)}"
     return plan
 
 

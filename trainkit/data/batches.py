@@ -64,6 +64,7 @@ class Batches:
         sharded: bool,
         device: torch.device,
         drop_last: bool = False,
+        weights: Costs | None = None,
         parts: int = 1,
         keep_draws: bool = True,
         skips: bool = False,
@@ -79,9 +80,18 @@ class Batches:
             )
         if self.is_stream and cost is not None:
             raise InputError("cost needs a data set with __getitem__; a stream has none.")
+        if self.is_stream and weights is not None:
+            raise InputError("weights need a data set with __getitem__; a stream has none.")
         length = 0 if self.is_stream else len(dataset)
         self.sampler = RankSampler(
-            length, batch_size, shuffle=shuffle, seed=seed, drop_last=drop_last, cost=cost, max_cost=max_cost
+            length,
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            cost=cost,
+            max_cost=max_cost,
+            weights=weights,
         )
         if sharded and not (self.is_stream and batch_size >= self.sampler.world_size):
             raise InputError(
@@ -211,7 +221,8 @@ class Batches:
         shares = []
         for minibatch in cut(batch, self.parts):
             own = own_share(self.sampler, minibatch)
-            shares.append(Share(own or minibatch[:1], is_filler=not own))
+            tickets = own or minibatch[:1]
+            shares.append(Share([ticket % self.sampler.n for ticket in tickets], tickets, is_filler=not own))
         return Request(epoch, shares)
 
     def _read_stream(self) -> Steps:

@@ -6,16 +6,18 @@ A fetcher returns an InputError and doesn't raise it, since DataLoader would put
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
+from trainkit import tree
 from trainkit.comm import compat
 from trainkit.comm.notices import warn_once
 from trainkit.data import seeds, sketch
+from trainkit.data.at_once import AtOnce
 from trainkit.data.collate import Collate, SampleError
 from trainkit.data.sampler import RankSampler, cut, share_of
 from trainkit.data.shared import SharedDataset
@@ -46,13 +48,23 @@ class Minibatch:
     def is_filler(self) -> bool:
         return not self.index
 
+    def copy(self) -> "Minibatch":
+        """For a pass that isn't the last over it, since the user's code may change its batch in place."""
+        return replace(self, batch=tree.map_leaves(_cloned, self.batch))
+
     def pin_memory(self) -> "Minibatch":
         """DataLoader calls this, and wouldn't look inside by itself."""
         return replace(self, batch=compat.pinned(self.batch))
 
 
+def _cloned(leaf: Any) -> Any:
+    """Tensors have the method, and so do PyTorch Geometric's batches."""
+    return leaf.clone() if callable(getattr(type(leaf), "clone", None)) else leaf
+
+
 class Share(NamedTuple):
     positions: list[int]
+    tickets: list[int]  # these seed the draws; see sampler.py
     is_filler: bool
 
 
@@ -84,6 +96,7 @@ class MapFetcher(Dataset):
     skips: bool = False  # leave out a sample that raises
     remedy: str = ""  # for one that is not left out
     second_looks: int = 0
+    at_once: AtOnce = field(default_factory=AtOnce)
 
     def __getitem__(self, request: Request) -> Fetched:
         try:
@@ -96,17 +109,15 @@ class MapFetcher(Dataset):
 
     def _minibatch(self, epoch: int, share: Share) -> Minibatch:
         draws = type(self.dataset) not in _DRAW_NOTHING
+        last_seed = seeds.derive(self.seed, epoch, share.tickets[-1])  # the collate's draws follow that sample's
         if not draws:
-            seeds.seed_cpu(seeds.derive(self.seed, epoch, share.positions[-1]))  # for the collate
-        positions, samples, bad = [], [], []
-        for position in share.positions:
-            try:
-                samples.append(self._sample(epoch, position) if draws else self.dataset[position])
-                positions.append(position)
-            except Exception as error:
-                if not self.skips:
-                    raise _naming_the_sample(error, position, self.remedy)  # noqa: B904 (it is the same error)
-                bad.append(BadSample(position, f"{type(error).__name__}: {error}"))
+            seeds.seed_cpu(last_seed)
+        self.whereabouts.note(share.positions[0])
+        samples = self.at_once.read(self.dataset, share.positions, last_seed) if draws else None
+        if samples is None:
+            positions, samples, bad = self._one_by_one(epoch, share, draws)
+        else:
+            positions, bad = share.positions, []
         if share.is_filler:  # the rank that it belongs to reports it
             bad = []
         if not samples:
@@ -116,9 +127,21 @@ class MapFetcher(Dataset):
             self._look_for_own_generator(epoch, positions)
         return Minibatch(batch, [] if share.is_filler else positions, bad=tuple(bad))
 
-    def _sample(self, epoch: int, position: int) -> Tree:
+    def _one_by_one(self, epoch: int, share: Share, draws: bool) -> tuple[list[int], list[Tree], list[BadSample]]:
+        positions, samples, bad = [], [], []
+        for position, ticket in zip(share.positions, share.tickets):
+            try:
+                samples.append(self._sample(epoch, position, ticket) if draws else self.dataset[position])
+                positions.append(position)
+            except Exception as error:
+                if not self.skips:
+                    raise _naming_the_sample(error, position, self.remedy)  # noqa: B904 (it is the same error)
+                bad.append(BadSample(position, f"{type(error).__name__}: {error}"))
+        return positions, samples, bad
+
+    def _sample(self, epoch: int, position: int, ticket: int) -> Tree:
         self.whereabouts.note(position)
-        seeds.seed_cpu(seeds.derive(self.seed, epoch, position))
+        seeds.seed_cpu(seeds.derive(self.seed, epoch, ticket))
         return self.dataset[position]
 
     def _look_for_own_generator(self, epoch: int, positions: list[int]) -> None:
@@ -128,7 +151,7 @@ class MapFetcher(Dataset):
         for position in positions[: self.second_looks]:
             self.second_looks -= 1
             try:
-                first, second = (sketch.sketch(self._sample(epoch, position)) for _ in range(2))
+                first, second = (sketch.sketch(self._sample(epoch, position, position)) for _ in range(2))
             except Exception:  # it has been read once, which is all that the run needs
                 continue
             changed = sketch.differing(first, second)

@@ -47,6 +47,7 @@ class Loader:
         sharded: bool = False,
         device: torch.device | str | None = None,
         skip: int = 0,
+        weights: Costs | None = None,
         **options: Any,
     ) -> None:
         require_count(skip, "skip", least=0)
@@ -64,6 +65,7 @@ class Loader:
             drop_last=drop_last,
             cost=cost,
             max_cost=max_cost,
+            weights=weights,
             sharded=sharded,
             device=self._device,
             skips=skip > 0,

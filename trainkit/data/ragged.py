@@ -1,5 +1,7 @@
 """Batches of samples with many rows each: sparse voxels and graphs."""
 
+import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -86,10 +88,14 @@ def graph_collate(
 ) -> dict[str, Tree]:
     """Batch dicts as PyTorch Geometric does, adding `batch` (each node's graph) and `ptr` (each graph's first node).
 
-    `nodes` names the field with a row per node. The fields in `offset` hold node numbers: they are shifted, and
-    joined on their last dimension. Other tensors are joined on dim 0, numbers are stacked, and the rest is listed.
+    `nodes` names the field with a row per node, or their number. The fields in `offset` hold node numbers: they are
+    shifted, and joined on their last dimension. Other tensors are joined on dim 0, numbers are stacked, and the rest is
+    listed.
     """
     require_samples(samples)
+    geometric = sys.modules.get("torch_geometric.data")
+    if geometric and isinstance(samples[0], geometric.Data):  # its class says how each field is joined
+        return geometric.Batch.from_data_list(list(samples)).to_dict()
     columns = columns_of(samples, "the batch")
     if isinstance(offset, str):
         offset = (offset,)
@@ -100,12 +106,16 @@ def graph_collate(
         if field in columns:
             raise InputError(f"graph_collate writes the field {field!r}, so a sample can't have one of that name.")
 
-    counts = np.array([value.shape[0] if hasattr(value, "shape") else len(value) for value in columns[nodes]])
+    counts = np.array([_node_count(value, nodes) for value in columns[nodes]])
     ptr = np.concatenate([[0], counts.cumsum()])
-    batch = {}
+    batch: dict[str, Tree] = {}
     for field, values in columns.items():
         if field in offset:
             batch[field] = _shifted([as_tensor(value) for value in values], counts, ptr, field)
+        elif field == "num_nodes" == nodes:
+            batch[field] = int(ptr[-1])
+        elif "adj" in str(field) and isinstance(values[0], Tensor) and values[0].layout != torch.strided:
+            batch[field] = _block_diagonal(values)
         elif isinstance(values[0], (Tensor, np.ndarray)) and values[0].ndim and is_numeric(values[0]):
             tensors = [as_tensor(value) for value in values]
             _warn_of_node_numbers(field, tensors[0], offset)
@@ -115,6 +125,26 @@ def graph_collate(
     batch["batch"] = torch.from_numpy(np.arange(len(counts)).repeat(counts))
     batch["ptr"] = torch.from_numpy(ptr)
     return batch
+
+
+def _node_count(value: Any, field: str) -> int:
+    if getattr(value, "ndim", 0):
+        return value.shape[0]
+    try:
+        return len(value) if isinstance(value, Sequence) else operator.index(value)
+    except TypeError:
+        raise InputError(f"field {field!r} must have a row per node, or be their number; not {value!r}.") from None
+
+
+def _block_diagonal(matrices: list[Tensor]) -> Tensor:
+    """Sparse adjacency matrices as one, in their layout."""
+    blocks = [matrix.to_sparse_coo().coalesce() for matrix in matrices]
+    corners = torch.tensor([(0, 0), *(block.shape[:2] for block in blocks)]).cumsum(0)
+    indices = [block.indices() + corner[:, None].to(block.device) for block, corner in zip(blocks, corners)]
+    values = torch.cat([block.values() for block in blocks])
+    shape = (*corners[-1].tolist(), *values.shape[1:])
+    joined = torch.sparse_coo_tensor(torch.cat(indices, 1), values, shape, check_invariants=False).coalesce()
+    return joined.to_sparse(layout=matrices[0].layout)
 
 
 def _warn_of_node_numbers(field: str, example: Tensor, offset: Sequence[str]) -> None:

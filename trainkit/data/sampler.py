@@ -51,7 +51,8 @@ class RankSampler:
     The global batches depend on `seed` and the epoch, never on the number of ranks. Every sample comes once an
     epoch and all ranks take equally many steps, so a share is empty where a batch has fewer samples than there
     are ranks. `cost`, a number per sample, gives the ranks equal work; `max_cost` also ends a batch at that
-    budget. `drop_last` drops a last batch that has fewer than `batch_size` samples.
+    budget. `drop_last` drops a last batch that has fewer than `batch_size` samples. With `weights`, a number per
+    sample, an epoch draws as many samples as there are, with replacement.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class RankSampler:
         max_cost: float | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        weights: Costs | None = None,
     ) -> None:
         self.n = len(n) if isinstance(n, Sized) else n
         self.rank = world.joined().rank if rank is None else rank
@@ -81,7 +83,10 @@ class RankSampler:
         self.shuffle = shuffle
         self.seed = seed
         self.drop_last = drop_last
-        self.cost = None if cost is None else _checked_costs(cost, self.n)
+        self.cost = None if cost is None else _checked(cost, "cost", self.n)
+        self.weights = None if weights is None else _checked(weights, "weights", self.n)
+        if self.weights is not None and self.n and not self.weights.any():
+            raise InputError("weights must be above 0 for at least one sample.")
         self.max_cost = max_cost
         self.epoch = 0
 
@@ -92,10 +97,12 @@ class RankSampler:
         return steps_in(self, self.epoch)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (own_share(self, batch) for batch in global_batches(self, self.epoch))
+        shares = (own_share(self, batch) for batch in global_batches(self, self.epoch))
+        return ([ticket % self.n for ticket in share] for share in shares)
 
 
 # These are functions, since a method of RankSampler would be public for good.
+# They deal in tickets. A ticket is a sample's position, plus n for each time that this epoch has drawn it before.
 
 
 def steps_in(sampler: RankSampler, epoch: int) -> int:
@@ -112,24 +119,28 @@ def global_batches(sampler: RankSampler, epoch: int, start: int = 0) -> Iterator
 def own_share(sampler: RankSampler, batch: list[int]) -> list[int]:
     if sampler.cost is None or sampler.world_size == 1:
         return batch[share_of(len(batch), sampler.rank, sampler.world_size)]
-    owners = deal(sampler.cost[batch].tolist(), sampler.world_size)
+    owners = deal(sampler.cost[np.remainder(batch, sampler.n)].tolist(), sampler.world_size)
     return [sample for sample, owner in zip(batch, owners) if owner == sampler.rank]
 
 
 def _order(sampler: RankSampler, epoch: int) -> np.ndarray:
-    if not sampler.shuffle:
-        return np.arange(sampler.n)
     high, low = divmod(sampler.seed % 2**64, 2**32)
     # NumPy keeps RandomState's stream fixed across its versions, which a resumed run relies on.
-    return np.random.RandomState([high, low, epoch]).permutation(sampler.n)
+    random = np.random.RandomState([high, low, epoch])
+    if sampler.weights is None or not sampler.n:
+        return random.permutation(sampler.n) if sampler.shuffle else np.arange(sampler.n)
+    drawn = np.sort(random.choice(sampler.n, sampler.n, p=sampler.weights / sampler.weights.sum()))
+    earlier_draws = np.arange(sampler.n) - drawn.searchsorted(drawn)
+    tickets = drawn + sampler.n * earlier_draws
+    return random.permutation(tickets) if sampler.shuffle else tickets
 
 
 def _bounds(sampler: RankSampler, order: np.ndarray | None) -> list[int]:
     """Where each batch begins in `order`, and where the last one ends."""
-    if sampler.cost is None or sampler.max_cost is None:
+    if sampler.cost is None or sampler.max_cost is None or order is None:
         bounds = [*range(0, sampler.n, sampler.batch_size), sampler.n]
     else:
-        bounds = _bounds_by_budget(sampler.cost[order], sampler.max_cost, sampler.batch_size)
+        bounds = _bounds_by_budget(sampler.cost[order % sampler.n], sampler.max_cost, sampler.batch_size)
     last_is_short = len(bounds) > 1 and bounds[-1] - bounds[-2] < sampler.batch_size
     if sampler.drop_last and last_is_short:
         bounds.pop()
@@ -149,14 +160,14 @@ def _bounds_by_budget(costs: np.ndarray, budget: float, batch_size: int) -> list
     return bounds
 
 
-def _checked_costs(cost: Costs, n: int) -> np.ndarray:
+def _checked(given: Costs, name: str, n: int) -> np.ndarray:
     try:
-        costs = np.asarray(cost.cpu().numpy() if isinstance(cost, torch.Tensor) else cost, dtype=np.float64)
+        numbers = np.asarray(given.cpu().numpy() if isinstance(given, torch.Tensor) else given, dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise InputError(f"cost must be a sequence with a number for each sample ({error}).") from None
-    if costs.shape != (n,):
-        raise InputError(f"cost must have one number for each of the {n} samples, but its shape is {costs.shape}.")
-    bad = np.flatnonzero(~np.isfinite(costs) | (costs < 0))
+        raise InputError(f"{name} must be a sequence with a number for each sample ({error}).") from None
+    if numbers.shape != (n,):
+        raise InputError(f"{name} must have one number for each of the {n} samples, but its shape is {numbers.shape}.")
+    bad = np.flatnonzero(~np.isfinite(numbers) | (numbers < 0))
     if len(bad):
-        raise InputError(f"cost must be finite and not negative, but sample {bad[0]} has {costs[bad[0]]}.")
-    return costs
+        raise InputError(f"{name} must be finite and not negative, but sample {bad[0]} has {numbers[bad[0]]}.")
+    return numbers

@@ -34,6 +34,13 @@ def cpu_state() -> tuple[Any, Any, torch.Tensor]:
     return random.getstate(), np.random.get_state(), torch.default_generator.get_state()
 
 
+def have_drawn_since(before: tuple[Any, Any, torch.Tensor]) -> bool:
+    """Whether a global generator has moved on from that `cpu_state`."""
+    python, numpy, tensor = cpu_state()
+    is_numpy_still = all(np.array_equal(now, then) for now, then in zip(numpy, before[1]))
+    return not (python == before[0] and is_numpy_still and torch.equal(tensor, before[2]))
+
+
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
     """Put the global generators back afterwards, so that loading leaves the model's draws alone."""

@@ -1,25 +1,45 @@
-"""`mode=eval`: the scores of stored weights."""
+"""`mode=eval` and `evaluate`: the scores of stored weights."""
 
 import logging
+import os
 
 from trainkit.comm.exchange import on_main
-from trainkit.train.evaluation import evaluate
+from trainkit.train import evaluation
 from trainkit.train.job import Job
+from trainkit.train.recipe import Recipe
 from trainkit.train.report import describe
+from trainkit.train.settings import Settings
+from trainkit.train.validation import checked
 
 log = logging.getLogger("trainkit")
 
 
-def run_eval(job: Job) -> dict[str, float]:
+def evaluate(
+    recipe: Recipe,
+    weights: str | os.PathLike[str],
+    split: str = "val",
+    *,
+    out: str | os.PathLike[str] | None = None,
+    **train_settings: object,
+) -> dict[str, float]:
+    """The scores of `weights`, a file or a run's folder, on `recipe.dataset(split)`. Every rank must call it.
+
+    `train_settings` are the `train.*` keys. The log and the recipe's files go to `out`, by default a new folder.
+    """
+    return run_eval(Job(recipe, checked(Settings, train_settings, "train"), "eval", out, weights), split)
+
+
+def run_eval(job: Job, split: str) -> dict[str, float]:
     with job.running():
+        job.recipe.run_split = split
         weights = job.read_weights(required=True)
-        batches = job.batches("val")
-        job.compare_data(batches, "val")
+        sets = job.data.for_evaluation(split, required=True)
+        job.data.compare(sets)
         replica = job.build_replica(weights)
         replica.distribute(wrap=job.settings.strategy == "fsdp")
         job.open_reports()
-        scores = evaluate(replica, batches) or {}
-        job.reporter.record(0, scores)
+        scores = evaluation.evaluate(replica, sets) or {}
+        job.reporter.record(0, evaluation.call_after_eval(replica, split, scores) | scores)
         on_main(job.group, "writing the metrics", job.reporter.flush)
         log.info(f"Done: {describe(scores) or 'no scores'}\nFiles are in {job.folder}")
     return scores

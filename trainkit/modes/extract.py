@@ -29,10 +29,11 @@ _CHECK = Call("checking the features")
 
 
 def run_extract(job: Job, wanted: Features) -> None:
-    with job.running(), contextlib.closing(FeatureFiles(job.out / "features")) as files:
+    with job.running():
+        job.recipe.run_split = wanted.split
         weights = job.read_weights(required=True)
-        batches = job.batches(wanted.split)
-        job.compare_data(batches, wanted.split)
+        sets = job.data.for_evaluation(wanted.split, required=True)
+        job.data.compare(sets)
         replica = job.build_replica(weights)
         replica.distribute(wrap=job.settings.strategy == "fsdp")
         if not wanted.layers:
@@ -41,11 +42,13 @@ def run_extract(job: Job, wanted: Features) -> None:
             raise InputError(f"mode=extract needs features.layers=[...]. The outermost layers are: {outermost}.")
         layers = list(select(replica.model, wanted.layers))
         job.open_reports()
-        with replica.evaluating():
-            for (minibatch,) in batches.read():
-                features = _features(replica, minibatch, layers, wanted)
-                on_main(job.group, "writing the features", functools.partial(files.append, features))
-        files.finish()
+        for name, batches in sets.by_name.items():
+            files = FeatureFiles(job.out / "features" / _safe(name or ""))
+            with contextlib.closing(files), sets.in_hand(job.recipe, name), replica.evaluating():
+                for (minibatch,) in batches.read():
+                    features = _features(replica, minibatch, layers, wanted)
+                    on_main(job.group, "writing the features", functools.partial(files.append, features))
+                files.finish()
 
 
 def _features(replica: Replica, minibatch: Minibatch, layers: list[str], wanted: Features) -> dict[str, Tensor]:
@@ -110,7 +113,7 @@ class FeatureFiles:
 
     def append(self, features: dict[str, Tensor]) -> None:
         if not self.arrays:
-            self.folder.mkdir(exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
             self.arrays = {
                 name: NpyAppendArray(self._path(name, "partial"), delete_if_exists=True) for name in features
             }
@@ -139,5 +142,8 @@ class FeatureFiles:
             self._path(name, "partial").unlink(missing_ok=True)
 
     def _path(self, name: str, suffix: str) -> Path:
-        safe = "".join(letter if letter.isalnum() or letter in "#._- " else quote(letter, safe="") for letter in name)
-        return self.folder / f"{safe}.{suffix}"
+        return self.folder / f"{_safe(name)}.{suffix}"
+
+
+def _safe(name: str) -> str:
+    return "".join(letter if letter.isalnum() or letter in "#._- " else quote(letter, safe="") for letter in name)

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from trainkit import tree
-from trainkit.comm.compat import BatchNorm
 from trainkit.modes.probes import Reading, Side, Summaries
-from trainkit.nn.batchnorm import SyncBatchNorm
+from trainkit.nn.batchnorm import is_local_batchnorm
 
 log = logging.getLogger("trainkit")
 PASSED, FAILED, INCONCLUSIVE = 0, 1, 2
@@ -192,7 +191,7 @@ def _cause_in_layers(ranks: list[Summaries], one: Summaries, model: nn.Module) -
             padding = f"{where} Its size depends on the batch. Mask the padding, or pad to the global batch's size."
         if has_other_size:
             continue
-        if side.side == "output" and isinstance(layer, BatchNorm) and not isinstance(layer, SyncBatchNorm):
+        if side.side == "output" and is_local_batchnorm(layer):
             return f"{where} This BatchNorm isn't synchronised: each rank has its own mean. Set train.sync_bn=true."
         return padding or (
             f"{where} The code just before it mixes the samples of this rank's batch (a batch mean, say), or draws "

@@ -27,7 +27,9 @@ from trainkit.train.checks import CHANGED_IN_SCORE, rate_problem
 from trainkit.train.evaluation import predictions
 from trainkit.train.fsdp import whole
 from trainkit.train.job import Job
-from trainkit.train.optim import Optimiser, OptimizerFactory, SchedulerFactory
+from trainkit.train.optim import OptimizerFactory
+from trainkit.train.pacing import SchedulerFactory
+from trainkit.train.phases import Phases
 from trainkit.train.recipe import defines
 from trainkit.train.replica import Replica
 from trainkit.train.samples import data_problem
@@ -87,14 +89,17 @@ class Trial:
         self.batch_size = 2 * job.group.size + 3
         self.minibatches = min(job.settings.first_minibatches, MAX_MINIBATCHES)
         self.most_samples = STEPS * MAX_MINIBATCHES * self.batch_size
-        train, val = job.dataset("train"), job.optional_dataset("val")
+        train, validation = job.data.training_set(), job.data.read("val", required=False)
+        name, val = next(iter(validation.items()), (None, None))  # of several, the first
+        self.val_name = name or "val"
         self.data_problem = ""
         self.train = self._indexable(job, train, "train")
+        job.recipe.run_split = self.val_name
         self.val = self.train if val is None else self._indexable(job, val, "val")
 
     def _indexable(self, job: Job, dataset: AnyDataset, split: str) -> AnyDataset:
         """It also notes whether the ranks' data differ, as a training run would."""
-        batches = job.batches_of(dataset, split, training=split == "train")
+        batches = job.data.batches(dataset, split, training=split == "train")
         problem = data_problem(job.group, batches, split)
         if batches.is_stream:
             seeds.seed_alike(job.device, job.settings.seed, "stream")
@@ -111,18 +116,20 @@ class Trial:
         dropout = probes.NoDropout()
         dropout.clear(replica.model)
         replica.warn_of_layers_left_in_eval_mode()
-        replica.parallel.prepare_to_train(may_abandon=False)
-        optimiser = Optimiser(replica, self.optimizer, self.scheduler, STEPS)
+        replica.parallel.prepare_to_train(survives_oom=False)
+        replica.recipe.run_split = "train"
+        phases = Phases(replica, self.optimizer, self.scheduler, STEPS)
         with contextlib.closing(replica):
-            self._train(Step(replica, optimiser), dropout, record)
+            self._train(Step(replica, phases), dropout, record)
         replica.recipe.global_step = 0
+        replica.recipe.run_split = self.val_name
         record.parameters = whole(replica.group, dict(replica.model.named_parameters()))
         record.buffers = whole(replica.group, dict(replica.model.named_buffers()))
         if defines(replica.recipe, "predict"):
             predicted = self._predict(replica, dropout, record)
             if defines(replica.recipe, "score") and replica.group.size > 1:
                 on_main(replica.group, "Recipe.score", lambda: _try_to_score(replica, predicted))
-                _compare_ranks(replica, record, rate_problem(all_gather_object(optimiser.rates())), CHANGED_IN_SCORE)
+                _compare_ranks(replica, record, rate_problem(all_gather_object(phases.rates())), CHANGED_IN_SCORE)
         record.had_dropout = dropout.found
         return record
 
@@ -138,13 +145,12 @@ class Trial:
             before = probes.random_state(replica.device)
             with dropout, probes.layer_summaries(replica.model) as layers:
                 outcome = step.attempt(number, minibatches)
-            if outcome.problem:
-                raise InputError(f"{outcome.problem}\n{outcome.remedy}")
+            if outcome.not_finite:
+                raise InputError(f"{outcome.not_finite}\n{outcome.remedy}")
             has_drawn |= probes.random_state(replica.device) != before
             gradients = {name: parameter.grad for name, parameter in replica.model.named_parameters()}
             record.steps.append(StepRecord(all_gather_object(layers), outcome.losses, whole(replica.group, gradients)))
-            step.commit()
-            replica.recipe.global_step = number
+            step.commit(number)
             _compare_ranks(replica, record, rate_problem(outcome.rates))
         record.readings = set().union(*all_gather_object(watched.readings))
         record.has_drawn = any(all_gather_object(has_drawn))
@@ -188,12 +194,16 @@ def _fetch(dataset: AnyDataset, replica: Replica, batches: list[list[int]], step
 def _share(batch: list[int], step: int, rank: int, ranks: int) -> Share:
     """Rank 0 has the most; then the last rank has none; then rank 0. Local BatchNorm needs two samples a share."""
     if ranks == 1:
-        return Share(batch, is_filler=False)
+        return _plain_share(batch)
     if step == 1:
         start, end = (0, 5) if rank == 0 else (3 + 2 * rank, 5 + 2 * rank)
-        return Share(batch[start:end], is_filler=False)
+        return _plain_share(batch[start:end])
     working = list(range(ranks))
     working.remove(ranks - 1 if step == 2 else 0)
     if rank not in working:
-        return Share(batch[:2], is_filler=True)
-    return Share(batch[share_of(len(batch), working.index(rank), len(working))], is_filler=False)
+        return _plain_share(batch[:2], is_filler=True)
+    return _plain_share(batch[share_of(len(batch), working.index(rank), len(working))])
+
+
+def _plain_share(positions: list[int], is_filler: bool = False) -> Share:
+    return Share(positions, positions, is_filler)

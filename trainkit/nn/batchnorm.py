@@ -1,20 +1,16 @@
-"""`SyncBatchNorm`, and turning a model's BatchNorm layers into it. `normalise.py` has the arithmetic."""
+"""`SyncBatchNorm`, and making a model's BatchNorm layers synchronised. `pooling.py` has what one call does."""
 
 import inspect
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainkit.comm import world
-from trainkit.comm.calls import SAME_BATCHNORMS, Call, user_line
+from trainkit.comm import launcher, world
 from trainkit.comm.compat import BatchNorm, uncompiled
 from trainkit.comm.exchange import shared_errors
-from trainkit.comm.group import Group
-from trainkit.comm.scope import scope
-from trainkit.errors import InputError
-from trainkit.nn.normalise import Statistics, normalise, pool_statistics
+from trainkit.nn.own_forward import OwnForward, mixes_samples_by_hand
+from trainkit.nn.pooling import Tag, announce, operands_of, own_rows, synchronised
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -26,20 +22,14 @@ class SyncBatchNorm(BatchNorm):
     uses batch statistics, every rank must call it; in eval mode with running statistics it doesn't communicate.
     """
 
-    _built = 0  # layers so far, in this process
-
     def __init__(self, num_features: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(num_features, *args, **kwargs)
-        self._identify(None)
+        self._tag = Tag(None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._identify(self._name)  # a copy is another layer
-
-    def _identify(self, name: str | None) -> None:
-        SyncBatchNorm._built += 1
-        self._name = name
-        self._serial = SyncBatchNorm._built
+        if "_tag" not in state:  # an earlier release pickled it
+            self._tag = Tag(state.get("_name"))
 
     def _check_input_dim(self, input: Tensor) -> None:
         if not 2 <= input.dim() <= 5:
@@ -56,58 +46,25 @@ class SyncBatchNorm(BatchNorm):
         group = world.group()
         if group.size == 1:
             return super().forward(input)
-        if self._name is None:
-            self._name = _name_in_caller(self)
-        call = call_of(self)
-        if scope.skipping:
-            call = scope.skipping.announce(self, call)
+        if self._tag.name is None:
+            self._tag.name = _name_in_caller(self)
+        call = announce(self, self._tag.call(self.num_features))
         with shared_errors(group, call):
             self._check_input_dim(input)
-            if input.shape[1] != self.num_features:
-                raise InputError(f"it has {self.num_features} channels, but the input's shape is {tuple(input.shape)}.")
-            local_rows = 0 if scope.is_filler() else input.numel() // self.num_features
-        return synchronised(group, self, call, input, local_rows)
+        output, _ = synchronised(group, call, input, own_rows(group, call, input, self.num_features), operands_of(self))
+        return output
 
 
-def call_of(layer: SyncBatchNorm) -> Call:
-    name, number, built = layer._name, layer._serial, SyncBatchNorm._built  # noqa: SLF001 (a class of this module)
-    what = f'SyncBatchNorm "{name}"' if name else f"SyncBatchNorm({layer.num_features})"
-    return Call(what, user_line(), str(layer.num_features), SAME_BATCHNORMS, number, built)
+def tag_of(layer: nn.Module) -> Tag | None:
+    """None for all but a synchronised BatchNorm layer."""
+    forward = vars(layer).get("forward")
+    if isinstance(forward, OwnForward):
+        return forward.tag
+    return vars(layer)["_tag"] if isinstance(layer, SyncBatchNorm) else None
 
 
-def synchronised(
-    group: Group, layer: SyncBatchNorm, call: Call, input: Tensor, local_rows: int, is_stand_in: bool = False
-) -> Tensor:
-    """The layer's output. A rank that only stands in leaves the layer's parameters out of its graph."""
-    statistics = pool_statistics(group, call, input, local_rows)
-    refusal = ""
-    if statistics.global_rows == 1:
-        refusal = f"{call.what}: expected more than 1 value per channel when training, over all ranks."
-    counts = True
-    if scope.skipping:
-        counts = scope.skipping.has_met(refusal)
-    elif refusal:
-        raise InputError(f"{call.site}: {refusal}")
-    if counts and layer.training and layer.track_running_stats:
-        _track(layer, statistics)
-    weight, bias = (None, None) if is_stand_in else (layer.weight, layer.bias)
-    return normalise(group, call, input, weight, bias, layer.eps, statistics)
-
-
-@torch.no_grad()
-def _track(layer: SyncBatchNorm, statistics: Statistics) -> None:
-    if layer.running_mean is None or layer.running_var is None:
-        return
-    factor: Any = layer.momentum or 0.0
-    if layer.num_batches_tracked is not None:
-        layer.num_batches_tracked.add_(1)
-        if layer.momentum is None:
-            factor = layer.num_batches_tracked.to(layer.running_mean.dtype).reciprocal()  # stays on the device
-    rows = statistics.global_rows
-    if rows > 1:
-        unbiased = statistics.variance * (rows / (rows - 1))
-        layer.running_mean.lerp_(statistics.mean.to(layer.running_mean.dtype), factor)
-        layer.running_var.lerp_(unbiased.to(layer.running_var.dtype), factor)
+def is_local_batchnorm(layer: nn.Module) -> bool:
+    return isinstance(layer, BatchNorm) and tag_of(layer) is None
 
 
 def _name_in_caller(layer: nn.Module) -> str:
@@ -155,38 +112,54 @@ _ADDED_BY_PYTHON = {"__annotate_func__", "__dict__", "__weakref__"}
 
 
 def sync_batchnorm(model: M) -> M:
-    """Turn every BatchNorm in `model` into a `SyncBatchNorm`, in place, with its parameters, hooks and mode.
+    """Synchronise every BatchNorm in `model`, in place, with its parameters, hooks and mode.
 
-    A layer that would then compute something else is a TypeError, and the model is left as it was.
+    torch's own become a `SyncBatchNorm`, and a subclass with methods of its own keeps its class. In a job of several
+    ranks, a layer that would compute something else than in one process is a TypeError, and the model stays as it was.
     """
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, BatchNorm)}
-    counterparts = {name: _counterpart(name, layer) for name, layer in layers.items()}
+    obstacles = {name: reason for name, layer in layers.items() if (reason := _obstacle(layer))}
+    if obstacles and max(world.current().size, launcher.size()) > 1:
+        name, reason = next(iter(obstacles.items()))
+        raise TypeError(f'Can\'t synchronise layer "{name}" ({type(layers[name]).__name__}): it {reason}.')
     for name, layer in layers.items():
-        layer.__class__ = counterparts[name]
-        assert isinstance(layer, SyncBatchNorm)
-        layer._identify(name)  # noqa: SLF001 (a class of this module)
+        if name not in obstacles:
+            _convert(name, layer)
     return model
 
 
-def _counterpart(name: str, layer: nn.Module) -> type[SyncBatchNorm]:
-    if isinstance(layer, SyncBatchNorm):
-        return type(layer)
-    base = next(kind for kind in type(layer).__mro__ if kind in _COUNTERPARTS)
-    own = _own_methods(layer, base)
+def _obstacle(layer: nn.Module) -> str:
+    if tag_of(layer):
+        return ""
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
-        reason = "is lazy; run the model once before converting it"
-    elif getattr(layer, "process_group", None) not in (None, dist.group.WORLD):
-        reason = "synchronises over a process group of its own"
-    elif own:
-        method = "forward" if "forward" in own else min(own)
-        reason = f"has its own {method}; base its class on trainkit.SyncBatchNorm"
-    else:
-        return _COUNTERPARTS[base]
-    raise TypeError(f'Can\'t synchronise layer "{name}" ({type(layer).__name__}): it {reason}.')
+        return "is lazy; run the model once before converting it"
+    if getattr(layer, "process_group", None) not in (None, dist.group.WORLD):
+        return "synchronises over a process group of its own"
+    if not _own_methods(layer):
+        return ""
+    if isinstance(layer, nn.SyncBatchNorm):
+        return "synchronises by itself, unchecked; build the model with plain BatchNorm"
+    if mixes_samples_by_hand(layer):
+        return "takes batch statistics by hand; take them with trainkit.Mean(...).reduce() in a plain nn.Module"
+    return ""
 
 
-def _own_methods(layer: nn.Module, base: type) -> set[str]:
-    """The methods and properties that the layer has beyond `base`'s, and would lose with its class."""
+def _convert(name: str, layer: nn.Module) -> None:
+    if isinstance(layer, SyncBatchNorm) or not _own_methods(layer):
+        if not isinstance(layer, SyncBatchNorm):
+            layer.__class__ = _COUNTERPARTS[_base_of(layer)]
+        vars(layer)["_tag"] = Tag(name)
+    elif not tag_of(layer):
+        vars(layer)["forward"] = OwnForward(layer, name)
+
+
+def _base_of(layer: nn.Module) -> type:
+    return next(kind for kind in type(layer).__mro__ if kind in _COUNTERPARTS)
+
+
+def _own_methods(layer: nn.Module) -> set[str]:
+    """The methods and properties that the layer has beyond torch's, and would lose with its class."""
+    base = _base_of(layer)
     names: set[str] = set()
     for kind in type(layer).__mro__:
         if kind not in base.__mro__:

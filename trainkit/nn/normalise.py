@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainkit.comm.calls import Call
-from trainkit.comm.combine import combine_with_notes, refuse_second_derivatives
+from trainkit.comm.combine import combine_with_notes, differentiable_sum, zeros_after
 from trainkit.comm.exchange import require_equal
 from trainkit.comm.group import Group
 from trainkit.comm.scope import anchor, scope
@@ -115,12 +115,14 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivatives("SyncBatchNorm")
         input, weight, mean, variance = ctx.saved_tensors
         context: _Context = ctx.context
         input_wants, weight_wants, bias_wants = ctx.needs_input_grad[:3]
         inverse_deviation = (variance + context.eps).rsqrt()
         weight = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+        if torch.is_grad_enabled():  # create_graph=True
+            gradients = _with_a_graph(context, gradient, input, weight, mean, variance)
+            return *(each if wants else None for each, wants in zip(gradients, ctx.needs_input_grad)), *[None] * 4
 
         # sum(gradient * normalised input) and sum(gradient), which are also the gradients of weight and bias
         local_sums = None
@@ -150,3 +152,33 @@ class _Normalise(torch.autograd.Function):
         if local_sums is not None and bias_wants:
             of_bias = local_sums[1]
         return of_input, of_weight, of_bias, None, None, None, None
+
+
+def _with_a_graph(
+    context: _Context, gradient: Tensor | None, input: Tensor, weight: Tensor, mean: Tensor, variance: Tensor
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """The gradients of input, weight and bias, from operations that have gradients themselves.
+
+    The statistics depend on every rank's input, so they are pooled again, in one sum with all else that is needed.
+    """
+    if gradient is None:
+        gradient = torch.zeros_like(input)
+    own = slice(None if context.local_rows else 0)
+    centred = input[own].movedim(1, -1).to(mean.dtype) - mean
+    gradient = gradient[own].movedim(1, -1).to(mean.dtype)
+    summands = (centred, centred.square(), gradient, gradient * centred)
+    local_sums = torch.stack([each.flatten(0, -2).sum(0) for each in summands])
+    _, _, of_bias, local_product = local_sums
+    if context.backward_call is None:
+        return None, local_product * (variance + context.eps).rsqrt(), of_bias
+
+    global_sums = differentiable_sum(context.group, context.backward_call, local_sums)
+    assert global_sums is not None
+    shift, square, mean_gradient, product = global_sums / context.global_rows  # shift is 0, but has a gradient
+    inverse_deviation = (square - shift.square() + context.eps).rsqrt()
+    of_weight = (local_product - shift * of_bias) * inverse_deviation
+    if not context.local_rows:
+        return zeros_after(global_sums, input.shape).to(input.dtype), of_weight, of_bias
+    slope = (product - shift * mean_gradient) * inverse_deviation.square()
+    of_input = weight * inverse_deviation * (gradient - mean_gradient - (centred - shift) * slope)
+    return of_input.movedim(-1, 1).to(input.dtype), of_weight, of_bias

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 
 from trainkit.comm import world
 from trainkit.comm.calls import Call, user_line
-from trainkit.comm.compat import BatchNorm
 from trainkit.comm.exchange import exchange_values
 from trainkit.comm.group import Group
 from trainkit.comm.notices import warn_once
 from trainkit.comm.objects import broadcast
 from trainkit.comm.wire import dense, is_plain
 from trainkit.errors import RankMismatch
-from trainkit.nn.batchnorm import SyncBatchNorm
+from trainkit.nn.batchnorm import is_local_batchnorm
 from trainkit.nn.capture import layers_of
 
 LANES = 251  # sums in a checksum. It is a prime, so rows that have changed places change it too
@@ -32,7 +31,7 @@ UNKNOWN_CAUSE = (
 )
 MAX_NORM = (
     "nn.Embedding(max_norm=...) rescales only the rows that this rank looks up. Drop max_norm, and rescale all rows on "
-    "every rank before the lookup: weight.data.renorm_(2, 0, max_norm)."
+    "every rank, in Recipe.after_step: weight.data.renorm_(2, 0, max_norm)."
 )
 
 
@@ -111,7 +110,7 @@ def _entries(model: nn.Module) -> Iterator[tuple[str, _Entry]]:
     seen = set()
     for prefix, layer in layers_of(model):
         tensors: dict[str, Tensor] = dict(layer.named_parameters(prefix, recurse=False))
-        if isinstance(layer, SyncBatchNorm) or not isinstance(layer, BatchNorm):
+        if not is_local_batchnorm(layer):
             tensors.update(layer.named_buffers(prefix, recurse=False))
         for name, tensor in tensors.items():
             if id(tensor) not in seen and not nn.parameter.is_lazy(tensor) and is_plain(tensor):

@@ -10,7 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,7 +20,8 @@ from trainkit.comm.exchange import exchange_values, unchecked_values
 from trainkit.comm.group import Group
 from trainkit.comm.scope import scope
 from trainkit.errors import InputError, RankMismatch, abbreviate, at_step, rank_table
-from trainkit.nn.batchnorm import SyncBatchNorm, call_of, synchronised
+from trainkit.nn.batchnorm import tag_of
+from trainkit.nn.pooling import operands_of, synchronised
 
 
 class Visit(NamedTuple):
@@ -55,7 +56,8 @@ class SkippableLayers:
     def __init__(self, group: Group, model: nn.Module, device: torch.device) -> None:
         self.group = group
         self.device = device
-        self._layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, SyncBatchNorm)}
+        self._tags = {name: tag for name, layer in model.named_modules() if (tag := tag_of(layer))}
+        self._layers: dict[str, Any] = {name: model.get_submodule(name) for name in self._tags}
         self._names: dict[nn.Module, str] = {layer: name for name, layer in self._layers.items()}
         self._dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
         self._order: Order = set()  # all that the run has shown
@@ -140,8 +142,10 @@ class SkippableLayers:
         dtype = self._dtype if layer.running_mean is None else layer.running_mean.dtype
         nothing = torch.empty(0, layer.num_features, dtype=dtype, device=self.device)
         self._waiting_in = visit
+        call = _call_for(self._tags[visit.layer].call(layer.num_features), visit)
+        operands = operands_of(layer)._replace(weight=None, bias=None)  # they stay out of this rank's graph
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-            synchronised(self.group, layer, _call_for(call_of(layer), visit), nothing, local_rows=0, is_stand_in=True)
+            synchronised(self.group, call, nothing, 0, operands)
 
     # ---- After an attempt ----
 

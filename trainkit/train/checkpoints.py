@@ -14,6 +14,7 @@ from trainkit.comm.notices import warn_once
 from trainkit.comm.objects import load_on_main
 from trainkit.errors import InputError
 from trainkit.train import files
+from trainkit.train.weights import averaged_model
 
 log = logging.getLogger("trainkit")
 FORMAT = 1  # docs/checkpoints.md describes it
@@ -93,6 +94,8 @@ class Checkpoints:
         if best and (best["name"], best["step"]) != self._exported_best:
             files.save(best["model"], self.out / "best.pt")
             self._exported_best = (best["name"], best["step"])
+        if "ema" in state:
+            files.save(averaged_model(state), self.out / "ema.pt")
         files.save(state["model"], self.out / "model.pt")
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import ChainMap
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -14,8 +15,8 @@ from trainkit.comm.notices import warn_once
 from trainkit.errors import InputError, RankMismatch
 from trainkit.nn.replicas import compare_replicas
 from trainkit.train.finite import not_finite
-from trainkit.train.optim import Optimiser, Rates
 from trainkit.train.outcome import Outcome
+from trainkit.train.phases import Phases, Rates
 from trainkit.train.replica import Replica
 
 log = logging.getLogger("trainkit")
@@ -23,7 +24,7 @@ EVERY = 50  # steps
 _CALL = Call("comparing the replicas")
 CHANGED_IN_SCORE = (
     "It changed during the evaluation. Recipe.score runs on rank 0 alone, so it must leave the model as it is, and so "
-    "must predict."
+    "must predict. Change it in Recipe.after_eval, on all ranks alike."
 )
 
 
@@ -41,7 +42,8 @@ def rate_problem(rates: list[Rates]) -> str:
             if not math.isclose(rate, mains, rel_tol=1e-9):
                 return (
                     f"The learning rate is {mains:g} on rank 0, but {rate:g} on rank {rank}. Set it on all ranks "
-                    "alike: in the scheduler, and not in Recipe.score, which runs on rank 0 alone."
+                    "alike: in the scheduler (scheduler=plateau follows the score), and not in Recipe.score, "
+                    "which runs on rank 0 alone."
                 )
     return ""
 
@@ -49,9 +51,9 @@ def rate_problem(rates: list[Rates]) -> str:
 class Checks:
     """Every rank must call its methods alike, apart from `own_numbers_problem`."""
 
-    def __init__(self, replica: Replica, optimiser: Optimiser, step: int) -> None:
+    def __init__(self, replica: Replica, phases: Phases, step: int) -> None:
         self.replica = replica
-        self.optimiser = optimiser
+        self.phases = phases
         self.group = replica.group
         self._first = step
         self._checked = step  # the last step after which all was well
@@ -103,10 +105,13 @@ class Checks:
                 yield from layer.named_buffers(name, recurse=False)
 
     def _optimiser_state(self) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self.replica.model.named_parameters():
-            for path, value in tree.leaves(self.optimiser.optimizer.state.get(parameter, {})):
-                if isinstance(value, Tensor):
-                    yield f"the optimiser's {'.'.join(map(str, path))} of {name}", value
+        for phase, optimiser in self.phases.optimisers.items():
+            owner = "the optimiser" if phase is None else f"the {phase} optimiser"
+            states = ChainMap(*(dict(optimizer.state) for optimizer in optimiser.optimizers))
+            for name, parameter in self.replica.model.named_parameters():
+                for path, value in tree.leaves(states.get(parameter, {})):
+                    if isinstance(value, Tensor):
+                        yield f"{owner}'s {'.'.join(map(str, path))} of {name}", value
 
     def _compare(self, when: str, cause: str, is_cause_certain: bool = False) -> None:
         if not self._compares:

@@ -28,27 +28,27 @@ class Replicated:
         self._ddp = next((each for each in wrapped.modules() if isinstance(each, DistributedDataParallel)), None)
         self._sparse = {id(layer.weight) for layer in model.modules() if getattr(layer, "sparse", None) is True}
         self._buckets: Buckets | None = None
-        self._may_abandon = False
+        self._survives_oom = False
         self._exchanges_before = 0  # the last forward pass
         self._hooks = contextlib.ExitStack()
         self.leaves_equal_gradients = self._ddp is None or not compat.has_comm_hook(self._ddp)
 
-    def prepare_to_train(self, may_abandon: bool) -> None:
-        """Every rank must call it. With `may_abandon`, `recover` will work."""
+    def prepare_to_train(self, survives_oom: bool) -> None:
+        """Every rank must call it. With `survives_oom`, `recover` will work."""
         if self._ddp is None and self.group.size > 1:
             raise InputError("Recipe.wrap returned neither DDP nor FSDP, so the ranks would not share gradients.")
-        self._may_abandon = may_abandon
+        self._survives_oom = survives_oom
         for number, parameter in enumerate(self.usage.parameters):
             self._hooks.enter_context(parameter.register_hook(functools.partial(self.usage.note, number)))
         if self._ddp is None:
             return
         can_order = Buckets.can_order(self.group, self._ddp)
-        if may_abandon and not can_order:
+        if survives_oom and not can_order:
             raise InputError(
                 "train.accumulate=auto needs a DDP with no communication hook, find_unused_parameters or static_graph, "
                 "on the default process group. Drop these from Recipe.wrap; unused parameters work without them."
             )
-        if can_order and (self.group.has_nccl or may_abandon):
+        if can_order and (self.group.has_nccl or survives_oom):
             self._buckets = Buckets(self.group, self._ddp)
         self._lay_out_buckets()
 
@@ -67,6 +67,7 @@ class Replicated:
         if self._ddp is not None and self._buckets is not None:
             self._buckets.discard()
             compat.reset_reducer(self._ddp)
+            self._ddp.require_forward_param_sync = True  # ranks that left in different minibatches would disagree
             self._lay_out_buckets()
 
     def close(self) -> None:
@@ -86,7 +87,7 @@ class Replicated:
     def backward(self, roots: list[Tensor], gradients: list[Tensor], is_last: bool) -> None:
         if self._buckets is not None:
             had_collectives = self.group.exchanges > self._exchanges_before + 1  # one pooled the losses' counts
-            self._buckets.must_agree = had_collectives or (self._may_abandon and self.group.size > 1)
+            self._buckets.must_agree = had_collectives or (self._survives_oom and self.group.size > 1)
         self.usage.reached = 0
         if roots:
             torch.autograd.backward(roots, gradients)

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainkit import device as devices
 from trainkit.comm import compat
-from trainkit.train.fsdp import is_sharded
+from trainkit.train.fsdp import own_part
 
 
-def _own_values(tensor: Any) -> Tensor:
-    if is_sharded(tensor):
-        tensor = tensor.to_local()
+def _own_values(tensor: Tensor) -> Tensor:
+    tensor = own_part(tensor)
     return tensor if tensor.layout == torch.strided else tensor.to_sparse_coo().coalesce().values()
 
 

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from trainkit.comm import launcher, world
 from trainkit.comm.calls import Call
@@ -114,14 +115,21 @@ def write_config(folder: Path, config: Mapping[str, object]) -> None:
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
 
-def point_out_changes(run: Path, arguments: Mapping[str, object]) -> None:
-    """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
+def config_beside(weights: Path) -> dict[str, Any]:
+    """The config of the run that made a weights file or checkpoint. It is empty if they aren't a run's of ours."""
     import yaml
 
+    run = weights.parent.parent if weights.parent.name == "checkpoints" else weights.parent
     try:
-        before = dict(yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))["recipe"])
-    except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError):  # the weights aren't a run's of ours
-        return
+        config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return config if isinstance(config, dict) and isinstance(config.get("recipe"), dict) else {}
+
+
+def point_out_changes(weights: Path, arguments: Mapping[str, object]) -> None:
+    """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
+    before = config_beside(weights).get("recipe", {})
     changed = [f"recipe.{key}={old}" for key, old in before.items() if key != "data" and arguments.get(key, old) != old]
     if changed:
         log.info(f"Unlike this job, the weights' run had {' '.join(changed)}.")

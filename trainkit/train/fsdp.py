@@ -77,6 +77,11 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "full_tensor")
 
 
+def own_part(tensor: Any) -> Tensor:
+    """This rank's shard, or all of a tensor that has none."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def whole(group: Group, value: Tree) -> Tree:
     """A copy of the tree on rank 0's CPU, with sharded tensors joined. Every rank must call it.
 
@@ -100,6 +105,14 @@ def sharded_like(value: Tensor, parameter: Any) -> Tensor:
 
     value = value.to(parameter.device)
     return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def _refuse_second_derivatives(_gradient: Tensor | None) -> None:
+    if torch.is_grad_enabled():
+        raise InputError(
+            "create_graph=True can't pass through a block of FSDP, which frees the block's weights after the first "
+            "backward pass. Use train.strategy=ddp."
+        )
 
 
 class _Weight(NamedTuple):
@@ -127,8 +140,8 @@ class Sharded:
             check = functools.partial(self._before_unit, names.get(unit, ""))
             self._hooks.enter_context(unit.register_forward_pre_hook(check, prepend=True))
 
-    def prepare_to_train(self, may_abandon: bool) -> None:
-        if may_abandon:
+    def prepare_to_train(self, survives_oom: bool) -> None:
+        if survives_oom:
             raise InputError(NO_AUTO_UNDER_FSDP)
         numbers = {id(parameter): number for number, parameter in enumerate(self.usage.parameters)}
         taken: set[nn.Module] = set()
@@ -178,11 +191,14 @@ class Sharded:
         exchange(self.group, Call(f'sharded layer "{name}"', user_line(), remedy=SAME_LAYERS))
 
     @compat.uncompiled
-    def _after_unit(self, weights: list[_Weight], _unit: nn.Module, _inputs: object, output: Tree) -> None:
+    def _after_unit(self, weights: list[_Weight], unit: nn.Module, _inputs: object, output: Tree) -> None:
         """A unit's backward pass has collectives too, so it must run whatever this rank's loss uses."""
         if not torch.is_grad_enabled():
             return
         to_visit = [tensor for tensor in tree.tensors(output) if tensor.requires_grad]
+        if unit is not self.wrapped:
+            for tensor in to_visit:
+                tensor.register_hook(_refuse_second_derivatives)
         for layer, attribute, number in weights:
             gathered = getattr(layer, attribute)
             if is_sharded(gathered):

@@ -4,18 +4,29 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 
+from trainkit import tree
 from trainkit.data.batches import Batches
 from trainkit.errors import InputError
 from trainkit.train.job import Job
-from trainkit.train.optim import Optimiser, OptimizerFactory, SchedulerFactory
+from trainkit.train.optim import OptimizerFactory
+from trainkit.train.pacing import SchedulerFactory
+from trainkit.train.phases import Phases
 
 log = logging.getLogger("trainkit")
-_ALTER_THE_RUN = ("batch_size", "max_cost", "precision", "seed", "clip_norm")
+_ALTER_THE_RUN = ("batch_size", "max_cost", "precision", "seed", "clip_norm", "drop_last", "ema")
 _OPTIMIZER_KEYS = ("lr", "weight_decay", "momentum", "betas")
 _MAY_CHANGE = "train.accumulate"
 _MAY_MOVE = "recipe.data"
 
 Facts = dict[str, object]  # plain values by dotted name
+# What held for every run from before these could be chosen.
+_AT_FIRST: Facts = {
+    "train.drop_last": False,
+    "train.ema": None,
+    "the list of phases": [None],
+    "the number of optimisers": 1,
+    "the sampling weights' hash": None,
+}
 
 
 class Identity:
@@ -32,10 +43,14 @@ class Identity:
         self.facts |= _flatten({key: value for key, value in arguments.items() if not key.startswith("_")}, "recipe")
         self._saved: Mapping[str, object] = {}
 
-    def complete(self, batches: Batches, optimiser: Optimiser) -> None:
+    def complete(self, batches: Batches, phases: Phases) -> None:
         """Add what shows only once it is built, such as the settings of a factory that is no partial."""
         built: Facts = {"the number of training samples": None if batches.is_stream else len(batches.dataset)}
-        defaults = optimiser.optimizer.defaults
+        weights = batches.sampler.weights
+        built["the sampling weights' hash"] = None if weights is None else tree.digest(weights.astype("float32"))
+        built["the list of phases"] = list(phases.optimisers)
+        built["the number of optimisers"] = len(phases.optimizers)
+        defaults = phases.optimizers[0].defaults
         built |= _flatten({key: defaults.get(key) for key in _OPTIMIZER_KEYS}, "optimizer")
         self._require_unchanged(built)
         self.facts |= built
@@ -44,7 +59,7 @@ class Identity:
         return self.facts
 
     def load_state_dict(self, saved: Mapping[str, object]) -> None:
-        self._saved = saved
+        self._saved = {**_AT_FIRST, **saved}
         self._require_unchanged(self.facts)
 
     def _require_unchanged(self, facts: Facts) -> None:

@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import os
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
 
 from trainkit import device as devices
 from trainkit.comm import launcher, notices, world
@@ -18,24 +16,19 @@ from trainkit.comm.calls import Call
 from trainkit.comm.exchange import exchange_values, on_main, require_equal
 from trainkit.comm.objects import load_on_main
 from trainkit.comm.scope import scope
-from trainkit.data import seeds
-from trainkit.data.batches import Batches
-from trainkit.data.fetch import AnyDataset
 from trainkit.data.sampler import share_of
 from trainkit.errors import InputError, group_ranks, name_ranks
 from trainkit.train import folder as folders
 from trainkit.train import weights as weights_files
-from trainkit.train.checks import stop_or_warn
+from trainkit.train.datasets import Data
 from trainkit.train.recipe import NoWriter, Recipe
 from trainkit.train.replica import Replica
 from trainkit.train.report import Reporter
-from trainkit.train.samples import data_problem
 from trainkit.train.settings import Settings
 from trainkit.train.weights import Weights
 
 log = logging.getLogger("trainkit")
 Config = dict[str, Any]  # the command line's, resolved
-_SKIP_REMEDY = "train.skip=N leaves out up to N such samples."
 _MAY_DIFFER_BY_MACHINE = ("workers", "timeout", "device")
 
 
@@ -65,7 +58,9 @@ class Job:
             self._clean_up.callback(setattr, self.recipe, "writer", NoWriter())
             self.recipe.out = self.folder
             self.recipe.run_mode = self.mode
+            self.recipe.run_split = "train"
             self.recipe.global_step = 0
+            self.data = Data(self.recipe, self.settings, self.group, self.device, self._clean_up)
             self._introduce()
             yield
         # After an exception these stay, for its report.
@@ -107,6 +102,8 @@ class Job:
             f"backend {torch.distributed.get_backend()}, output in {self.folder}"
         )
 
+        if self.mode == "export":
+            return
         samples = range(batch_size)
         shares = group_ranks({rank: str(len(samples[share_of(batch_size, rank, ranks)])) for rank in range(ranks)})
         line = f"Global batch {batch_size}"
@@ -131,8 +128,6 @@ class Job:
         on_main(self.group, "opening the reports", begin)
         self.recipe.writer = self.reporter.writer
 
-    # ---- The model ----
-
     def read_weights(self, required: bool = False) -> Weights | None:
         """It restores the recipe's state, so it comes before the data and the model."""
         if self.given_weights is not None:
@@ -140,14 +135,17 @@ class Job:
         elif not required:
             return None
         elif on_main(self.group, "looking for weights", (self.out / "model.pt").is_file):
-            source = self.out / "model.pt"
+            source = self.out
         else:
             raise InputError(f"mode={self.mode} needs weights=FILE, the model.pt of a run.")
-        weights = load_on_main(self.group, "reading the weights", lambda: weights_files.read(source))
+        averaged = self.mode != "train"
+        weights = load_on_main(self.group, "reading the weights", lambda: weights_files.read(source, averaged))
+        if weights.source != source:
+            log.info(f"The weights are {weights.source}.")
         if weights.recipe:
             self.recipe.load_state_dict(weights.recipe)
         if self.config and self.mode != "train" and self.group.is_main:
-            folders.point_out_changes(source.parent, self.config["recipe"])
+            folders.point_out_changes(weights.source, self.config["recipe"])
         return weights
 
     def build_replica(self, weights: Weights | None) -> Replica:
@@ -157,71 +155,3 @@ class Job:
         if weights is not None:
             replica.load_state_dict(weights.model, weights.source)
         return replica
-
-    # ---- The data ----
-
-    def optional_dataset(self, split: str) -> AnyDataset | None:
-        seeds.seed_alike(self.device, self.settings.seed, "dataset", split)  # so that all ranks split at random alike
-        dataset = self.recipe.dataset(split)
-        if dataset is None:
-            size = "none"
-        elif isinstance(dataset, Sized) and not _shards_itself(dataset):
-            size = f"{len(dataset)} samples"
-        else:
-            size = "a stream"
-        call = Call(f"Recipe.dataset({split!r})")
-        sizes = dict(enumerate(exchange_values(self.group, call, size)))
-        remedy = "Every rank must return the whole data set, so every machine needs the same files."
-        require_equal(call, "the ranks have different data", sizes, remedy)
-        return None if size == "0 samples" else dataset
-
-    def dataset(self, split: str) -> AnyDataset:
-        dataset = self.optional_dataset(split)
-        if dataset is None:
-            raise InputError(f"mode={self.mode} needs the {split!r} data set, and the recipe has no samples for it.")
-        return dataset
-
-    def batches(self, split: str, training: bool = False) -> Batches:
-        return self.batches_of(self.dataset(split), split, training)
-
-    def optional_batches(self, split: str) -> Batches | None:
-        dataset = self.optional_dataset(split)
-        return None if dataset is None else self.batches_of(dataset, split, training=False)
-
-    def batches_of(self, dataset: AnyDataset, split: str, training: bool) -> Batches:
-        """Outside training, a batch is as large as a training minibatch. A training step seeds itself anyway."""
-        settings = self.settings
-        cost = self.recipe.cost(split)
-        batches = Batches(
-            dataset,
-            settings.batch_size if training else math.ceil(settings.batch_size / settings.first_minibatches),
-            parts=settings.first_minibatches if training else 1,
-            keep_draws=not training,
-            collate=self.recipe.collate,
-            shuffle=training,
-            seed=settings.seed,
-            workers=settings.workers,
-            cost=cost,
-            max_cost=settings.max_cost if training or cost is not None else None,
-            sharded=_shards_itself(dataset),
-            device=self.device,
-            skips=training and settings.skip > 0,
-            bad_sample_remedy=_SKIP_REMEDY if training else f"Leaving out a {split} sample would change the result.",
-            on_difference=self._on_different_stream,
-        )
-        self._clean_up.callback(batches.close)
-        return batches
-
-    def compare_data(self, batches: Batches | None, split: str) -> None:
-        problem = data_problem(self.group, batches, split) if batches else ""
-        if problem:
-            stop_or_warn(problem, self.settings.strict)
-
-    def _on_different_stream(self, problem: str) -> None:
-        if self.settings.strict:
-            raise InputError(problem)
-        stop_or_warn(problem, strict=False)
-
-
-def _shards_itself(dataset: AnyDataset) -> bool:
-    return isinstance(dataset, IterableDataset) and getattr(dataset, "sharded", False)

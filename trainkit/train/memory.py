@@ -12,6 +12,7 @@ import torch
 from trainkit import comm
 from trainkit.data.batches import Batches
 from trainkit.errors import abbreviate, name_ranks
+from trainkit.train.datasets import DataSets
 from trainkit.train.settings import Settings
 
 log = logging.getLogger("trainkit")
@@ -27,7 +28,7 @@ def can_abandon(error: BaseException) -> bool:
 class Splitting:
     """How finely the run's batches are cut. Validation keeps to the size of a training minibatch."""
 
-    def __init__(self, settings: Settings, batches: Batches, validation: Batches | None) -> None:
+    def __init__(self, settings: Settings, batches: Batches, validation: DataSets) -> None:
         self.settings = settings
         self.batches = batches
         self.validation = validation
@@ -51,9 +52,9 @@ class Splitting:
     def _use(self, parts: int) -> None:
         self.batches.parts = parts
         self.batches.close()  # the step is read again
-        if self.validation is not None:
-            least = self.validation.sampler.world_size if self.validation.is_sharded else 1
-            self.validation.sampler.batch_size = max(least, math.ceil(self.settings.batch_size / parts))
+        for batches in self.validation.by_name.values():
+            least = batches.sampler.world_size if batches.is_sharded else 1
+            batches.sampler.batch_size = max(least, math.ceil(self.settings.batch_size / parts))
 
     def state_dict(self) -> dict[str, int]:
         return {"minibatches": self.batches.parts} if self.settings.accumulate == "auto" else {}

@@ -1,42 +1,71 @@
-"""`Optimiser`: torch's optimiser, its schedule and the loss scaler, which move and are saved together."""
+"""`Optimiser`: what makes one update: torch's optimiser, or several, with their schedules and a loss scaler."""
 
 import functools
-import inspect
-import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim import Optimizer
 
+from trainkit import tree
 from trainkit.errors import InputError
 from trainkit.train import files
-from trainkit.train.fsdp import is_sharded, sharded_like, whole
+from trainkit.train.fsdp import is_sharded, sharded_like
+from trainkit.train.pacing import SchedulerFactory, build_pace
 from trainkit.train.replica import Replica
 
-OptimizerFactory = Callable[..., torch.optim.Optimizer]
-SchedulerFactory = Callable[..., LRScheduler]
-Rates = list[float]  # of the parameter groups
+OptimizerFactory = Callable[..., Optimizer | Iterable[Optimizer]]
 LEAST_SCALE = 2.0**-14
 _NOT_RESTORED = ("params", "lr", "initial_lr", "fused", "foreach", "capturable")  # the schedule's or the device's
 
 
+class Snapshot(NamedTuple):
+    """All that an update changes."""
+
+    values: list[Tensor]
+    states: list[dict[Tensor, Any]]  # by optimiser
+    groups: list[dict[str, Any]]
+    scaler: dict[str, Any]
+
+
+class _Together:
+    """Several optimisers as one, so that the scaler makes all of them skip a step or none."""
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self.optimizers = optimizers
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
 class Optimiser:
     def __init__(
-        self, replica: Replica, optimizer: OptimizerFactory, scheduler: SchedulerFactory, total_steps: int | None
+        self,
+        replica: Replica,
+        given: Any,
+        optimizer: OptimizerFactory,
+        scheduler: SchedulerFactory,
+        total_steps: int | None,
+        has_company: bool,
     ) -> None:
-        self.group = replica.group
+        """`given` are parameters or groups. One that `has_company` in the step minds only their gradients."""
         self.clip_norm = replica.settings.clip_norm
-        self.parameters = replica.parallel.usage.parameters
-        self.optimizer = _build_optimizer(optimizer, replica)
-        self.scheduler = _build_scheduler(scheduler, self.optimizer, total_steps)
+        self.optimizers = _build_optimizers(optimizer, given, replica)
+        self.paces = [build_pace(scheduler, each, total_steps) for each in self.optimizers]
         self.scaler = replica.precision.scaler()
         self._device = replica.device
-        self._steps = 0  # that the schedule has taken
+        self._joined: Any = self.optimizers[0] if len(self.optimizers) == 1 else _Together(self.optimizers)
+        self.parameters = _parameters_of(self._joined) if has_company else replica.parallel.usage.parameters
 
-    def rates(self) -> Rates:
-        return [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self._joined.param_groups
 
     def expects_overflows(self) -> bool:
         """The scaler skips such a step and halves its scale. Once that is tiny, the scale isn't the cause."""
@@ -47,53 +76,80 @@ class Optimiser:
         return self.scaler.scale(torch.full_like(like, weight))
 
     def update(self) -> None:
-        """Apply the gradients, and move the schedule on."""
-        if any(parameter.grad is not None for parameter in self.parameters):
-            if self.scaler.is_enabled():  # it sets itself up at its first use, which a filler's rank hasn't had
-                self.scaler.scale(torch.ones((), device=self._device))
-            if self.clip_norm:
-                self.scaler.unscale_(self.optimizer)
-                torch.nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        self.advance_schedule()
-
-    def advance_schedule(self) -> None:
-        self._steps += 1
-        if self._steps > 1:
-            self.scheduler.step()
+        """Apply the gradients."""
+        if all(parameter.grad is None for parameter in self.parameters):
             return
-        with warnings.catch_warnings():  # torch objects where the first update was skipped or is being replayed
-            warnings.filterwarnings("ignore", ".*lr_scheduler.step")
-            self.scheduler.step()
+        if self.scaler.is_enabled():  # it sets itself up at its first use, which a filler's rank hasn't had
+            self.scaler.scale(torch.ones((), device=self._device))
+        if self.clip_norm:
+            self.scaler.unscale_(self._joined)
+            torch.nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
+        self.scaler.step(self._joined)
+        self.scaler.update()
+
+    @torch.no_grad()
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            [parameter.clone() for parameter in self.parameters],
+            [tree.map_tensors(torch.clone, dict(optimizer.state)) for optimizer in self.optimizers],
+            [dict(group) for group in self.groups],
+            self.scaler.state_dict(),
+        )
+
+    @torch.no_grad()
+    def restore(self, snapshot: Snapshot) -> None:
+        for parameter, value in zip(self.parameters, snapshot.values):
+            parameter.copy_(value)
+        for optimizer, state in zip(self.optimizers, snapshot.states):
+            optimizer.state.clear()
+            optimizer.state.update(state)
+        for group, before in zip(self.groups, snapshot.groups):
+            group.update(before)
+        self.scaler.load_state_dict(snapshot.scaler)
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole, on rank 0's CPU. Every rank must call it."""
-        state = self.optimizer.state_dict()
-        # What a file can't hold, such as a function, comes from the factory again.
-        groups = [
-            {key: value for key, value in group.items() if files.is_plain(value)} for group in state["param_groups"]
-        ]
-        return whole(self.group, {"optimizer": state | {"param_groups": groups}, "scaler": self.scaler.state_dict()})
+        """Its tensors are the live ones, and may be sharded."""
+        first, *others = [_state_of(optimizer) for optimizer in self.optimizers]
+        state: dict[str, Any] = {"optimizer": first, "scaler": self.scaler.state_dict()}
+        if others:
+            state["other_optimizers"] = others
+        schedules = [pace.state_dict() for pace in self.paces]
+        if any(schedules):
+            state["schedules"] = schedules
+        return state
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """The schedule is replayed and not loaded, so that a run can be extended."""
-        while self._steps < saved["step"]:
-            self.advance_schedule()
-
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        state = {}
-        for number, values in saved["optimizer"]["state"].items():
-            state[number] = {key: _laid_out_like(value, parameters[number]) for key, value in values.items()}
-        groups = self.optimizer.state_dict()["param_groups"]
-        for group, stored in zip(groups, saved["optimizer"]["param_groups"]):
-            group.update({key: value for key, value in stored.items() if key not in _NOT_RESTORED})
-        self.optimizer.load_state_dict({"state": state, "param_groups": groups})
+        for optimizer, state in zip(self.optimizers, [saved["optimizer"], *saved.get("other_optimizers", [])]):
+            _load(optimizer, state)
+        for pace, state in zip(self.paces, saved.get("schedules", [])):
+            pace.load_state_dict(state)
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
 
 
-def _laid_out_like(value: object, parameter: Tensor) -> object:
+def _parameters_of(optimizer: Optimizer | _Together) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _state_of(optimizer: Optimizer) -> dict[str, Any]:
+    """What a file can't hold, such as a function, comes from the factory again."""
+    state = optimizer.state_dict()
+    groups = [{key: value for key, value in group.items() if files.is_plain(value)} for group in state["param_groups"]]
+    return state | {"param_groups": groups}
+
+
+def _load(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    parameters = _parameters_of(optimizer)
+    state = {}
+    for number, values in saved["state"].items():
+        state[number] = {key: laid_out_like(value, parameters[number]) for key, value in values.items()}
+    groups = optimizer.state_dict()["param_groups"]
+    for group, stored in zip(groups, saved["param_groups"]):
+        group.update({key: value for key, value in stored.items() if key not in _NOT_RESTORED})
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def laid_out_like(value: Any, parameter: Tensor) -> Any:
     """State of a parameter's shape, sharded or strided as that is. Fused optimisers rely on the strides."""
     if not isinstance(value, Tensor) or value.is_sparse or value.dim() == 0 or value.shape != parameter.shape:
         return value
@@ -102,21 +158,28 @@ def _laid_out_like(value: object, parameter: Tensor) -> object:
     return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _build_optimizer(factory: OptimizerFactory, replica: Replica) -> torch.optim.Optimizer:
+def _build_optimizers(factory: OptimizerFactory, given: Any, replica: Replica) -> list[Optimizer]:
     parameters = list(replica.model.parameters())
     if _leaves_fusing_open(factory) and all(map(_can_fuse, parameters)):
         factory = functools.partial(factory, fused=True)
     try:
-        optimizer = factory(replica.recipe.parameters(replica.model))
+        built: Any = factory(given)
     except ValueError as error:
         raise InputError(f"the optimiser can't be built: {error}") from error
-    known = set(map(id, parameters))
-    if any(id(parameter) not in known for group in optimizer.param_groups for parameter in group["params"]):
+    optimizers = list(built) if isinstance(built, (list, tuple)) else [built]
+    if not optimizers or not all(hasattr(optimizer, "param_groups") for optimizer in optimizers):
+        raise InputError(f"the optimiser factory must return an optimiser or a list of them, not {str(built)[:100]}.")
+
+    owned = [set(map(id, _parameters_of(optimizer))) for optimizer in optimizers]
+    everything = set().union(*owned)
+    if not everything <= set(map(id, parameters)):
         raise InputError(
             "Recipe.parameters gave a parameter outside the model, which the ranks would not share. "
             "Move it into the model."
         )
-    return optimizer
+    if len(everything) < sum(map(len, owned)):
+        raise InputError("two optimisers of the list share a parameter, which would be updated twice. Give it to one.")
+    return optimizers
 
 
 def _leaves_fusing_open(factory: OptimizerFactory) -> bool:
@@ -129,23 +192,3 @@ def _can_fuse(parameter: Tensor) -> bool:
     if is_sharded(parameter) or not parameter.is_floating_point():
         return False
     return parameter.stride() == torch.empty_like(parameter, device="meta").stride()  # as its state's will be
-
-
-def _build_scheduler(factory: SchedulerFactory, optimizer: torch.optim.Optimizer, steps: int | None) -> LRScheduler:
-    name = _length_argument(factory)
-    scheduler = factory(optimizer, **{name: steps}) if name else factory(optimizer)
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise InputError("a schedule must depend on the step alone, and ReduceLROnPlateau depends on a score.")
-    return scheduler
-
-
-def _length_argument(factory: SchedulerFactory) -> str | None:
-    """The argument that takes the run's length: the second if it has no default, or else `total_steps`."""
-    parameters = inspect.signature(factory).parameters
-    named = [p for p in parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    required = [parameter.name for parameter in named if parameter.default is parameter.empty]
-    if len(required) > 1:
-        return required[1]
-    if "total_steps" in parameters and parameters["total_steps"].default is None:
-        return "total_steps"
-    return None

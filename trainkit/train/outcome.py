@@ -1,4 +1,4 @@
-"""The ranks' verdict on an attempt: each reports, and all draw the same conclusion."""
+"""The outcome of an attempt: each rank reports, and all draw the same conclusion."""
 
 import functools
 import math
@@ -14,13 +14,15 @@ from trainkit.comm.calls import Call
 from trainkit.comm.exchange import exchange_values
 from trainkit.comm.notices import warn_once
 from trainkit.errors import abbreviate, rank_table
-from trainkit.train import finite
+from trainkit.train import finite, logged
+from trainkit.train.logged import Logged, Sums
 from trainkit.train.losses import Losses, Numbers
-from trainkit.train.optim import Optimiser, Rates
+from trainkit.train.optim import Optimiser
+from trainkit.train.phases import Phases, Rates
 from trainkit.train.replica import Replica
 
 HUGE = 1e15  # a gradient's norm from which its square, as optimisers keep it, may overflow
-_VERDICT = Call("the end of the step")
+_REPORTS = Call("the end of the step")
 
 SentReport = tuple[Any, ...]  # a `_Report` as a plain tuple, which pickles several times as fast
 
@@ -37,9 +39,10 @@ class Outcome:
     """The same on every rank."""
 
     losses: dict[str, float] = field(default_factory=dict)
+    logged: dict[str, float] = field(default_factory=dict)
     rates: list[Rates] = field(default_factory=list)  # by rank
     requests: Requests = field(default_factory=Requests)
-    problem: str = ""  # what isn't finite, so that the attempt mustn't be committed
+    not_finite: str = ""  # in words. Then the attempt mustn't be committed
     remedy: str = ""
     has_huge_gradient: bool = False
     out_of_memory: dict[int, list[int]] = field(default_factory=dict)  # such ranks' samples. Nothing else is set then
@@ -52,8 +55,22 @@ class Pass(NamedTuple):
     values: dict[str, Tensor]
 
 
+@dataclass
+class Tally:
+    """What this rank's forward passes have given, in one phase."""
+
+    losses: Losses
+    logged: Logged  # in the whole step
+    passes: list[Pass] = field(default_factory=list)
+    early_reports: list[SentReport | None] = field(default_factory=list)  # by rank
+
+    def tensors(self) -> list[Tensor]:
+        return [*(value for each in self.passes for value in each.values.values()), *self.logged.tensors()]
+
+
 class _Report(NamedTuple):
     numbers: list[Numbers]  # by minibatch
+    logged: Sums
     bad_loss: str
     rates: Rates
     stop: bool
@@ -65,11 +82,11 @@ class _Report(NamedTuple):
 
 
 class Judge:
-    def __init__(self, replica: Replica, optimiser: Optimiser, requests: Callable[[], Requests]) -> None:
+    def __init__(self, replica: Replica, phases: Phases, requests: Callable[[], Requests]) -> None:
         self.model = replica.model
         self.group = replica.group
         self.usage = replica.parallel.usage
-        self.optimiser = optimiser
+        self.phases = phases
         self._own_requests = requests
         self._reports_early = (
             not devices.is_gpu(replica.device)
@@ -77,16 +94,17 @@ class Judge:
             and replica.settings.accumulate != "auto"  # a rank may yet run out of memory in the backward pass
         )
 
-    def early_report(self, passes: list[Pass]) -> SentReport | None:
+    def early_report(self, tally: Tally) -> SentReport | None:
         """A CPU can tell its losses before the backward pass for free.
 
         If the gradients then show every rank that all parameters were used and are well, no second exchange is needed.
         """
-        return tuple(self._report(passes, devices.read(_values(passes)))) if self._reports_early else None
+        return tuple(self._report(tally, devices.read(tally.tensors()))) if self._reports_early else None
 
-    def verdict(self, step: int, losses: Losses, passes: list[Pass], early: list[SentReport | None]) -> Outcome:
+    def outcome(self, step: int, tally: Tally, optimiser: Optimiser) -> Outcome:
         """After the backward pass. Every rank must call it."""
-        reports = [_Report(*report) for report in self._final_reports(passes, early)]
+        losses = tally.losses
+        reports = [_Report(*report) for report in self._final_reports(tally, optimiser)]
         for by_rank in zip(*(report.numbers for report in reports)):
             losses.add(list(by_rank))
         if losses.uneven:
@@ -99,14 +117,16 @@ class Judge:
         if used:
             self.usage.drop_gradients_outside(functools.reduce(operator.or_, used))
         return Outcome(
-            losses.means() if passes else {"loss": math.nan},
+            losses.means() if tally.passes else {"loss": math.nan},
+            logged.means([report.logged for report in reports]),
             [report.rates for report in reports],
             Requests(stop=any(report.stop for report in reports), save=any(report.save for report in reports)),
             *_problem_and_remedy(step, reports),
             has_huge_gradient=any(report.has_huge_gradient for report in reports),
         )
 
-    def _report(self, passes: list[Pass], values: list[float]) -> _Report:
+    def _report(self, tally: Tally, values: list[float]) -> _Report:
+        passes = tally.passes
         remaining = iter(values)
         numbers = [{key: next(remaining) for key in each.values} for each in passes]
         bad_loss = ""
@@ -114,35 +134,32 @@ class Judge:
             for key, number in own.items():
                 if not math.isfinite(number) and not bad_loss:
                     bad_loss = f"{key} is {number} on samples {abbreviate(each.samples, limit=64)}"
-        return _Report(numbers, bad_loss, self.optimiser.rates(), *self._own_requests())
+        return _Report(numbers, tally.logged.sums(remaining), bad_loss, self.phases.rates(), *self._own_requests())
 
-    def _final_reports(self, passes: list[Pass], early: list[SentReport | None]) -> list[SentReport]:
+    def _final_reports(self, tally: Tally, optimiser: Optimiser) -> list[SentReport]:
         """Reading the losses and the gradients' norms is the step's one wait for a GPU."""
-        values = _values(passes)
+        values = tally.tensors()
         read = devices.read([*values, *finite.norms(self.usage.gradients())])
         numbers, norms = read[: len(values)], read[len(values) :]
         all_is_well = len(norms) == len(self.usage.parameters) and all(0 < norm < HUGE for norm in norms)
-        given = [report for report in early if report is not None]
+        given = [report for report in tally.early_reports if report is not None]
         if all_is_well and len(given) == self.group.size:
             return given
 
-        own = self._report(passes, numbers)._replace(used=self.usage.used)
+        own = self._report(tally, numbers)._replace(used=self.usage.used)
         if not all(norm < HUGE for norm in norms):
-            own = own._replace(bad_gradient=self._bad_gradient(), has_huge_gradient=True)
-        return exchange_values(self.group, _VERDICT, tuple(own))
+            own = own._replace(bad_gradient=self._bad_gradient(optimiser), has_huge_gradient=True)
+        return exchange_values(self.group, _REPORTS, tuple(own))
 
-    def _bad_gradient(self) -> str:
-        if self.optimiser.expects_overflows():
+    def _bad_gradient(self, optimiser: Optimiser) -> str:
+        if optimiser.expects_overflows():
             return ""
+        updated = set(optimiser.parameters)
         for name, parameter in self.model.named_parameters():
             kind = "" if parameter.grad is None else finite.kind_of_fault(parameter.grad)
-            if kind:
+            if kind and parameter in updated:
                 return f"the gradient of {name} holds {kind}"
         return ""
-
-
-def _values(passes: list[Pass]) -> list[Tensor]:
-    return [value for each in passes for value in each.values.values()]
 
 
 def _problem_and_remedy(step: int, reports: list[_Report]) -> tuple[str, str]:

@@ -1,6 +1,8 @@
 """`train.precision`: what it does to the model, to a batch, and to a call."""
 
 import contextlib
+import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +27,7 @@ class Precision:
 
     def place_batch(self, batch: Tree) -> Tree:
         batch = devices.move(batch, self.device)
-        return tree.map_tensors(_doubled, batch) if self.name == "fp64" else batch
+        return tree.map_leaves(_doubled, batch) if self.name == "fp64" else batch
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.name in _HALVES:
@@ -37,5 +39,9 @@ class Precision:
         return torch.amp.GradScaler(self.device.type, enabled=self.name == "fp16")
 
 
-def _doubled(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
+def _doubled(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.double() if leaf.is_floating_point() else leaf
+    if all(callable(getattr(type(leaf), method, None)) for method in ("apply", "to_dict", "to")):
+        return copy.copy(leaf).apply(_doubled)  # PyTorch Geometric's graphs and batches
+    return leaf

@@ -31,10 +31,13 @@ class Progress:
         self.total = settings.steps or _steps_in(batches, settings.epochs or 0)  # None: a stream of unknown length
         self.step = 0  # those that are done
         self.is_interrupted = False  # all ranks have agreed to stop for a signal
+        self.is_out_of_patience = False
         self._epoch_began = 0
 
     @property
     def is_finished(self) -> bool:
+        if self.is_out_of_patience:
+            return True
         if self.total:
             return self.step >= self.total
         return self.batches.epoch >= (self.settings.epochs or 0)
@@ -55,6 +58,11 @@ class Progress:
             return Due()
         evaluation = self._is_multiple_of(self.settings.eval_every) and not self.is_interrupted
         return Due(evaluation, checkpoint=save_requested or self._is_multiple_of(self.settings.checkpoint_every))
+
+    def due_on_resuming(self) -> Due:
+        """The last job may have been saved before an evaluation, and ended in it."""
+        is_between_epochs = self.step > 0 and self.batches.step == 0
+        return Due(self.due_after_step().evaluation or (is_between_epochs and self.settings.eval_every is None))
 
     def next_epoch(self) -> None:
         if self.step == self._epoch_began:

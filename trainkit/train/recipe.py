@@ -8,7 +8,7 @@ from torch import nn
 from trainkit.data.collate import collate
 from trainkit.data.fetch import AnyDataset
 from trainkit.data.sampler import Costs
-from trainkit.train import parallel
+from trainkit.train import logged, parallel
 from trainkit.tree import Tree
 
 
@@ -32,9 +32,14 @@ class Recipe:
     writer: Any = NoWriter()  # TensorBoard's SummaryWriter on rank 0
     global_step: int = 0  # optimiser steps so far
     run_mode: str = "train"  # the config's `mode`
+    run_split: str = "val"  # the data in hand: its split, or its name in a dict of data sets
+    run_phase: str | None = None  # the update in hand, where `parameters` gives a dict
 
     def dataset(self, split: str) -> AnyDataset:
-        """The data set of "train" or "val", the same on every rank; None where there is none."""
+        """The data set of "train", "val" or "test", the same on every rank; None where there is none.
+
+        For evaluation it may be a dict of data sets, whose scores are `val/NAME/SCORE`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define dataset(self, split)")
 
     def model(self) -> nn.Module:
@@ -51,6 +56,10 @@ class Recipe:
         """A number per sample, by which each global batch is dealt out; None for equal counts."""
         return None
 
+    def sample_weights(self, split: str) -> Costs | None:
+        """A number per training sample. An epoch then draws as many as there are, with replacement."""
+        return None
+
     def predict(self, model: Any, batch: Tree) -> Tree:
         """A tree with one row or list entry per sample. Without it and `score`, evaluation reports the loss."""
         raise NotImplementedError(f"{type(self).__name__} must define predict(self, model, batch)")
@@ -60,8 +69,22 @@ class Recipe:
         raise NotImplementedError(f"{type(self).__name__} must define score(self, predictions)")
 
     def parameters(self, model: Any) -> Any:
-        """The optimiser's parameters, or groups of them."""
+        """The optimiser's parameters, or groups of them. A dict of these gives one update per name, in order."""
         return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def log(self, /, **values: object) -> None:
+        """Record numbers or `Mean`s, pooled over ranks and minibatches. They are no part of the loss."""
+        logged.note(values)
+
+    def after_step(self, model: Any) -> None:
+        """Called on every rank after each step's updates, without gradients: for a teacher's update, or a clamp."""
+
+    def after_eval(self, model: Any, scores: dict[str, float]) -> None:
+        """Called on every rank after each evaluation, in eval mode and without gradients."""
+
+    def export(self, model: Any, folder: Path) -> None:
+        """`mode=export`: write the model's files. Called on rank 0, with the whole model on the CPU in eval mode."""
+        raise NotImplementedError(f"{type(self).__name__} must define export(self, model, folder)")
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """Put DDP or FSDP around `module`, whose forward runs `loss` and whose `.model` is the model."""
@@ -76,6 +99,6 @@ class Recipe:
 
 
 def defines(recipe: Recipe, method: str) -> bool:
-    """Whether the recipe has a method of its own in place of the base class's."""
+    """Whether the recipe has a method of its own in place of the base class's. It may use the name for data."""
     own = getattr(recipe, method)
-    return getattr(own, "__func__", None) is not getattr(Recipe, method)
+    return callable(own) and getattr(own, "__func__", None) is not getattr(Recipe, method)

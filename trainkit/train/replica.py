@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -30,6 +32,14 @@ Method = Callable[[nn.Module, Tree], Tree]  # `Recipe.loss` or `Recipe.predict`
 _TENSORS_AT_ONCE = 32  # in a copy from rank 0, to bound its memory
 
 
+def build_model(recipe: Recipe, device: torch.device, seed: int) -> nn.Module:
+    seeds.seed_alike(device, seed, "model")
+    model = recipe.model()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"Recipe.model must return an nn.Module, not {type(model).__name__}.")
+    return model
+
+
 class Replica:
     """Build it, load any weights into it, and then `distribute` it. Every rank must do all three."""
 
@@ -40,11 +50,9 @@ class Replica:
         self.device = world.current().device
         self.precision = Precision(settings.precision, self.device)
         self._clean_up = contextlib.ExitStack()
+        self._takes_gradients = False  # the recipe does, in this evaluation
 
-        seeds.seed_alike(self.device, settings.seed, "model")
-        self.model = recipe.model()
-        if not isinstance(self.model, nn.Module):
-            raise InputError(f"Recipe.model must return an nn.Module, not {type(self.model).__name__}.")
+        self.model = build_model(recipe, self.device, settings.seed)
         if settings.sync_bn:
             try:
                 sync_batchnorm(self.model)
@@ -119,13 +127,29 @@ class Replica:
     def infer(self, method: Method, minibatch: Minibatch) -> Tree:
         """As `call`, inside `evaluating`."""
         with scope.minibatch(minibatch.is_filler):
-            return self.parallel.infer(functools.partial(self.call, method, minibatch))
+            return self.parallel.infer(functools.partial(self._call_without_gradients, method, minibatch))
+
+    def _call_without_gradients(self, method: Method, minibatch: Minibatch) -> Tree:
+        """A method that takes gradients itself, for a penalty or a force, fails so. It then runs with them."""
+        if not self._takes_gradients:
+            try:
+                return self.call(method, minibatch.copy())
+            except RuntimeError as error:
+                if not _comes_from_autograd(error):
+                    raise
+            self._takes_gradients = True
+            if scope.logged:
+                scope.logged.clear()
+        with torch.enable_grad():
+            result = self.call(method, minibatch)
+        return tree.map_tensors(Tensor.detach, result)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         was_training = {module: module.training for module in self.model.modules()}
         self._copy_from_main(list(self.model.buffers()))  # score what model.pt holds, also with local BatchNorm
         self.model.eval()
+        self._takes_gradients = False
         try:
             with torch.no_grad():
                 yield
@@ -134,6 +158,11 @@ class Replica:
             for module, training in was_training.items():
                 module.training = training
             self.parallel.end_inference()
+
+
+def _comes_from_autograd(error: RuntimeError) -> bool:
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return os.path.dirname(innermost.f_code.co_filename) == os.path.dirname(torch.autograd.__file__)
 
 
 def _rests_in_eval_mode(layer: nn.Module) -> bool:

@@ -172,11 +172,11 @@ class Reporter:
         ) as self._profiler:
             yield
 
-    def record_step(self, step: int, epoch: int, losses: Mapping[str, float], rates: list[float]) -> None:
+    def record_step(self, step: int, epoch: int, values: Mapping[str, float], rates: Mapping[str, float]) -> None:
         if self._bar is None:
             return
-        self.record(step, {f"train/{key}": value for key, value in losses.items()} | {"lr": rates[0]})
-        self._bar.advance(step, epoch, losses["loss"])
+        self.record(step, {f"train/{key}": value for key, value in values.items()} | dict(rates))
+        self._bar.advance(step, epoch, values["loss"])
         if self._profiler is not None:
             self._profiler.step()
 

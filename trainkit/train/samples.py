@@ -64,7 +64,7 @@ def _positions(batches: Batches) -> list[int]:
     sampler = batches.sampler
     if sampler.shuffle:
         coming = itertools.chain.from_iterable(global_batches(sampler, batches.epoch, batches.step))
-        return list(itertools.islice(coming, SAMPLES))
+        return [ticket % sampler.n for ticket in itertools.islice(coming, SAMPLES)]
     return np.unique(np.linspace(0, sampler.n - 1, SAMPLES).astype(int)).tolist()
 
 

@@ -10,6 +10,7 @@ from trainkit.errors import InputError
 Count = Annotated[int, Gt(0)]
 Whole = Annotated[int, Ge(0)]
 Amount = Annotated[float, Gt(0), Lt(float("inf"))]
+Decay = Annotated[float, Ge(0), Lt(1)]
 PrecisionName = Literal["fp32", "fp64", "bf16", "fp16"]
 Strategy = Literal["ddp", "fsdp"]
 
@@ -27,15 +28,18 @@ class Settings:
     batch_size: Count = 32
     accumulate: Count | Literal["auto"] = 1
     max_cost: Amount | None = None
+    drop_last: bool = False
     epochs: Count | None = 1
     steps: Count | None = None
     stop_at: Count | None = None
+    patience: Count | None = None
     precision: PrecisionName = "fp32"
     strategy: Strategy = "ddp"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     seed: Whole = 0
     workers: Whole = 0
     clip_norm: Amount | None = None
+    ema: Decay | None = None
     compile: bool = False
     sync_bn: bool | Literal["skippable"] = True
     skip: Whole = 0
@@ -60,6 +64,6 @@ class Settings:
 @dataclass(frozen=True)
 class Features:
     layers: list | str = ""
-    split: Literal["train", "val"] = "val"
+    split: str = "val"
     pool: Literal["mean", "max", "none"] = "mean"
     channel_dim: int = 1

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainkit.comm import failure, launcher
 from trainkit.comm.calls import Call
@@ -20,6 +20,22 @@ REQUESTS = (signal.SIGTERM, signal.SIGUSR1)  # a scheduler's, after which the jo
 INTERRUPTIONS = (signal.SIGINT, signal.SIGHUP)
 TRY_AGAIN = 75  # EX_TEMPFAIL
 ECHO = 0.2  # seconds within which a second signal is the same Ctrl-C, by way of torchrun
+_replaced: dict[int, Any] = {}  # the handlers that ours stand in for
+
+
+def _restore_handlers() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+def _after_a_fork() -> None:
+    """A child, such as one of a pool that Recipe.score starts, must still die of SIGTERM."""
+    if _replaced:
+        signal.set_wakeup_fd(-1)
+        _restore_handlers()
+
+
+os.register_at_fork(after_in_child=_after_a_fork)
 
 
 class Signals:
@@ -27,7 +43,8 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: int | None = None  # by this rank
-        self._interruption: int | None = None  # by any
+        self.must_end = False  # since some rank has received one
+        self._interruption: int | None = None
         self._exit_code = 0
 
     @contextlib.contextmanager
@@ -36,7 +53,8 @@ class Signals:
             if threading.current_thread() is threading.main_thread():  # no other may set a handler
                 wanted = [number for number in INTERRUPTIONS if signal.getsignal(number) != signal.SIG_IGN]  # nohup
                 for number in [*REQUESTS, *wanted]:
-                    stack.callback(signal.signal, number, signal.signal(number, self._note))
+                    _replaced[number] = signal.signal(number, self._note)
+                stack.callback(_restore_handlers)
                 stack.enter_context(_ending_at_a_second_ctrl_c())
             yield
 
@@ -50,6 +68,7 @@ class Signals:
         torchruns would take an exit code of 0 for the job's end, but they restart their ranks after a failure.
         """
         everyone = exchange_values(group, Call("the end of the job"), (launcher.torchrun_agent(), self.received))
+        self.must_end = any(number for _, number in everyone)
         self._interruption = next((number for _, number in everyone if number in INTERRUPTIONS), None)
         staying = {agent for agent, number in everyone if number != signal.SIGTERM}
         leaving = [rank for rank, (agent, _) in enumerate(everyone) if agent not in staying]

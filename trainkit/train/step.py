@@ -1,48 +1,59 @@
 """One step over all ranks: an attempt, which they then commit or roll back together.
 
 An attempt runs the forward and backward passes. It changes only gradients and buffers; the weights, the optimiser, the
-scaler and the data's position move when it is committed.
+scaler and the data's position move when it is committed. Where a step has several phases, each needs the weights that
+the one before has left, so all but the last are applied at once, with a snapshot to roll back to.
 """
 
 import contextlib
-import dataclasses
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from trainkit import device as devices
-from trainkit import tree
 from trainkit.comm import compat
+from trainkit.comm.calls import Call
 from trainkit.comm.exchange import Abandoned, abandon
 from trainkit.comm.scope import scope
 from trainkit.data import seeds
 from trainkit.data.fetch import Minibatch
 from trainkit.errors import add_note
 from trainkit.nn.skippable import SkippableLayers
+from trainkit.train.average import Average
 from trainkit.train.buffers import Buffers
+from trainkit.train.logged import Logged
 from trainkit.train.losses import Losses, Term, terms_of
 from trainkit.train.memory import OUT_OF_MEMORY, can_abandon
-from trainkit.train.optim import Optimiser
-from trainkit.train.outcome import Judge, Outcome, Pass, Requests, SentReport
+from trainkit.train.optim import Optimiser, Snapshot
+from trainkit.train.outcome import Judge, Outcome, Pass, Requests, Tally
+from trainkit.train.phases import Phases, in_phase, joined_losses
+from trainkit.train.recipe import defines
 from trainkit.train.replica import Replica
+
+_AFTER_STEP = Call("the end of Recipe.after_step")
 
 
 class Step:
-    def __init__(self, replica: Replica, optimiser: Optimiser, requests: Callable[[], Requests] = Requests) -> None:
+    def __init__(self, replica: Replica, phases: Phases, requests: Callable[[], Requests] = Requests) -> None:
         settings = replica.settings
         self.replica = replica
-        self.optimiser = optimiser
+        self.phases = phases
+        self.average = Average(replica)
         self.group = replica.group
         self.parallel = replica.parallel
         self.usage = replica.parallel.usage
-        self._judge = Judge(replica, optimiser, requests)
+        self._judge = Judge(replica, phases, requests)
         self._skippable = None
         if settings.sync_bn == "skippable" and self.group.size > 1:
             self._skippable = SkippableLayers(self.group, replica.model, replica.device)
         has_rollbacks = settings.skip > 0 or settings.accumulate == "auto" or self._skippable is not None
         self.buffers = Buffers(replica.model, copies_large_ones=has_rollbacks)
         self.settled = devices.Mark(replica.device)  # after the last change to what a rollback would leave
+        self.updating = threading.Lock()  # held while an attempt changes weights
+        self._snapshots: list[tuple[Optimiser, Snapshot]] = []
+        self._has_after_step = defines(replica.recipe, "after_step")
         self._running: list[int] = []  # this rank's samples of the minibatch in hand
 
     def attempt(self, number: int, minibatches: list[Minibatch]) -> Outcome:
@@ -58,16 +69,42 @@ class Step:
         self.parallel.recover()
         return Outcome(out_of_memory=out_of_memory)
 
-    def commit(self) -> None:
-        self.optimiser.update()
+    def commit(self, number: int) -> dict[str, float]:
+        """Clip and apply the gradients, and move the schedules on. It returns what `Recipe.after_step` has logged."""
+        *_, last = self.phases.optimisers.values()
+        last.update()
+        self.phases.advance_schedules()
+        self._snapshots.clear()
         self.buffers.forget()
+        self.replica.recipe.global_step = number
+        logged = self._after_step(number) if self._has_after_step else {}
+        self.average.update()
         self.settled.set()
+        return logged
 
     def roll_back(self) -> None:
         self.usage.begin_step()
-        self.buffers.restore()
+        self.undo()
         self.buffers.forget()
         self.settled.set()
+
+    def undo(self) -> None:
+        """Put the last commit's values back into the model and the optimisers."""
+        while self._snapshots:
+            optimiser, snapshot = self._snapshots.pop()
+            optimiser.restore(snapshot)
+        self.buffers.restore()
+        self.average.take_out()
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """In here, the model has the weights of `train.ema`, if that is set."""
+        self.average.put_in()
+        self.settled.set()
+        try:
+            yield
+        finally:
+            self.average.take_out()
 
     def seed(self, number: int) -> None:
         """Draws depend on the step, so a resume needs no generator's state.
@@ -96,32 +133,51 @@ class Step:
             return self._attempt(number, minibatches)
         self._skippable.begin_step()
         while True:
-            outcome = self._attempt(number, [_copy(minibatch) for minibatch in minibatches])
+            outcome = self._attempt(number, [minibatch.copy() for minibatch in minibatches])
             if self._skippable.was_in_order():
                 return outcome
             self.roll_back()
 
     def _attempt(self, number: int, minibatches: list[Minibatch]) -> Outcome:
         self.seed(number)
-        self.usage.begin_step()
         self.buffers.remember()
         self.settled.set()
-        losses = Losses(self.group)
-        passes: list[Pass] = []
-        early_reports: list[SentReport | None] = []
+        logged = Logged()
+        losses = {}
+        for place, (name, optimiser) in enumerate(self.phases.optimisers.items(), 1):
+            is_last = place == len(self.phases.optimisers)
+            own = minibatches if is_last else [minibatch.copy() for minibatch in minibatches]
+            with in_phase(self.replica.recipe, name):
+                outcome = self._phase(number, own, optimiser, Tally(Losses(self.group), logged))
+            losses[name] = outcome.losses
+            if is_last or outcome.not_finite:
+                break
+            with self.updating:
+                self._snapshots.append((optimiser, optimiser.snapshot()))
+                optimiser.update()
+                self.settled.set()
+        outcome.losses = joined_losses(losses)
+        return outcome
+
+    def _phase(self, number: int, minibatches: list[Minibatch], optimiser: Optimiser, tally: Tally) -> Outcome:
+        self.usage.begin_step()
         for minibatch in minibatches:
             self._running = minibatch.index
+            samples = len(minibatch.index)
             is_last = minibatch is minibatches[-1]
             # The scope lasts through the backward pass, which may recompute the forward one.
             with self.parallel.minibatch(is_last), scope.minibatch(minibatch.is_filler):
                 standing_in = self._skippable.minibatch() if self._skippable else contextlib.nullcontext()
                 with scope.collecting_tokens() as tokens, standing_in:
-                    terms = self._forward(minibatch, tokens)
-                    passes.append(Pass(minibatch.index, {key: term.value.detach() for key, term in terms.items()}))
-                    own_report = self._judge.early_report(passes) if is_last else None
-                    early_reports = losses.count(terms, len(minibatch.index), own_report)
-                self._backward(terms, tokens, losses, len(minibatch.index), is_last)
-        return self._judge.verdict(number, losses, passes, early_reports)
+                    with tally.logged.collecting(samples):
+                        terms = self._forward(minibatch, tokens)
+                    values = {key: term.value.detach() for key, term in terms.items()}
+                    tally.passes.append(Pass(minibatch.index, values))
+                    own_report = self._judge.early_report(tally) if is_last else None
+                    tally.early_reports = tally.losses.count(terms, samples, own_report)
+                roots, gradients = self._roots(terms, tokens, tally.losses, samples, optimiser)
+                self.parallel.backward(roots, gradients, is_last)
+        return self._judge.outcome(number, tally, optimiser)
 
     def _forward(self, minibatch: Minibatch, tokens: list[Tensor]) -> dict[str, Term]:
         terms: dict[str, Term] = {}
@@ -139,10 +195,10 @@ class Step:
             term.value = value
         return terms
 
-    def _backward(
-        self, terms: dict[str, Term], tokens: list[Tensor], losses: Losses, samples: int, is_last: bool
-    ) -> None:
-        """It starts from the tokens too, which lead it to every collective."""
+    def _roots(
+        self, terms: dict[str, Term], tokens: list[Tensor], losses: Losses, samples: int, optimiser: Optimiser
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Where the backward pass starts, and with which gradients. The tokens lead it to every collective."""
         if losses.correction != 1:
             compat.multiply_all(self.usage.gradients(), losses.correction)
         roots = list(tokens)
@@ -152,10 +208,13 @@ class Step:
                 value = term.value.to(torch.promote_types(term.value.dtype, torch.float32))
                 weight = losses.weight(key, term, samples) * self.group.size  # the wrapper averages over the ranks
                 roots.append(value)
-                gradients.append(self.optimiser.scaled(weight, like=value))
-        self.parallel.backward(roots, gradients, is_last)
+                gradients.append(optimiser.scaled(weight, like=value))
+        return roots, gradients
 
-
-def _copy(minibatch: Minibatch) -> Minibatch:
-    """`Recipe.loss` may change its batch in place."""
-    return dataclasses.replace(minibatch, batch=tree.map_tensors(torch.clone, minibatch.batch))
+    def _after_step(self, number: int) -> dict[str, float]:
+        """Its draws are the same on all ranks, so that it can add noise to the weights."""
+        seeds.seed_alike(self.replica.device, self.replica.settings.seed, "after step", number)
+        logged = Logged()
+        with torch.no_grad(), logged.collecting(samples=1):
+            self.replica.recipe.after_step(self.replica.model)
+        return logged.pool(self.group, _AFTER_STEP)

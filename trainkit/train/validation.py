@@ -24,7 +24,7 @@ _WANTED = {
     "literal_error": "{expected}",
     "greater_than": "above {gt:g}",
     "greater_than_equal": "{ge:g} or more",
-    "less_than": "finite",
+    "less_than": "below {lt:g}",
 }
 
 
@@ -86,7 +86,8 @@ def _check_value(key: str, value: object, hint: Any) -> None:
             wanted.append(_WANTED.get(error["type"], error["msg"]).format(**error.get("ctx", {})))
     if typing.get_origin(hint) is Literal:
         raise InputError(f"{key} can't be {value!r}. {suggest(value, typing.get_args(hint))}")
-    raise InputError(f"{key} can't be {value!r}. It must be {' or '.join(wanted)}.")
+    words = " or ".join(wanted).replace("below inf", "finite")
+    raise InputError(f"{key} can't be {value!r}. It must be {words}.")
 
 
 def _is_simple(hint: Any) -> bool:

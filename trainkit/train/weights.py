@@ -1,5 +1,6 @@
 """Weights that a job starts from: reading them, and putting them into a model."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,16 +17,28 @@ class Weights(NamedTuple):
     source: Path
 
 
-def read(source: Path) -> Weights:
-    """From a state dict with a recipe.pt beside it, a checkpoint, or a run's folder."""
-    path = source / "model.pt" if source.is_dir() else source
+def read(path: Path, averaged: bool) -> Weights:
+    """From a state dict with a recipe.pt beside it, a checkpoint, or a run's folder.
+
+    With `averaged`, the last two give the weights of `train.ema` where the run had that.
+    """
+    if path.is_dir():
+        path /= "ema.pt" if averaged and (path / "ema.pt").is_file() else "model.pt"
     content = files.load(path)
     if isinstance(content, dict) and {"format", "model", "recipe"} <= content.keys():
-        return Weights(content["model"], content["recipe"], source)
+        return Weights(averaged_model(content) if averaged else content["model"], content["recipe"], path)
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
         raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), ...).")
     beside = path.with_name("recipe.pt")
-    return Weights(content, files.load(beside) if beside.is_file() else {}, source)
+    return Weights(content, files.load(beside) if beside.is_file() else {}, path)
+
+
+def averaged_model(checkpoint: Mapping[str, Any]) -> Mapping[str, Tensor]:
+    state = copy.copy(checkpoint["model"])
+    for name, average in checkpoint.get("ema", {}).items():
+        if name in state:
+            state[name] = average.to(state[name].dtype)
+    return state
 
 
 def fill(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:

@@ -1,0 +1,203 @@
+"""The recipes of docs/examples.md, as printed there, against loops written by hand for one process."""
+
+import functools
+import random
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.nn.functional import cross_entropy, normalize
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import trainkit
+from tests.ranks import ROOT, metrics, run_on
+from tests.test_docs import blocks
+from tests.train.test_loop import halving
+from trainkit import tree
+from trainkit.data import seeds
+from trainkit.modes.export import run_export
+from trainkit.train.job import Job
+from trainkit.train.settings import Settings
+
+CODE = {re.match(r"# (\w+)", code)[1]: code for code in blocks(ROOT / "docs/examples.md", "python")}
+BATCH, EPOCHS = 6, 2
+ADAMW = functools.partial(torch.optim.AdamW, lr=0.003, eps=1e-4)
+SETTINGS = {"classifier": {"ema": 0.8, "patience": 5, "drop_last": True}}
+
+
+def recipe_of(name, folder):
+    module = {"__name__": name}
+    exec(CODE[name], module)
+    arguments = {
+        "lora": (str(folder), str(folder / "base")),
+        "classifier": (str(folder), "test_efficientnet", False, 32),
+        "gan": (14,),
+        "contrastive": (14, 0.8),
+    }
+    return module[name.capitalize()](*arguments[name])
+
+
+def write_language_model(folder):
+    import tokenizers
+    import transformers
+
+    words = [f"w{number}" for number in range(20)]
+    draws = random.Random(0)
+    for split, lines in (("train", 14), ("val", 5)):
+        texts = [" ".join(draws.choices(words, k=draws.randint(2, 12))) for _ in range(lines)]
+        (folder / f"{split}.txt").write_text("\n".join(texts))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: k for k, word in enumerate(["end", *words])}))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    names = ["input_ids", "attention_mask"]
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="end", model_input_names=names)
+    wrapped.save_pretrained(folder / "base")
+    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(vocab_size=21, n_positions=16, n_embd=16, n_layer=2, n_head=2, **no_dropout)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder / "base")
+
+
+def write_images(folder):
+    draws = np.random.RandomState(0)
+    for split, count in (("train", 14), ("val", 5)):
+        for number in range(count):
+            (folder / split / str(number % 3)).mkdir(parents=True, exist_ok=True)
+            pixels = draws.randint(0, 256, (40, 40, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / split / str(number % 3) / f"{number}.png")
+
+
+def global_batches(recipe, drop_last):
+    """Only the order of samples and the seeds are trainkit's."""
+    seeds.seed_cpu(seeds.derive(0, "dataset", "train"))
+    dataset = recipe.dataset("train")
+    sampler = trainkit.RankSampler(dataset, BATCH, drop_last=drop_last, rank=0, world_size=1)
+    for epoch in range(EPOCHS):
+        sampler.set_epoch(epoch)
+        for positions in sampler:
+            samples = []
+            for position in positions:
+                seeds.seed_cpu(seeds.derive(0, epoch, position))
+                samples.append(dataset[position])
+            yield tree.map_tensors(lambda x: x.double() if x.is_floating_point() else x, recipe.collate(samples))
+
+
+def lora_losses(recipe, model, batch):
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    yield cross_entropy(model(**batch).logits[:, :-1].transpose(1, 2), labels[:, 1:])
+
+
+def classifier_losses(recipe, model, batch):
+    images, targets = recipe.mixup(*batch)
+    yield cross_entropy(model(images), targets)
+
+
+def gan_losses(recipe, model, batch):
+    fake = model.generator(batch["noise"]).detach()
+    between = (batch["blend"] * batch["real"] + (1 - batch["blend"]) * fake).requires_grad_()
+    (slope,) = torch.autograd.grad(model.critic(between).sum(), between, create_graph=True)
+    yield model.critic(fake).mean() - model.critic(batch["real"]).mean() + 10 * ((slope.norm(dim=1) - 1) ** 2).mean()
+    yield -model.critic(model.generator(batch["noise"])).mean()
+
+
+def contrastive_losses(recipe, model, batch):
+    logits = normalize(model.student(batch["one"])) @ normalize(model.teacher(batch["other"])).T / 0.2
+    yield cross_entropy(logits, torch.arange(len(logits)))
+    for teacher, student in zip(model.teacher.parameters(), model.student.parameters()):
+        teacher.data = 0.8 * teacher.data + 0.2 * student.data
+
+
+# Each yields a step's losses, and goes on after the update.
+LOSSES = {"lora": lora_losses, "classifier": classifier_losses, "gan": gan_losses, "contrastive": contrastive_losses}
+
+
+def by_hand(name, folder):
+    """It writes the starting weights, and those to expect."""
+    recipe = recipe_of(name, folder)
+    model = recipe.model().double()
+    torch.save(model.state_dict(), folder / "start.pt")
+    parts = [model.critic, model.generator] if name == "gan" else [model]
+    optimizers = [ADAMW([p for p in part.parameters() if p.requires_grad]) for part in parts]
+    schedulers = [halving(optimizer) for optimizer in optimizers]
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.8), use_buffers=True)
+    for step, batch in enumerate(global_batches(recipe, drop_last=name == "classifier")):
+        seeds.seed_cpu(seeds.derive(0, "step", step))
+        for phase, loss in enumerate(LOSSES[name](recipe, model, batch)):
+            model.zero_grad()
+            loss.backward()
+            optimizers[phase].step()
+        for scheduler in schedulers:
+            scheduler.step()
+        average.update_parameters(model)
+    torch.save({"model.pt": model.state_dict(), "ema.pt": average.module.state_dict()}, folder / "expected.pt")
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    @functools.cache
+    def prepare(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name == "lora":
+            run_on(1, write_language_model, folder)
+        if name == "classifier":
+            write_images(folder)
+        run_on(1, by_hand, name, folder)
+        return folder
+
+    return prepare
+
+
+def train(name, folder, out, **settings):
+    settings = {"batch_size": BATCH, "epochs": EPOCHS, "precision": "fp64"} | SETTINGS.get(name, {}) | settings
+    return trainkit.fit(recipe_of(name, folder), out, ADAMW, halving, weights=folder / "start.pt", **settings)
+
+
+def assert_expected(name, folder, out):
+    expected = torch.load(folder / "expected.pt")
+    for file in ("model.pt", "ema.pt") if name == "classifier" else ("model.pt",):
+        for key, value in torch.load(out / file).items():
+            if file == "model.pt" or value.is_floating_point():
+                torch.testing.assert_close(value, expected[file][key], rtol=0, atol=1e-8, msg=f"{file}: {key}")
+
+
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("lora", "classifier"))) for name in CODE]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", NAMES)
+def test_an_example_equals_its_loop_across_a_resume_on_other_ranks(tmp_path, prepared, name, device):
+    """On three ranks, each epoch's last batch of two leaves one a filler."""
+    folder = prepared(name)
+    run_on(2, train, name, folder, tmp_path, stop_at=1, device=device)
+    scores, *_ = run_on(3, train, name, folder, tmp_path, device=device)
+    assert_expected(name, folder, tmp_path)
+    assert scores and all(np.isfinite(list(scores.values())))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.values != ("gan",)])
+def test_an_example_under_fsdp(tmp_path, prepared, name):
+    folder = prepared(name)
+    run_on(3, train, name, folder, tmp_path, stop_at=3, strategy="fsdp")
+    run_on(2, train, name, folder, tmp_path, strategy="fsdp")
+    assert_expected(name, folder, tmp_path)
+
+
+def export_and_compare(folder, out):
+    import transformers
+
+    run_export(Job(recipe_of("lora", folder), Settings(), "export", out))
+    tokens = transformers.AutoTokenizer.from_pretrained(out / "export")(["w1 w2 w3"], return_tensors="pt")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(out / "export", dtype=torch.float64)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.float64)
+    trained = trainkit.load(out, recipe_of("lora", folder))
+    torch.testing.assert_close(exported(**tokens).logits, trained(**tokens).logits)
+    assert not torch.allclose(exported(**tokens).logits, base(**tokens).logits, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_language_model_in_minibatches_and_its_export(tmp_path, prepared):
+    folder = prepared("lora")
+    run_on(2, train, "lora", folder, tmp_path, accumulate=2)
+    assert_expected("lora", folder, tmp_path)
+    assert len(metrics(tmp_path, "train/accuracy")) == 6 and len(metrics(tmp_path, "val/accuracy")) == 2
+    run_on(2, export_and_compare, folder, tmp_path)

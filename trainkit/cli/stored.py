@@ -1,0 +1,39 @@
+"""`load`: a run's model, from its weights and the config.yaml beside them."""
+
+import os
+from pathlib import Path
+
+from torch import nn
+
+from trainkit.comm import world
+from trainkit.data import seeds
+from trainkit.device import CPU
+from trainkit.errors import InputError
+from trainkit.modes.export import trained_model
+from trainkit.train import weights as weights_files
+from trainkit.train.folder import config_beside
+from trainkit.train.recipe import Recipe
+
+
+def load(path: str | os.PathLike[str], recipe: Recipe | None = None) -> nn.Module:
+    """The trained model of a run's folder or weights file: whole, on the CPU and in eval mode. It is no collective.
+
+    Without `recipe` it builds the one that the run's config.yaml names, so load only folders that you trust.
+    """
+    weights = weights_files.read(Path(path).expanduser(), averaged=True)
+    config = config_beside(weights.source)
+    seed = config.get("train", {}).get("seed", 0)
+    if recipe is None:
+        if "recipe" not in config:
+            raise InputError(
+                f"there is no config.yaml beside {weights.source}, as after fit. Pass the recipe: load(path, Mine())."
+            )
+        from trainkit.cli.config import factory  # `import trainkit` needn't wait for Hydra
+
+        with world.alone(), seeds.borrowed():
+            seeds.seed_alike(CPU, seed, "recipe")
+            recipe = factory(config["recipe"])()
+        recipe.run_mode = "export"
+    if weights.recipe:
+        recipe.load_state_dict(weights.recipe)
+    return trained_model(recipe, weights, seed)

@@ -1,0 +1,55 @@
+"""`mode=export`, and the trained model outside any job."""
+
+import logging
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.comm import world
+from trainkit.comm.exchange import on_main
+from trainkit.data import seeds
+from trainkit.device import CPU
+from trainkit.errors import InputError
+from trainkit.train.job import Job
+from trainkit.train.recipe import Recipe, defines
+from trainkit.train.replica import build_model
+from trainkit.train.weights import Weights, fill
+
+log = logging.getLogger("trainkit")
+
+
+def run_export(job: Job) -> None:
+    recipe = job.recipe
+    if not defines(recipe, "export"):
+        raise InputError(
+            f"mode=export needs {type(recipe).__name__}.export(self, model, folder), which writes the files. "
+            "trainkit.load gives the model in Python."
+        )
+    with job.running():
+        weights = job.read_weights(required=True)
+        assert weights is not None
+        folder = job.out / "export"
+
+        def export() -> None:
+            folder.mkdir(exist_ok=True)
+            with world.alone():
+                recipe.export(trained_model(recipe, weights, job.settings.seed), folder)
+
+        on_main(job.group, "Recipe.export", export)
+        log.info(f"Done. The files are in {folder}")
+
+
+def trained_model(recipe: Recipe, weights: Weights, seed: int) -> nn.Module:
+    """Whole, on the CPU and in eval mode. The recipe has its saved state already."""
+    with world.alone(), seeds.borrowed():
+        try:
+            model = build_model(recipe, CPU, seed)
+        except AttributeError:  # it needs what `dataset` finds out, as in training. Otherwise the data isn't needed
+            seeds.seed_alike(CPU, seed, "dataset", "train")
+            recipe.dataset("train")
+            model = build_model(recipe, CPU, seed)
+    floats = [value for value in weights.model.values() if isinstance(value, Tensor) and value.is_floating_point()]
+    if floats and all(value.dtype == torch.float64 for value in floats):
+        model.double()
+    fill(model, weights.model, weights.source)
+    return model.cpu().eval()

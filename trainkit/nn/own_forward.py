@@ -1,0 +1,104 @@
+"""BatchNorm layers with a forward of their own, such as timm's with an activation.
+
+The layer keeps its class and runs its own code. Where that code calls torch's `batch_norm`, ours answers.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from trainkit.comm import world
+from trainkit.comm.compat import uncompiled
+from trainkit.comm.exchange import shared_errors
+from trainkit.errors import InputError
+from trainkit.nn.pooling import Operands, Tag, announce, own_rows, synchronised
+
+_ARGUMENTS: dict[object, tuple[str, ...]] = {
+    torch.nn.functional.batch_norm: (
+        "input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps",
+    ),
+    torch.batch_norm: ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"),
+}  # fmt: skip
+
+
+class _InPlaceOfBatchNorm(TorchFunctionMode):
+    """In here, `normalise` takes every call that would use the statistics of a batch."""
+
+    def __init__(self, normalise: Callable[[Tensor, Operands], Tensor]) -> None:
+        super().__init__()
+        self.normalise = normalise
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        given = dict(zip(_ARGUMENTS[func], args)) | kwargs if func in _ARGUMENTS else {}
+        if not given.get("training"):
+            return func(*args, **kwargs)
+        operands = Operands(**{name: given[name] for name in Operands._fields if name != "counter"})
+        return self.normalise(given["input"], operands)
+
+
+class OwnForward:
+    """It becomes the layer's attribute `forward`, and so comes before the method of the layer's class."""
+
+    def __init__(self, layer: Any, name: str) -> None:
+        self.layer = layer
+        self.tag = Tag(name)
+        self.patched = vars(layer).get("forward")  # by the user, on this layer alone
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if world.current().size == 1:
+            return self._forward(*args, **kwargs)
+        return self._synchronised(*args, **kwargs)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.patched:
+            return self.patched(*args, **kwargs)
+        return type(self.layer).forward(self.layer, *args, **kwargs)
+
+    @uncompiled
+    def _synchronised(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self.layer
+        given = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+        layers_call = self.tag.call(layer.num_features)
+
+        def normalise(input: Tensor, operands: Operands) -> Tensor:
+            group, call = world.group(), announce(layer, layers_call)
+            with shared_errors(group, call):
+                if given is not None and input.numel() * layer.num_features != given.numel() * input.shape[1]:
+                    raise InputError(
+                        f"{type(layer).__name__} normalises parts of this rank's batch, which are others in one "
+                        "process. Use a plain BatchNorm, or leave it local with train.sync_bn=false."
+                    )
+            output, counts = synchronised(group, call, input, own_rows(group, call, input, input.shape[1]), operands)
+            if not counts and operands.running_mean is not None and layer.num_batches_tracked is not None:
+                layer.num_batches_tracked.sub_(1)  # only fillers took this branch
+            return output
+
+        with _InPlaceOfBatchNorm(normalise):
+            return self._forward(*args, **kwargs)
+
+
+@torch.no_grad()
+def mixes_samples_by_hand(layer: Any) -> bool:
+    """Whether a sample's output depends on the others even without `batch_norm`. A copy of the layer is tried."""
+    random = torch.Generator().manual_seed(0)
+    for spatial in ((2, 2), (), (2,), (2, 2, 2)):
+        one, other = torch.randn(2, 4, layer.num_features, *spatial, generator=random, device="cpu")
+        other[0] = one[0]
+        try:
+            return not torch.allclose(_first_output(layer, one), _first_output(layer, other), atol=1e-5, equal_nan=True)
+        except Exception:  # it takes another shape, or further arguments
+            continue
+    return False
+
+
+def _first_output(layer: Any, input: Tensor) -> Tensor:
+    trial = copy.deepcopy(layer).to("cpu", torch.float32).train()
+    with torch.random.fork_rng(devices=[]), _InPlaceOfBatchNorm(lambda rows, _operands: rows.clone()):
+        return trial.forward(input)[0]

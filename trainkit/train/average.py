@@ -1,0 +1,71 @@
+"""`train.ema`: an exponential moving average of the trainable parameters and of BatchNorm's statistics."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from trainkit.comm import compat
+from trainkit.train.fsdp import own_part, whole
+from trainkit.train.optim import laid_out_like
+from trainkit.train.replica import Replica
+
+
+class Average:
+    """Without a decay it does nothing. As in torch's AveragedModel, the first update copies the weights."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.group = replica.group
+        self.decay = replica.settings.ema
+        self._live = _averaged_tensors(replica) if self.decay is not None else {}
+        self._averages: dict[Tensor, Tensor] = {}  # by live tensor, which tied weights have under several names
+        self._set_aside: dict[Tensor, Tensor] = {}  # the live values, while the average stands in their place
+
+    @torch.no_grad()
+    def update(self) -> None:
+        if self.decay is None or not self._live:
+            return
+        if not self._averages:  # half precision would lose the small steps
+            for tensor in self._live.values():
+                self._averages[tensor] = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+            return
+        averages = [own_part(average) for average in self._averages.values()]
+        compat.multiply_all(averages, self.decay)
+        compat.add_all(averages, [own_part(tensor) for tensor in self._averages], 1 - self.decay)
+
+    @torch.no_grad()
+    def put_in(self) -> None:
+        """Into the model, until `take_out`."""
+        for tensor, average in self._averages.items():
+            self._set_aside[tensor] = tensor.clone()
+            tensor.copy_(average)
+
+    @torch.no_grad()
+    def take_out(self) -> None:
+        set_aside, self._set_aside = self._set_aside, {}
+        for tensor, values in set_aside.items():
+            tensor.copy_(values)
+
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        """Whole, on rank 0's CPU. Every rank must call it."""
+        if self.decay is None:
+            return {}
+        by_name = {name: self._averages[tensor] for name, tensor in self._live.items() if self._averages}
+        return {"ema": whole(self.group, by_name)}
+
+    def load_state_dict(self, saved: Mapping[str, Mapping[str, Tensor]]) -> None:
+        for name, average in saved.get("ema", {}).items():
+            tensor = self._live[name]
+            self._averages[tensor] = laid_out_like(average, tensor).to(tensor.device)
+
+
+def _averaged_tensors(replica: Replica) -> dict[str, Tensor]:
+    """By their names in the state dict."""
+    wanted: set[Tensor] = set(replica.parallel.usage.parameters)
+    for layer in replica.model.modules():
+        if isinstance(layer, compat.BatchNorm) and layer.training:
+            wanted.update(buffer for buffer in layer.buffers(recurse=False) if buffer.is_floating_point())
+    state = replica.model.state_dict(keep_vars=True)
+    by_name = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor) and tensor in wanted}
+    unnamed = wanted - set(by_name.values())  # a hook of the state dict may have copied them
+    return by_name | {name: tensor for name, tensor in replica.model.named_parameters() if tensor in unnamed}
