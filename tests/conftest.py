@@ -5,6 +5,8 @@ import pytest
 
 from tests import ranks
 
+os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, transformers would download kernels
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _close_pools():

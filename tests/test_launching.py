@@ -1,10 +1,12 @@
 """Launchers other than a plain torchrun on one machine."""
 
+import re
 import signal
 
 import pytest
 
-from tests.ranks import Job, free_port
+import trainkit
+from tests.ranks import ROOT, Job, free_port
 from tests.test_run import RUN, TOY, assert_equals_one_process
 from trainkit.comm import launcher
 
@@ -104,3 +106,30 @@ def test_an_elastic_job_goes_on_without_a_machine(tmp_path, leaving_is_first):
     assert "Resuming after step" in staying.output and "is leaving the job" in first.output
     (out,) = (tmp_path / "runs").iterdir()
     assert_equals_one_process(out, tmp_path, "recipe.samples=120")
+
+
+LIGHTNING = ["python", ROOT / "tests/watch/scripts/with_a_loader.py"]
+
+
+@slow
+def test_a_loader_made_before_lightning_starts_its_ranks_and_across_its_resume(tmp_path):
+    output = output_of([Job(tmp_path, *LIGHTNING, "1")]) + output_of([Job(tmp_path, *LIGHTNING, "3")])
+    sampler, expected = trainkit.RankSampler(9, 4), []
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        expected += [f"{epoch} {sorted(batch)} of 2" for batch in sampler]
+    assert re.findall("BATCH (.*)", output) == expected
+
+
+@slow
+def test_init_before_lightnings_launcher_is_refused(tmp_path):
+    job = Job(tmp_path, *LIGHTNING, "1", "init").finish()
+    assert job.code != 0 and "would make a world of one" in job.output and "BATCH" not in job.output, job.output
+
+
+@pytest.mark.parametrize("variable", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"])
+def test_init_refuses_to_be_alone_among_others(monkeypatch, variable):
+    monkeypatch.setattr("os.environ", {variable: "2"})
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)
+    with pytest.raises(trainkit.InputError, match=f"{variable}=2"):
+        trainkit.init()

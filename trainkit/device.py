@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import resource
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -91,6 +93,18 @@ def read(tensors: list[torch.Tensor]) -> list[float]:
         return [tensor.item() for tensor in tensors]
     values = iter(torch.stack(on_gpu).tolist())
     return [next(values) if tensor.is_cuda else tensor.item() for tensor in tensors]
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, which a read would spoil."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes, since the process began: of tensors on a GPU, and else of the whole process."""
+    if is_gpu(device):
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def wait_for(device: torch.device) -> None:

@@ -30,6 +30,21 @@ def one_step_more():
         announce("")
 
 
+def barrier_against_ddp():
+    rank = trainkit.init().rank
+    loss = DistributedDataParallel(torch.nn.Linear(2, 2))(torch.ones(2, 2)).sum()
+    announce("")
+    if rank == 0:
+        dist.barrier()
+    loss.backward()
+
+
+def raw_sizes():
+    rank = trainkit.init().rank
+    announce("")
+    dist.all_reduce(torch.ones(2 + rank))
+
+
 def slow_download():
     watchdog.NOTICE = 2.0
     rank = trainkit.init().rank

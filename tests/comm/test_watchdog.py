@@ -7,7 +7,8 @@ import time
 import pytest
 
 from tests.ranks import ROOT, torchrun
-from trainkit.comm.status import Status, deadlock, waiting_report
+from trainkit.comm.status import Standing, Status, deadlock, waiting_report
+from trainkit.comm.trail import Wait
 
 TOY = ["-m", "trainkit.run", "--config-dir", ROOT / "tests/conf", "+recipe=toy", "out=run"]
 slow = pytest.mark.slow
@@ -106,8 +107,12 @@ def test_the_report_stays_small_at_1000_ranks():
 
 
 def test_only_a_circular_wait_is_a_deadlock():
-    waiting = Status("waiting", raw_count=4, our_count=1)
-    assert deadlock({0: waiting, 1: Status("raw", raw_count=5)})
-    assert not deadlock({0: waiting, 1: Status("raw", raw_count=4)})  # a long transfer that both have begun
-    assert not deadlock({0: waiting, 1: Status("raw", raw_count=5, our_count=1)})  # it has done its part of ours
-    assert not deadlock({0: waiting, 1: Status("raw", raw_count=5), 2: Status("busy")})
+    def status(state, ours, raw):
+        wait = Wait("ours", ours) if state == "waiting" else Wait("raw", raw)
+        return Status(state, standing=Standing({"ours": ours, "raw": raw}, [wait]))
+
+    waiting = status("waiting", 1, 4)
+    assert deadlock({0: waiting, 1: status("raw", 0, 5)})
+    assert not deadlock({0: waiting, 1: status("raw", 0, 4)})  # a long transfer that both have begun
+    assert not deadlock({0: waiting, 1: status("raw", 1, 5)})  # it has done its part of ours
+    assert not deadlock({0: waiting, 1: status("raw", 0, 5), 2: Status("busy")})

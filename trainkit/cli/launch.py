@@ -20,30 +20,35 @@ _SAY_WHERE_TO_MEET = ("nnodes", "node_rank", "master_", "rdzv_", "standalone")
 
 def main() -> int:
     theirs, ours = split(sys.argv[1:])
+    module = "trainkit.run"
+    if ours[:1] == ["watch"]:
+        module, ours = "trainkit.watch", ours[1:]
+    settings = ours if module == "trainkit.run" else ours[:1] or ["--help"]  # a script's arguments are its own
     given = _given_options(theirs)
     has_rendezvous = any(option.startswith(_SAY_WHERE_TO_MEET) for option in given)
     has_ranks = "nproc_per_node" in given
     if not has_ranks:
-        theirs.append(f"--nproc-per-node={default_ranks(ours)}")
+        theirs.append(f"--nproc-per-node={default_ranks(settings)}")
     if has_rendezvous:
-        return _torchrun(theirs, ours)
+        return _torchrun(theirs, module, ours)
     if launcher.srun_tasks() == 1:
-        return _torchrun([*theirs, "--standalone"], ours)  # a free port, so that two jobs can share a machine
+        return _torchrun([*theirs, "--standalone"], module, ours)  # a free port, so that jobs can share a machine
 
     # The tasks of an srun make one job. A task is one rank, unless it has a machine's GPUs to itself.
     has_machine_to_itself = launcher.srun_tasks() == launcher.srun_machines()
-    if not has_ranks and not (has_machine_to_itself and _gpus(ours) > 1):
-        os.execv(sys.executable, [sys.executable, "-m", "trainkit.run", *ours])
     try:
+        if not has_ranks and not (has_machine_to_itself and _gpus(settings) > 1):
+            launcher.adopt_srun()
+            os.execv(sys.executable, [sys.executable, "-m", module, *ours])
         host, port = launcher.srun_meeting_point()
     except InputError as error:
         sys.exit(f"InputError: {error}")
     theirs += [f"--nnodes={launcher.srun_tasks()}", f"--node-rank={launcher.rank()}"]
-    return _torchrun([*theirs, f"--master-addr={host}", f"--master-port={port}"], ours)
+    return _torchrun([*theirs, f"--master-addr={host}", f"--master-port={port}"], module, ours)
 
 
 def split(argv: list[str]) -> tuple[list[str], list[str]]:
-    """torchrun's flags with their values, wherever they stand, and the rest."""
+    """torchrun's flags with their values, and the rest. They may stand anywhere but after a watched script."""
     flags = compat.flags_of(torchrun.get_args_parser())
     theirs: list[str] = []
     ours: list[str] = []
@@ -52,6 +57,8 @@ def split(argv: list[str]) -> tuple[list[str], list[str]]:
         flag, equals, _ = word.partition("=")
         if flag not in flags or flag in _OURS:
             ours.append(word)
+            if ours[0] == "watch" and len(ours) > 1:
+                ours += words
             continue
         theirs.append(word)
         if not equals and flags[flag].nargs != 0:
@@ -84,9 +91,9 @@ def default_ranks(ours: list[str]) -> int:
     return max(ranks, 2) if "mode=verify" in ours else ranks
 
 
-def _torchrun(theirs: list[str], ours: list[str]) -> int:
+def _torchrun(theirs: list[str], module: str, ours: list[str]) -> int:
     os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
-    args = torchrun.parse_args([*theirs, "-m", "trainkit.run"])
+    args = torchrun.parse_args([*theirs, "-m", module])
     args.training_script_args = ours
     if str(args.nproc_per_node).isdigit():
         threads = _cores() // max(1, int(args.nproc_per_node))

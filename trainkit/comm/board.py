@@ -25,7 +25,15 @@ class Board:
         """The latest note of each rank that has posted one, in three requests however many ranks there are."""
         if not self.has(f"{topic}/ranks"):
             return {}
-        ranks = [int(rank) for rank in self.store.get(f"{topic}/ranks").split()]
+        return self._get(topic, [int(rank) for rank in self.store.get(f"{topic}/ranks").split()])
+
+    def read_of(self, topic: str, ranks: list[int]) -> dict[int, Any]:
+        """The notes of these ranks, or none until all of them have posted one."""
+        if not ranks or not self.store.check([f"{topic}/{rank}" for rank in ranks]):
+            return {}
+        return self._get(topic, ranks)
+
+    def _get(self, topic: str, ranks: list[int]) -> dict[int, Any]:
         notes = self.store.multi_get([f"{topic}/{rank}" for rank in ranks])
         return {rank: json.loads(note) for rank, note in zip(ranks, notes)}
 

@@ -46,7 +46,7 @@ class Buckets:
     def can_order(group: Group, ddp: DistributedDataParallel) -> bool:
         """In these modes DDP launches collectives of its own beside the buckets, which mustn't overtake them."""
         launches_more = ddp.find_unused_parameters or ddp.static_graph
-        is_ours = ddp.process_group is group.torch_group and not compat.has_comm_hook(ddp)
+        is_ours = ddp.process_group is group.torch_group and not compat.comm_hook(ddp)
         return is_ours and not launches_more
 
     def discard(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sysconfig
 from collections.abc import Collection, Mapping
 from types import FrameType
 from typing import NamedTuple
@@ -16,6 +17,7 @@ _TORCH = os.path.dirname(torch.__file__)
 _OURS = os.path.dirname(os.path.dirname(__file__))
 _LOOP = os.path.join(_OURS, "train", "")
 _LIBRARY = (_OURS + os.sep, _TORCH + os.sep, _TORCH + "vision" + os.sep, contextlib.__file__, "<frozen")
+_STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<string>")
 
 SAME_ORDER = "Every rank must make the same collective calls in the same order."
 SAME_LAYERS = (
@@ -76,6 +78,23 @@ def user_line(frame: FrameType | None = None) -> str:
             return f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
         frame = frame.f_back
     return "trainkit's loop"
+
+
+@functools.cache
+def _script_file(filename: str) -> str | None:
+    is_installed = filename.startswith(_STANDARD) or "site-packages" in filename or "dist-packages" in filename
+    return None if is_installed else _user_file(filename)
+
+
+def script_line(innermost: FrameType | None = None) -> str:
+    """As `user_line`, but outside all installed packages where there is such a line: Lightning's would say nothing."""
+    frame = innermost = innermost or inspect.currentframe()
+    while frame is not None:
+        file = _script_file(frame.f_code.co_filename)
+        if file:
+            return f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
+        frame = frame.f_back
+    return user_line(innermost)
 
 
 def user_lines() -> tuple[str, ...]:

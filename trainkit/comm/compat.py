@@ -43,6 +43,36 @@ def raw_collectives(group: dist.ProcessGroup | None) -> int:
         return 0
 
 
+def has_collective_hooks() -> bool:
+    return hasattr(dist.ProcessGroup, "register_pre_hook")
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def tell_of_groups(made: Callable[[dist.ProcessGroup], None], world_is: Callable[[Any], None]) -> None:
+    """From now on, call `made` with each new group, and `world_is` with a new default group, or None at its end.
+
+    torch looks these two functions up at each call, so it doesn't matter how a script has imported its own.
+    """
+    c10d: Any = dist.distributed_c10d
+    register, update = c10d._register_process_group, c10d._update_default_pg
+
+    def register_and_tell(name: str, group: dist.ProcessGroup) -> None:
+        register(name, group)
+        made(group)
+
+    def update_and_tell(group: dist.ProcessGroup | None) -> None:
+        if group is None:
+            world_is(None)
+        update(group)
+        if group is not None:
+            world_is(group)
+
+    c10d._register_process_group, c10d._update_default_pg = register_and_tell, update_and_tell
+
+
 def nccl_backend(group: dist.ProcessGroup) -> dist.ProcessGroup:
     """The part of a group that serves GPUs. A group can have gloo beside it, and each counts its own collectives."""
     return cast(dist.ProcessGroup, group._get_backend(torch.device("cuda")))
@@ -74,8 +104,9 @@ def ddp_without_buffer_sync(module: nn.Module) -> DistributedDataParallel:
     return DistributedDataParallel(module, **options)
 
 
-def has_comm_hook(ddp: DistributedDataParallel) -> bool:
-    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
+def comm_hook(ddp: DistributedDataParallel) -> str:
+    """The name of its communication hook, if it has one."""
+    return str(ddp._get_ddp_logging_data().get("comm_hook") or "")
 
 
 def reset_reducer(ddp: DistributedDataParallel) -> None:

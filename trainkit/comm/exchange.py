@@ -69,6 +69,7 @@ def exchange(group: Group, call: Call, payload: bytes = b"", purpose: Purpose = 
         payloads, purposes = [payload], [int(purpose)]
     else:
         group.take_turn(call)
+        group.exchanges_begun += 1
         try:
             headers, frames = _meet_in_one_call(group, call, payload, purpose)
             group.exchanges += 1

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import threading
 import time
@@ -14,11 +15,22 @@ from typing import NoReturn
 
 from trainkit.comm import compat
 from trainkit.comm.board import Board
-from trainkit.comm.calls import SAME_ORDER, user_line
+from trainkit.comm.calls import SAME_ORDER, script_line
+from trainkit.comm.neighbours import Neighbours
 from trainkit.comm.scope import scope
-from trainkit.errors import MAX_GROUPS, InputError, RankMismatch, RemoteError, at_step, group_ranks, name_ranks
+from trainkit.errors import (
+    MAX_GROUPS,
+    InputError,
+    RankMismatch,
+    RemoteError,
+    at_step,
+    group_ranks,
+    name_ranks,
+    rank_table,
+)
 
 ROLL_CALL = 2.5  # seconds that the ranks get to hand in their accounts
+FIRST_WORD = 0.5  # seconds in which a rank that has broken a connection may still say why
 EXIT_HANDLERS = 2.0  # seconds for the user's, such as an experiment tracker's
 MAX_ACCOUNT = 16_000  # characters
 # gloo raises a plain RuntimeError when a peer is gone, also inside DDP's backward pass, so only its words tell.
@@ -42,6 +54,19 @@ def _traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
 
 
+def lost_report(last_seen: dict[int, str], rank: int, site: str) -> str:
+    """`last_seen` has the ranks that died, with their last raw collectives where those are known."""
+    lines = [
+        f"Lost {name_ranks(last_seen)}: the process died without an exception while rank {rank} waited in "
+        f"{site}{at_step(scope.step)}.",
+        "It was killed or it crashed. Look for the out-of-memory killer (dmesg), the scheduler, or a failed machine.",
+    ]
+    known = {dead: f"was last in {last}" for dead, last in last_seen.items() if last}
+    if known and scope.step is None:
+        lines.insert(1, rank_table(known))
+    return "\n".join(lines)
+
+
 def say(text: str) -> None:
     print(f"\n{text}\n", end="", file=sys.stderr, flush=True)
 
@@ -63,6 +88,8 @@ class Ending:
         self.board = board
         self.folder: Path | None = None  # for failure.txt
         self.last_act: Callable[[], None] | None = None  # of the watchdog's thread, such as a save
+        self.neighbours: Neighbours | None = None
+        self.kills_the_frozen = True
         self._unsaid = ""  # the headline, until some rank is known to have printed one
 
     def has_begun(self) -> bool:
@@ -71,10 +98,14 @@ class Ending:
     def because_of(self, error: BaseException) -> NoReturn:
         if isinstance(error, KeyboardInterrupt):
             leave(130)
+        if threading.current_thread() is threading.main_thread():  # a handler, such as Lightning's, would cut in
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         lost_at = None
         if isinstance(error, RuntimeError) and self.board.size > 1 and _LOST_PEER.search(str(error)):
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            lost_at = user_line(frames[-1]) if frames else "an unknown line"
+            lost_at = script_line(frames[-1]) if frames else "an unknown line"
+            with contextlib.suppress(RuntimeError):
+                self.board.wait("failure", FIRST_WORD)
         self._hand_in(headline_of(error, self.board.rank), _traceback(error), lost_at, show_accounts=False)
         threading.Timer(EXIT_HANDLERS, leave).start()
         compat.run_exit_handlers()
@@ -86,6 +117,8 @@ class Ending:
         last_act = self.last_act
         if last_act:
             last_act()
+        if self.neighbours and self.kills_the_frozen:
+            self.neighbours.kill_the_frozen()
         leave()
 
     def _hand_in(self, headline: str, account: str, lost_at: str | None, show_accounts: bool) -> None:
@@ -136,14 +169,9 @@ class Ending:
             time.sleep(0.05 + self.board.size / 2000)
 
     def _name_the_lost(self, accounts: dict[int, str], left: list[int], site: str) -> str:
-        here = f"rank {self.board.rank} waited in {site}{at_step(scope.step)}"
         if left:
+            here = f"rank {self.board.rank} waited in {site}{at_step(scope.step)}"
             return f"RankMismatch: {name_ranks(left)} left the program while {here}.\n{SAME_ORDER}"
         silent = set(range(self.board.size)) - set(accounts)
-        if silent:
-            return (
-                f"Lost {name_ranks(silent)}: the process died without an exception while {here}.\n"
-                "It was killed or it crashed. Look for the out-of-memory killer (dmesg), the scheduler, "
-                "or a failed machine."
-            )
-        return ""
+        last_seen = {rank: self.neighbours.last_collective(rank) if self.neighbours else "" for rank in silent}
+        return lost_report(last_seen, self.board.rank, site) if silent else ""

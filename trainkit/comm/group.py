@@ -7,6 +7,7 @@ collective of DDP's or the user's. Nothing here is checked: `exchange.py` makes 
 import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, cast
@@ -89,6 +90,8 @@ class Group:
 
         # For the watchdog.
         self.rounds = 0  # completed
+        self.exchanges_begun = 0
+        self.seconds_waited = 0.0  # in all rounds
         self.waiting_in: Call | None = None
         self.connecting_to = ""
         self.last_on_gpu: Call | None = None
@@ -107,6 +110,10 @@ class Group:
     @property
     def has_nccl(self) -> bool:
         return self._nccl is not None
+
+    @property
+    def is_connected(self) -> bool:
+        return self.size == 1 or len(self._connected) > 1
 
     def connect(self, store: dist.Store) -> None:
         """Connect to this rank's partners in an exchange. Every rank must call it. Other pairs wait until they talk."""
@@ -166,9 +173,11 @@ class Group:
     def _round(self, call: Call) -> Iterator[None]:
         self.take_turn(call)
         self.waiting_in = call
+        began = time.perf_counter()
         try:
             yield
         finally:
+            self.seconds_waited += time.perf_counter() - began
             self.rounds += 1
             self.waiting_in = None
             self.end_turn()

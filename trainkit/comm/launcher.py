@@ -76,9 +76,22 @@ def has_rendezvous() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def unjoined_peers() -> str:
+    """The variable that shows this process to be a rank of several, though no launcher that we know has started it."""
+    for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"):
+        if name in os.environ:
+            return f"{name}={os.environ[name]}" if int(os.environ[name] or 1) > 1 else ""
+    return ""
+
+
 def torchrun_id() -> str | None:
     """The job's name under torchrun, and else None."""
     return os.environ.get("TORCHELASTIC_RUN_ID")
+
+
+def hosts_the_store() -> bool:
+    """Otherwise rank 0 does, and the store ends with it."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def torchrun_agent() -> int:

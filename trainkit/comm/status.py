@@ -1,18 +1,22 @@
 """What a stalled rank says of itself, and what the statuses of all ranks mean together."""
 
-from typing import Literal, NamedTuple
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from trainkit.comm.network import CHOOSE_INTERFACE
+from trainkit.comm.trail import Wait
 from trainkit.errors import at_step, name_ranks, rank_table
 
 RAW = "a collective of DDP or torch.distributed"
 
 State = Literal["waiting", "connecting", "raw", "gpu", "busy", "idle", "silent", "left"]
 IN_OURS = ("waiting", "connecting")
+BLOCKED = ("waiting", "raw", "gpu")
 _WORDS: dict[State, str] = {
     "waiting": "waiting in {what}   {site}",
     "connecting": "connecting to {what}",
-    "raw": f"waiting in {RAW}   {{site}}",
+    "raw": "waiting in {what}   {site}",
     "gpu": "its GPU makes no progress   {site}   last queued: {what}",
     "busy": "computing   {site}",
     "idle": "sleeping, or waiting for input or output   {site}",
@@ -21,14 +25,29 @@ _WORDS: dict[State, str] = {
 }
 
 
+class Standing(NamedTuple):
+    """A rank's place in each channel of `trail.py`. trainkit's own collectives are one more."""
+
+    begun: Mapping[str, int] = {}
+    waits: Sequence[Wait] = ()
+    blocking: Sequence[Wait] = ()  # in the order of their launch
+
+
 class Status(NamedTuple):
     state: State
     what: str = ""
     site: str = ""
     remedy: str = ""
-    raw_count: int = 0  # collectives begun: torch's, and ours
-    our_count: int = 0
+    standing: Standing = Standing()
+    frozen: Sequence[tuple[int, str]] = ()  # the ranks on its machine that are, and their last collectives
     beat: int = 0  # it changes with every status that a rank posts
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> "Status":
+        status = Status(*fields)
+        begun, *lists = fields[Status._fields.index("standing")]
+        waits, blocking = ([Wait(*wait) for wait in each] for each in lists)
+        return status._replace(standing=Standing(begun, waits, blocking))
 
     def __str__(self) -> str:
         return _WORDS[self.state].format(what=self.what, site=self.site)
@@ -42,14 +61,37 @@ def ranks_in(statuses: Statuses, *states: str) -> list[int]:
 
 
 def deadlock(statuses: Statuses) -> bool:
-    """Whether two ranks each wait in a collective, one ours and one raw, that the other hasn't begun."""
-    ours = [status for status in statuses.values() if status.state == "waiting"]
-    raw = [status for status in statuses.values() if status.state == "raw"]
-    if not (ours and raw) or len(ours) + len(raw) < len(statuses):
+    """Whether no rank is working, and some wait for each other."""
+    blocked = {rank: statuses[rank].standing for rank in ranks_in(statuses, *BLOCKED)}
+    if len(blocked) + len(ranks_in(statuses, "left")) < len(statuses):
         return False
-    raw_is_ahead = min(status.raw_count for status in raw) > max(status.raw_count for status in ours)
-    ours_is_ahead = min(status.our_count for status in raw) < max(status.our_count for status in ours)
-    return raw_is_ahead and ours_is_ahead
+    return _wait_in_a_ring(blocked) or _have_crossed([blocked[rank] for rank in ranks_in(statuses, "gpu")])
+
+
+def _wait_in_a_ring(blocked: dict[int, Standing]) -> bool:
+    """Ranks that wait for none of the rest are set aside, until none is left or all wait for one another."""
+    while blocked:
+        least: dict[str, int] = {}
+        for standing in blocked.values():
+            for channel, count in standing.begun.items():
+                least[channel] = min(count, least.get(channel, count))
+        stuck = {rank: own for rank, own in blocked.items() if any(_is_held(w, blocked, least) for w in own.waits)}
+        if len(stuck) == len(blocked):
+            return True
+        blocked = stuck
+    return False
+
+
+def _is_held(wait: Wait, blocked: dict[int, Standing], least: dict[str, int]) -> bool:
+    if wait.peer is None:
+        return least.get(wait.channel, wait.number) < wait.number
+    return wait.peer in blocked and blocked[wait.peer].begun.get(wait.channel, 0) < wait.number
+
+
+def _have_crossed(standings: list[Standing]) -> bool:
+    """On NCCL the hosts run ahead, so ranks that wait for each other may all have begun both collectives."""
+    orders = {pair for standing in standings for pair in itertools.combinations(standing.blocking, 2)}
+    return any((second, first) in orders for first, second in orders)
 
 
 def cannot_connect(statuses: Statuses) -> bool:
@@ -73,7 +115,14 @@ def cause(statuses: Statuses) -> tuple[str, str]:
     return "a collective", "If it is only slow, raise train.timeout, or the timeout of trainkit.init()."
 
 
+def frozen_ranks(statuses: Statuses) -> dict[int, str]:
+    return {rank: last for status in statuses.values() for rank, last in status.frozen}
+
+
 def waiting_report(statuses: Statuses, seconds: float, step: int | None) -> str:
     awaited, _ = cause(statuses)
-    table = rank_table({rank: str(status) for rank, status in statuses.items()})
+    rows = {rank: str(status) for rank, status in statuses.items()}
+    for rank, last in frozen_ranks(statuses).items():
+        rows[rank] = "not responding: a signal has stopped its process" + (f"   last in {last}" if last else "")
+    table = rank_table(rows)
     return f"waited {seconds:.0f} s for {awaited}{at_step(step)}.\n{table}"

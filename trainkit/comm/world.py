@@ -2,26 +2,35 @@
 
 import atexit
 import contextlib
+import io
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from trainkit import device as devices
-from trainkit.comm import compat, failure, launcher, rendezvous
+from trainkit.comm import compat, failure, launcher, rendezvous, sigterm
 from trainkit.comm.board import Board
+from trainkit.comm.calls import script_line
+from trainkit.comm.cover import Cover
 from trainkit.comm.group import Group
 from trainkit.comm.watchdog import Watchdog
 from trainkit.errors import InputError
 
 DEFAULT_TIMEOUT = 600.0
 LEAST_PATIENCE = 60.0  # seconds; ranks start at different times, however short the timeout
+NOT_ALONE = (
+    "trainkit.init() would make a world of one, but {evidence} says that this is one rank of several, which another "
+    "launcher starts, such as Lightning's or mpirun. Leave init() out: trainkit works in the process group that "
+    "Lightning or Accelerate makes. Or call it once that exists, or start the script with torchrun."
+)
 BACKEND_GRACE = 30.0  # by which gloo's and NCCL's own timeouts come later than the watchdog's, whose report says more
 
 
@@ -43,6 +52,7 @@ class _Membership:
 
     group: Group
     watchdog: Watchdog
+    store: dist.Store
     owns_torch_group: bool = False
     lasting_store: dist.Store | None = None
     pid: int = field(default_factory=os.getpid)
@@ -51,6 +61,9 @@ class _Membership:
 _membership: _Membership | None = None
 _chosen_device: torch.device | None = None  # by `init`
 _is_alone = False
+_is_told_of_groups = False
+_is_watching = False
+_exit_site = ""
 
 
 def init(device: str | torch.device = "auto", timeout: float | timedelta | None = None) -> World:
@@ -65,6 +78,8 @@ def init(device: str | torch.device = "auto", timeout: float | timedelta | None 
         raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if not dist.is_initialized():
         launcher.adopt_srun()
+        if not launcher.has_rendezvous():
+            _refuse_unjoined_peers()
         _chosen_device = devices.choose(device, launcher.local_rank())
         try:
             _join(seconds or DEFAULT_TIMEOUT)
@@ -74,9 +89,23 @@ def init(device: str | torch.device = "auto", timeout: float | timedelta | None 
         _chosen_device = devices.choose(device, None if devices.has_chosen_a_gpu() else launcher.local_rank())
         _end_the_job_on_exceptions(dist.get_world_size())
     group().device = _chosen_device
+    _cover()
     if seconds:
         _set_timeout(seconds)
     return current()
+
+
+def watch() -> None:
+    """Cover whatever process group this program makes, with no connection or collective of trainkit's own."""
+    global _is_watching
+    _is_watching = True
+    _listen_to_torch()
+
+
+def note_exit(site: str) -> None:
+    """The program has called sys.exit at this line."""
+    global _exit_site
+    _exit_site = site
 
 
 def current() -> World:
@@ -104,9 +133,12 @@ def group() -> Group:
         return Group(device=_chosen_device)
     membership = _membership
     if membership is None or membership.group.torch_group is not torch_group:
-        membership = _attach(torch_group)
+        membership = _stand_by(torch_group, compat.timeout_of(torch_group))
     if membership.pid != os.getpid() and membership.group.size > 1:
         raise InputError("a loader worker can't take part in a collective. Call it from the rank's own process.")
+    if not membership.group.is_connected:
+        membership.group.connect(membership.store)
+        membership.group.stand_beside(torch_group, _backend_timeout(compat.timeout_of(torch_group)))
     return membership.group
 
 
@@ -161,7 +193,19 @@ def _device() -> torch.device:
 
 def _end_the_job_on_exceptions(size: int) -> None:
     if size > 1:
-        sys.excepthook = lambda _kind, error, _traceback: stop(error)
+        sys.excepthook = _on_exception
+
+
+def _on_exception(_kind: object, error: BaseException, _traceback: object) -> None:
+    if isinstance(sys.stderr, io.StringIO):  # torch has wrapped this hook in one that holds its output back
+        sys.stderr = sys.__stderr__
+    stop(error)
+
+
+def _refuse_unjoined_peers(_operation: object = None) -> None:
+    evidence = launcher.unjoined_peers()
+    if evidence:
+        raise InputError(NOT_ALONE.format(evidence=evidence))
 
 
 def _backend_timeout(seconds: float) -> float:
@@ -171,40 +215,95 @@ def _backend_timeout(seconds: float) -> float:
 def _join(seconds: float) -> None:
     """Our own connections come first, since they can say what went wrong."""
     meeting = rendezvous.meet(max(seconds, LEAST_PATIENCE))
-    membership = _connect(meeting.rank, meeting.size, meeting.store, seconds)
+    membership = _become_a_member(meeting.rank, meeting.size, meeting.store, seconds)
     membership.lasting_store = meeting.lasting_store
-    rendezvous.make_torch_group(meeting, _device(), _backend_timeout(seconds))
-    assert dist.group.WORLD is not None
     membership.owns_torch_group = True
-    membership.group.stand_beside(dist.group.WORLD, _backend_timeout(seconds))
-
-
-def _attach(torch_group: dist.ProcessGroup) -> _Membership:
-    seconds = compat.timeout_of(torch_group)
-    membership = _connect(dist.get_rank(), dist.get_world_size(), compat.default_store(), seconds)
+    if meeting.size > 1:
+        membership.group.connect(membership.store)
+    rendezvous.make_torch_group(meeting, _device(), _backend_timeout(seconds))
+    torch_group: Any = dist.group.WORLD
     membership.group.stand_beside(torch_group, _backend_timeout(seconds))
-    return membership
+    if not launcher.has_rendezvous() and compat.has_collective_hooks():
+        # Lightning's launcher may yet start other ranks, and would then take this group for theirs.
+        torch_group.register_pre_hook(0, _refuse_unjoined_peers)
+        atexit.register(torch_group.unregister_pre_hook, 0)
 
 
-def _connect(rank: int, size: int, store: dist.Store, seconds: float) -> _Membership:
+def _stand_by(torch_group: dist.ProcessGroup, seconds: float) -> _Membership:
+    return _become_a_member(torch_group.rank(), torch_group.size(), compat.default_store(), seconds)
+
+
+def _become_a_member(rank: int, size: int, store: dist.Store, seconds: float) -> _Membership:
+    """It isn't connected yet."""
     global _membership
-    if _membership:
+    if _membership and _membership.pid == os.getpid():
         _membership.watchdog.close()
     generation = store.add(f"trainkit/generation/{rank}", 1)  # a later group may reuse the store
     store = dist.PrefixStore(f"trainkit/{generation}", store)
     new = Group(rank, size, _chosen_device, dist.group.WORLD)
     # The watchdog has a connection of its own: a store client serves one call at a time.
     ending = failure.Ending(Board(store.clone(), rank, size))
-    _membership = _Membership(new, Watchdog(new, ending, _device(), seconds))
-    if size > 1:
-        new.connect(store)
+    device = devices.CPU if _is_watching and _chosen_device is None else _device()  # asking would open a GPU
+    _membership = _Membership(new, Watchdog(new, ending, device, seconds), store)
     return _membership
+
+
+def _cover() -> None:
+    if _is_alone or _membership is None or _membership.watchdog.cover or _membership.group.size == 1:
+        return
+    _listen_to_torch()
+    watchdog = _membership.watchdog
+    watchdog.cover = Cover(watchdog.board)
+    watchdog.ending.neighbours = watchdog.cover.neighbours
+    sigterm.before_dying(watchdog.on_sigterm)
+
+
+def _listen_to_torch() -> None:
+    global _is_told_of_groups
+    if not _is_told_of_groups:
+        _is_told_of_groups = True
+        compat.tell_of_groups(_on_new_group, _on_new_world)
+
+
+def _current_cover() -> Cover | None:
+    is_current = _membership is not None and _membership.group.torch_group is dist.group.WORLD
+    return _membership.watchdog.cover if _membership and is_current else None
+
+
+def _on_new_group(torch_group: dist.ProcessGroup) -> None:
+    cover = _current_cover()
+    if cover:
+        cover.recorder.tap(torch_group)
+
+
+def _on_new_world(torch_group: dist.ProcessGroup | None) -> None:
+    if torch_group is None:
+        _on_destruction()
+        return
+    is_joining = _membership is not None and _membership.owns_torch_group and _membership.group.torch_group is None
+    if _is_watching and not is_joining and torch_group.size() > 1:
+        _stand_by(torch_group, math.inf)  # the script's own timeouts stay in charge
+        _cover()
+        _end_the_job_on_exceptions(torch_group.size())
+
+
+def _on_destruction() -> None:
+    """In a `finally`, an exception may be on its way out. That is then the job's news, and not this rank's leaving."""
+    cover = _current_cover()
+    if cover is None or _membership is None:
+        return
+    if isinstance(sys.exc_info()[1], Exception) or failure.ending.locked() or _membership.pid != os.getpid():
+        cover.close()
+    else:
+        _membership.watchdog.close("destroy_process_group", script_line())
 
 
 def _set_timeout(seconds: float) -> None:
     if _membership is None:
         return
     _membership.watchdog.timeout = seconds
+    _membership.watchdog.is_timeout_chosen = True
+    _membership.watchdog.ending.kills_the_frozen = False
     _membership.group.set_nccl_timeout(_backend_timeout(seconds))
     if _membership.owns_torch_group and _membership.group.torch_group is not None:
         compat.set_timeout(_membership.group.torch_group, _backend_timeout(seconds))
@@ -213,13 +312,18 @@ def _set_timeout(seconds: float) -> None:
 @atexit.register
 def _leave() -> None:
     global _membership
-    if _membership is None or _membership.pid != os.getpid() or failure.ending.locked():
+    if _membership is None or failure.ending.locked():
+        return
+    watchdog = _membership.watchdog
+    if _membership.pid != os.getpid():
+        if watchdog.cover:
+            watchdog.cover.close()
         return
     try:
-        devices.wait_for(_membership.watchdog.device)  # while the watchdog can still tell that it has stalled
+        devices.wait_for(watchdog.device)  # while the watchdog can still tell that it has stalled
     except RuntimeError as error:
         stop(error)
-    _membership.watchdog.close()
-    if _membership.owns_torch_group and dist.group.WORLD is _membership.group.torch_group:
+    watchdog.close(site=_exit_site)
+    if _membership.owns_torch_group and dist.is_initialized() and dist.group.WORLD is _membership.group.torch_group:
         dist.destroy_process_group()
     _membership = None

@@ -1,5 +1,6 @@
 """`Batches`: the run of global batches, and a position in it. `Loader` and the training loop both stand on it."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -34,6 +35,7 @@ SAME_STREAM = (
     "If it shards itself by rank, declare that: Loader(..., sharded=True), or `sharded = True` on a recipe's data set. "
     "Otherwise seed its shuffling and augmentation alike on all ranks, and sort any listing of files."
 )
+SHARDED = "sharded=True is for an IterableDataset, with a batch_size of at least the number of ranks."
 Steps = Iterator[list[Minibatch]]
 
 
@@ -93,10 +95,8 @@ class Batches:
             max_cost=max_cost,
             weights=weights,
         )
-        if sharded and not (self.is_stream and batch_size >= self.sampler.world_size):
-            raise InputError(
-                "sharded=True is for an IterableDataset, with a batch_size of at least the number of ranks."
-            )
+        if sharded and not (self.is_stream and batch_size >= world.current().size):
+            raise InputError(SHARDED)
         self.dataset = dataset
         self.collate = collate
         self.is_sharded = sharded
@@ -226,11 +226,15 @@ class Batches:
         return Request(epoch, shares)
 
     def _read_stream(self) -> Steps:
+        if self.is_sharded and self.sampler.batch_size < self.sampler.world_size:
+            raise InputError(SHARDED)
         self._tell_the_stream_its_epoch()
+        sampler = copy.copy(self.sampler)  # a spawned worker couldn't look the world up
+        sampler.rank, sampler.world_size = sampler.rank, sampler.world_size
         fetcher = StreamFetcher(
             self.dataset,
             self.collate,
-            self.sampler,
+            sampler,
             self.parts,
             self.is_sharded,
             self.epoch,

@@ -1,8 +1,8 @@
 """`Loader`: this rank's batches, on its device, in step with the other ranks."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
@@ -21,6 +21,10 @@ from trainkit.data.sampler import Costs, require_count
 from trainkit.data.skips import Skips
 from trainkit.errors import InputError
 from trainkit.tree import Tree
+
+
+class _Epochs(NamedTuple):
+    set_epoch: Callable[[int], None]
 
 
 class Loader:
@@ -54,7 +58,7 @@ class Loader:
         if skip and isinstance(dataset, IterableDataset):
             raise InputError("skip needs a data set with __getitem__, since a stream can't go on after an error.")
         self._skips = Skips(skip)
-        self._device = world.current().device if device is None else torch.device(device)
+        self._device = None if device is None else torch.device(device)
         self._batches = Batches(
             dataset,
             batch_size,
@@ -67,7 +71,7 @@ class Loader:
             max_cost=max_cost,
             weights=weights,
             sharded=sharded,
-            device=self._device,
+            device=self._device or world.current().device,
             skips=skip > 0,
             bad_sample_remedy="Loader(..., skip=N) leaves out up to N such samples.",
             options=options,
@@ -94,6 +98,11 @@ class Loader:
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self._batches.epoch = epoch
+
+    @property
+    def sampler(self) -> "_Epochs":
+        """Where Lightning, and loops written for DistributedSampler, look for `set_epoch`."""
+        return _Epochs(self.set_epoch)
 
     def __len__(self) -> int:
         steps = self._batches.steps_in(self.epoch)
@@ -126,6 +135,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Tree]:
         self._begin_pass()
+        device = self._device or world.current().device
         try:
             for minibatches in self._batches.read():
                 self._leave_out_bad_samples()
@@ -138,7 +148,7 @@ class Loader:
                 self._entered_this_step = False
                 scope.filler_is_unguarded = self.is_filler and not self._entered_this_pass
                 scope.filler_in_backward = self.is_filler
-                yield devices.move(minibatch.batch, self._device)
+                yield devices.move(minibatch.batch, device)
                 if self.is_filler and not self._entered_this_step:
                     raise InputError(f"rank {self._batches.sampler.rank}: {UNGUARDED_FILLER}")
             self.set_epoch(self.epoch + 1)

@@ -70,13 +70,15 @@ class RankSampler:
         weights: Costs | None = None,
     ) -> None:
         self.n = len(n) if isinstance(n, Sized) else n
-        self.rank = world.joined().rank if rank is None else rank
-        self.world_size = world.joined().size if world_size is None else world_size
+        is_known = torch.distributed.is_initialized()
+        self._rank = world.current().rank if rank is None and is_known else rank
+        self._world_size = world.current().size if world_size is None and is_known else world_size
         require_count(self.n, "n", least=0)
         require_count(batch_size, "batch_size", least=1)
         require_count(seed, "seed", least=0)
-        require_count(self.rank, "rank", least=0)
-        require_count(self.world_size, "world_size", least=self.rank + 1)
+        if rank is not None or world_size is not None:
+            require_count(self.rank, "rank", least=0)
+            require_count(self.world_size, "world_size", least=self.rank + 1)
         if max_cost is not None and (cost is None or not max_cost > 0):
             raise InputError("max_cost must be positive, and needs a cost for each sample.")
         self.batch_size = batch_size
@@ -89,6 +91,24 @@ class RankSampler:
             raise InputError("weights must be above 0 for at least one sample.")
         self.max_cost = max_cost
         self.epoch = 0
+
+    # One that was made before the process group, as under Lightning, looks the world up at each use.
+
+    @property
+    def rank(self) -> int:
+        return world.joined().rank if self._rank is None else self._rank
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        self._rank = rank
+
+    @property
+    def world_size(self) -> int:
+        return world.joined().size if self._world_size is None else self._world_size
+
+    @world_size.setter
+    def world_size(self, size: int) -> None:
+        self._world_size = size
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

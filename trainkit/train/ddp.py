@@ -31,7 +31,7 @@ class Replicated:
         self._survives_oom = False
         self._exchanges_before = 0  # the last forward pass
         self._hooks = contextlib.ExitStack()
-        self.leaves_equal_gradients = self._ddp is None or not compat.has_comm_hook(self._ddp)
+        self.leaves_equal_gradients = self._ddp is None or not compat.comm_hook(self._ddp)
 
     def prepare_to_train(self, survives_oom: bool) -> None:
         """Every rank must call it. With `survives_oom`, `recover` will work."""

@@ -1,0 +1,1 @@
+"""`watch` puts this folder on the path of the interpreters that a script starts."""

@@ -1,0 +1,82 @@
+"""One rank of `trainkit watch`: run a script as Python would, under the cover of `comm/cover.py`."""
+
+import os
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from types import TracebackType
+
+from trainkit.comm import compat, launcher, world
+from trainkit.comm.calls import script_line
+from trainkit.errors import missing_path
+
+USAGE = """usage: trainkit watch [torchrun's flags] SCRIPT [ARGS ...]
+       torchrun [torchrun's flags] -m trainkit.watch SCRIPT [ARGS ...]
+       python -m trainkit.watch SCRIPT [ARGS ...]    for a script that starts its own ranks
+
+Runs the script unchanged, and ends the job with each rank's line if the ranks part ways. SCRIPT may be -m MODULE."""
+OLD_TORCH = (
+    "trainkit: this torch has no hooks on collectives (2.14 has), so operations, sizes and subgroups aren't compared. "
+    "An exception, a dead, frozen or slow rank, and replicas that differ are still reported."
+)
+
+
+def run_as_rank() -> None:
+    arguments = sys.argv[1:]
+    launchers_own = []  # torch.distributed.launch puts this before all others
+    if arguments and arguments[0].startswith(("--local-rank=", "--local_rank=")):
+        launchers_own.append(arguments.pop(0))
+    is_module = arguments[:1] == ["-m"]
+    if is_module:
+        del arguments[0]
+    if not arguments or arguments[0].startswith("-"):
+        _say_once(USAGE)
+        sys.exit(0 if arguments[:1] in (["-h"], ["--help"]) else 2)
+    target, *rest = arguments
+    if not is_module and not os.path.exists(target):
+        _say_once(f"InputError: {missing_path('the script', Path(target))}")
+        sys.exit(2)
+    if not compat.has_collective_hooks():
+        _say_once(OLD_TORCH)
+
+    world.watch()
+    if not launcher.has_rendezvous():
+        _watch_the_ranks_that_it_starts(target if is_module else os.path.abspath(target))
+    sys.argv = [target, *launchers_own, *rest]
+    _run(target, is_module)
+
+
+def _say_once(text: str) -> None:
+    if launcher.rank() == 0:
+        print(text, file=sys.stderr)
+
+
+def _watch_the_ranks_that_it_starts(target: str) -> None:
+    """Lightning and mp.spawn start new interpreters, which begin by importing children/sitecustomize.py."""
+    paths = [str(Path(__file__).with_name("children")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ["TRAINKIT_WATCHED"] = target
+
+
+def _run(target: str, is_module: bool) -> None:
+    try:
+        if is_module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = os.path.dirname(os.path.realpath(target))
+            runpy.run_path(os.path.abspath(target), run_name="__main__")
+    except SystemExit as exit:
+        *_, (innermost, _) = traceback.walk_tb(exit.__traceback__)
+        world.note_exit(script_line(innermost))
+        raise
+    except Exception as error:
+        own = _from_the_script_on(error.__traceback__)
+        sys.excepthook(type(error), error.with_traceback(own), own)
+        sys.exit(1)
+
+
+def _from_the_script_on(frames: TracebackType | None) -> TracebackType | None:
+    while frames is not None and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+        frames = frames.tb_next
+    return frames
