@@ -11,8 +11,8 @@ os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, transformers would download ker
 @pytest.fixture(scope="session", autouse=True)
 def _close_pools():
     yield
-    for pool in ranks.POOLS.values():
-        pool.close()
+    for each in [*ranks.POOLS.values(), *ranks.NURSERIES.values()]:
+        each.close()
 
 
 @pytest.fixture

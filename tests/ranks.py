@@ -5,7 +5,6 @@ import functools
 import importlib
 import inspect
 import json
-import multiprocessing
 import os
 import re
 import signal
@@ -16,18 +15,20 @@ import tempfile
 import time
 import traceback
 import warnings
-from multiprocessing.connection import wait
+from multiprocessing.connection import Client, Listener, wait
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests import nursery
 from tests.gpu import hardware
 from tests.gpu.simulator import journal
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 POOLS = {}
+NURSERIES = {}  # by the GPUs that they see
 
 
 def free_port():
@@ -36,16 +37,36 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(pipe, rank, size, port, device):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as under torchrun
-    import torch
+def environment_for(gpus, journals, simulated=False):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    return environment | (hardware.environment(gpus, journals, simulated) if gpus else {"CUDA_VISIBLE_DEVICES": ""})
 
+
+def start(command, folder, environment, log, fresh=False):
+    """A process, from the nursery where that can give it. Real GPUs don't survive a fork."""
+    program, *arguments = map(str, command)
+    gpus = environment["CUDA_VISIBLE_DEVICES"]
+    has_real_gpus = gpus and "SIMULATED_GPUS" not in environment
+    with open(log, "a") as file:
+        if fresh or has_real_gpus or program not in ("python", "torchrun", "trainkit") or arguments[:1] == ["-c"]:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            return subprocess.Popen([str(BIN / program), *arguments], cwd=folder, env=environment, **streams)
+    if gpus not in NURSERIES:
+        NURSERIES[gpus] = nursery.Nursery(
+            environment_for(len(gpus.split(",")) if gpus else 0, tempfile.gettempdir(), True)
+        )
+    if program != "python":
+        arguments.insert(0, str(BIN / program))
+    return nursery.Child(NURSERIES[gpus], arguments, folder, environment, log)
+
+
+def serve(address, device):
+    """One rank of a pool."""
     import trainkit
     from trainkit.comm import notices
 
-    torch.set_num_threads(1)
+    pipe = Client(address)
+    pipe.send(int(os.environ["RANK"]))
     trainkit.init(device)
     while True:
         module, name, args, kwargs = pipe.recv()
@@ -62,44 +83,46 @@ class Pool:
 
     def __init__(self, size, device):
         self.folder = tempfile.TemporaryDirectory()
-        environment = {}
-        if device != "cpu":
-            environment = hardware.environment(size if device == "cuda" else 1, self.folder.name)
-        context, port = multiprocessing.get_context("spawn"), free_port()
-        self.pipes, self.processes = [], []
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in environment.items():
-                patch.setenv(name, value)
-            if "PYTHONPATH" in environment:  # a spawned process takes over this one's path
-                patch.syspath_prepend(environment["PYTHONPATH"].split(os.pathsep)[0])
-            for rank in range(size):
-                ours, theirs = context.Pipe()
-                self.pipes.append(ours)
-                self.processes.append(context.Process(target=_serve, args=(theirs, rank, size, port, device)))
-                self.processes[-1].start()
+        self.log = Path(self.folder.name, "output.txt")
+        environment = environment_for({"cpu": 0, "cuda": size}.get(device, 1), self.folder.name)
+        environment |= {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        address = os.path.join(self.folder.name, "socket")
+        with Listener(address, backlog=size) as listener:
+            listener._listener._socket.settimeout(180)
+            command = ["python", "-m", "tests.ranks", address, device]
+            self.processes = [
+                start(command, os.getcwd(), environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, self.log)
+                for rank in range(size)
+            ]
+            self.pipes = sorted((listener.accept() for _ in range(size)), key=lambda pipe: pipe.recv())
 
     def run(self, function, args, kwargs, deadline):
         waiting = {pipe: rank for rank, pipe in enumerate(self.pipes)}
         for pipe in waiting:
             pipe.send((function.__module__, function.__name__, args, kwargs))
         results, end = {}, time.monotonic() + deadline
-        while waiting:
-            ready = wait([*waiting, *(process.sentinel for process in self.processes)], max(0, end - time.monotonic()))
-            ready = [pipe for pipe in ready if pipe in waiting]
-            if not ready:
-                journal.check(self.folder.name, finished=False)
-                pytest.fail(f"ranks {list(waiting.values())} died, or gave no answer in {deadline} s", pytrace=False)
-            rank = waiting.pop(ready[0])
-            ok, results[rank] = ready[0].recv()
-            if not ok:
-                pytest.fail(f"rank {rank} of {len(self.pipes)}: {results[rank]}", pytrace=False)
+        try:
+            while waiting:
+                ready = wait(list(waiting), max(0, end - time.monotonic()))
+                try:
+                    ok, results[waiting[ready[0]]] = ready[0].recv()
+                except (IndexError, EOFError, OSError):
+                    journal.check(self.folder.name, finished=False)
+                    pytest.fail(f"ranks {[*waiting.values()]} died, or gave no answer in {deadline} s", pytrace=False)
+                rank = waiting.pop(ready[0])
+                if not ok:
+                    pytest.fail(f"rank {rank} of {len(self.pipes)}: {results[rank]}", pytrace=False)
+        finally:
+            print(self.log.read_text(errors="replace"), end="")
+            os.truncate(self.log, 0)
         journal.check(self.folder.name)
         return [results[rank] for rank in sorted(results)]
 
     def close(self):
         for process in self.processes:
-            process.kill()
-            process.join()
+            process.send_signal(signal.SIGKILL)
+        while any(process.poll() is None for process in self.processes):
+            time.sleep(0.01)
         self.folder.cleanup()
 
 
@@ -137,21 +160,14 @@ def on_ranks(*sizes, device="cpu", deadline=120):
 class Job:
     """A command in the background, with its output in a file. It sees `gpus` GPUs, real or simulated."""
 
-    def __init__(self, folder, *command, name="output", env=None, gpus=0, simulated=False):
+    def __init__(self, folder, *command, name="output", env=None, gpus=0, simulated=False, fresh=False):
         self.log = Path(folder) / f"{name}.txt"
+        self.log.write_text("")
         self.journals = Path(folder) / f"{name}-journals"
-        environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
         if gpus:
             self.journals.mkdir()
-            environment |= hardware.environment(gpus, self.journals, simulated)
-        else:
-            environment["CUDA_VISIBLE_DEVICES"] = ""
-        environment |= env or {}
-        with open(self.log, "w") as log:
-            command = [str(BIN / command[0]), *map(str, command[1:])]
-            self.process = subprocess.Popen(
-                command, cwd=folder, env=environment, stdout=log, stderr=log, stdin=subprocess.DEVNULL
-            )
+        environment = environment_for(gpus, self.journals, simulated) | (env or {})
+        self.process = start(command, folder, environment, self.log, fresh or "PYTHONPATH" in (env or {}))
         self.family = set()
 
     @property
@@ -168,7 +184,7 @@ class Job:
         return alive
 
     def rank(self, number):
-        return next(p for p in psutil.Process(self.process.pid).children() if p.environ().get("RANK") == str(number))
+        return sorted(psutil.Process(self.process.pid).children(), key=lambda child: child.pid)[number]
 
     def until(self, condition, deadline=120):
         end = time.monotonic() + deadline
@@ -226,3 +242,7 @@ def uneven(count, rank, size):
     """A rank's slice of `count` rows, with shares that grow with the rank."""
     bounds = [count * k * (k + 1) // (size * (size + 1)) for k in range(size + 1)]
     return slice(bounds[rank], bounds[rank + 1])
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

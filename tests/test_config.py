@@ -6,16 +6,16 @@ import sys
 import pytest
 
 from trainkit import InputError
-from trainkit.cli import config, launch
-from trainkit.cli.arguments import Parser, sweep
+from trainkit.cli import composer, config, launch
+from trainkit.cli.arguments import Parser
 from trainkit.train import schedules
 from trainkit.train.settings import Settings
 
 
 def configure(*arguments):
-    args = Parser().parse(arguments)
-    (overrides,) = sweep(args)
-    return config.check(config.compose(overrides, args.config_dir), args.config_dir)
+    with composer.opened(Parser().parse(arguments)) as hydra:
+        (overrides,) = hydra.sweep().jobs
+        return config.check(config.resolved(hydra.compose(overrides)), hydra.options("recipe"))
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,15 @@ def configure(*arguments):
         ("--multirum", "Did you mean --multirun"),
         ("train.monitor=é(", "quote it twice"),
         ("fpn", "Write key=value"),
+        ("+trian.epochs=2", "Did you mean train.epochs"),
+        ("+epochs=2", "Did you mean train.epochs"),
+        ("~optimizer", "no optimizer"),
+        ("hydra/launcher=joblib", "hydra.launcher"),
+        ("+hydra.callbacks.a._target_=x.Y", "hydra.callbacks"),
+        ("hydra.job_logging.root.level=DEBUG", "hydra.job_logging"),
+        ("hydra.verbose=true", "hydra.verbose"),
+        ("--config-name=nothing", "nothing"),
+        ("--shell-completion", "under torchrun"),
     ],
 )
 def test_a_mistake_gets_one_short_message(mistake, message):
@@ -55,7 +64,8 @@ def test_paths_are_text(path):
 
 
 def test_the_yaml_defaults_are_those_of_fit():
-    defaults = config.compose([], None)
+    with composer.opened(Parser().parse([])) as hydra:
+        defaults = config.resolved(hydra.compose([]))
     assert defaults["train"] == dataclasses.asdict(Settings())
     assert defaults["optimizer"] == {"_target_": "torch.optim.AdamW", **schedules.adamw.keywords}
     assert all(

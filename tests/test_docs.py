@@ -9,7 +9,7 @@ import pytest
 import trainkit
 import trainkit_recipes
 from tests.ranks import ROOT, Job, metrics, run_on
-from trainkit.cli import config
+from tests.test_config import configure
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -48,8 +48,8 @@ def test_the_two_file_recipe_trains_and_verifies(tmp_path):
 
 def test_every_key_and_name_is_in_the_manual():
     keys = (ROOT / "docs/config.md").read_text()
-    for recipe in config.options("recipe", None):
-        settings = config.check(config.compose([f"+recipe={recipe}"], None), None)
+    for recipe in (ROOT / "configs/recipe").glob("*.yaml"):
+        settings = configure(f"+recipe={recipe.stem}")
         for section in ("train", "features", "optimizer", "scheduler", "recipe"):
             assert [key for key in settings[section] if key[0] != "_" and f"`{section}.{key}`" not in keys] == []
     api = (ROOT / "docs/api.md").read_text()

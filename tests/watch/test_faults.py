@@ -22,7 +22,7 @@ REPORTS = {
     "operations": r"rank 0 +all_reduce.*in group \S+ of ranks 0-1 +{first group}.*\n"
     r" +rank 1 +broadcast from rank 0 of float32 \[3\].* +{broadcast}",
     "sizes": r"rank 0 .* float32 \[3\] +{sum}.*\n +rank 1 .* float32 \[4\] +{sum}.*\n.*same number of values",
-    "batches": r"rank 0 +all_reduce.* +{sum}.*\n +rank 1 +\w+.*\.py:\d+(?s:.*)run out of batches",
+    "batches": r"rank 0 +(?:all_reduce|broadcast).*\.py:\d+.*\n +rank 1 +\w+.*\.py:\d+(?s:.*)run out of batches",
     "subgroups": r"rank 0 .*all_reduce.*{first group}.*\n +rank 1 .*all_reduce.*{second group}",
     "exception": r"Rank 1 failed:\nTraceback(?s:.*)faults.py(?s:.*)ZeroDivisionError: a bug",
     "dead": r"Lost rank 1: .* rank 0 waited in \w+\.py:\d+.*\n +rank 1 +was last in all_reduce.*{first group}",
@@ -87,5 +87,5 @@ def test_replicas_that_differ_get_one_warning(tmp_path, gpus):
 
 
 def test_under_lightnings_own_launcher(tmp_path):
-    job = Job(tmp_path, "python", "-m", "trainkit.watch", HERE / "with_lightning.py", "some ranks").finish()
+    job = Job(tmp_path, "python", "-m", "trainkit.watch", HERE / "with_lightning.py", "some ranks", fresh=True).finish()
     assert job.code != 0 and re.search(with_lines(REPORTS["some ranks"], "with_lightning"), job.output), job.output

@@ -18,7 +18,7 @@ LINE = r"others.py:\d+"
 
 @slow
 def test_a_sound_script_is_left_alone(tmp_path):
-    job = torchrun(tmp_path, 3, *WATCH, "sound").finish()
+    job = torchrun(tmp_path, 3, *WATCH, "sound", fresh=True).finish()
     assert job.code == 0 and "trainkit:" not in job.output, job.output
 
 
@@ -41,7 +41,7 @@ def test_other_faults(tmp_path, name, report, env):
 @slow
 def test_a_script_that_spawns_its_ranks_and_whose_store_ends_with_rank_0(tmp_path):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    job = Job(tmp_path, "python", *WATCH, "early_exit", "4", env=env).finish(45)
+    job = Job(tmp_path, "python", *WATCH, "early_exit", "4", env=env, fresh=True).finish(45)
     assert job.code != 0 and re.search(rf"rank 0 +the end of the program.*\n +rank 1 +barrier +{LINE}", job.output)
 
 

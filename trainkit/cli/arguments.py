@@ -1,15 +1,13 @@
-"""The command line's flags, and its overrides as Hydra must get them."""
+"""The command line: Hydra's own flags, and its overrides as Hydra must get them."""
 
 import argparse
-import itertools
 import re
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
+from hydra._internal.utils import get_args_parser
 
-from trainkit.cli.config import BUILT_IN, GROUPS, SECTIONS, folders, options
+from trainkit.cli.config import BUILT_IN, GROUPS, SECTIONS
 from trainkit.comm import compat
 from trainkit.errors import InputError, suggest
 
@@ -23,23 +21,21 @@ PATHS = (
     "recipe.backbone_weights",
     "recipe.encoder",
 )
+USAGE = """usage: trainkit [torchrun's flags] +recipe=NAME [key=value ...]
+       torchrun [torchrun's flags] -m trainkit.run +recipe=NAME [key=value ...]
+       trainkit watch [torchrun's flags] SCRIPT [ARGS ...]
+
+The flags are Hydra's, and --hydra-help lists them all:
+  --cfg job [--resolve]     show the config and stop
+  --config-dir DIR          a folder of your own with recipe/, optimizer/ or scheduler/
+  --config-path DIR, --config-name NAME    a primary config of your own, which lists `config` in its defaults
+  --multirun, -m            run a job for each of key=a,b,c in turn
+"""
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self) -> None:
-        super().__init__(
-            prog="trainkit",
-            usage="%(prog)s [torchrun's flags] +recipe=NAME [key=value ...]",
-            description="Or: torchrun [torchrun's flags] -m trainkit.run +recipe=NAME ...",
-            add_help=False,
-            allow_abbrev=False,
-        )
-        self.add_argument("overrides", nargs="*", help="settings, in Hydra's syntax")
-        self.add_argument("--help", "-h", action="store_true", help="show this, and the given recipe's settings")
-        self.add_argument("--cfg", "-c", choices=["job"], help="show the config and stop")
-        self.add_argument("--resolve", action="store_true", help="with --cfg: fill in interpolations")
-        self.add_argument("--config-dir", "-cd", help="a folder of your own with recipe/, optimizer/ or scheduler/")
-        self.add_argument("--multirun", "-m", action="store_true", help="run a job for each of key=a,b,c in turn")
+        super().__init__(prog="trainkit", parents=[get_args_parser()], add_help=False, allow_abbrev=False)
         self.add_argument("--local-rank", "--local_rank", type=int, help="what torch.distributed.launch passes")
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
@@ -49,34 +45,28 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"unrecognized arguments: {' '.join(unknown)}. {hint} torchrun's flags go before -m trainkit.run"
             )
+        for flag in ("shell_completion", "experimental_rerun"):
+            if getattr(args, flag):
+                self.error(f"Hydra's --{flag.replace('_', '-')} doesn't work under torchrun")
         return args
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}.")
 
 
-def help_text(args: argparse.Namespace) -> str:
-    groups = "\n".join(f"  {group}: {', '.join(options(group, args.config_dir))}" for group in GROUPS)
+def help_text(options: dict[str, list[str]], recipe: str) -> str:
+    """`recipe` is the text of the chosen one's file."""
+    groups = "\n".join(f"  {group}: {', '.join(names)}" for group, names in options.items())
     _, _, keys = (BUILT_IN / "config.yaml").read_text().partition("- _self_\n")
-    text = f"{Parser().format_help()}\ngroups:\n{groups}\n\nsettings and their defaults:\n{keys}"
-    recipes = [override.partition("=")[2] for override in args.overrides if override.lstrip("+").startswith("recipe=")]
-    if not recipes:
-        return text
-    for folder in folders(args.config_dir):
-        path = folder / "recipe" / f"{recipes[-1]}.yaml"
-        if path.is_file():
-            return f"{text}\n{path.read_text().replace('@package _global_', f'+recipe={recipes[-1]}')}"
-    return text
+    return f"{USAGE}\ngroups:\n{groups}\n\nsettings and their defaults:\n{keys}\n{recipe}"
 
 
-def sweep(args: argparse.Namespace) -> list[list[str]]:
-    """The overrides of each job."""
-    choices = [_choices(override, args.multirun) for override in args.overrides]
-    return [list(overrides) for overrides in itertools.product(*choices)]
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
 
 
-def _choices(text: str, is_multirun: bool) -> list[str]:
-    """An override for each value that `text` gives."""
+def for_hydra(text: str, is_multirun: bool) -> str:
+    """The override with what trainkit lets a user leave out: quotes around a path, and the + of a new key."""
     key, equals, value = text.partition("=")
     if not equals and not key.startswith("~"):
         remedy = "Write key=value, such as +recipe=fpn; a value with spaces needs quotes."
@@ -87,19 +77,7 @@ def _choices(text: str, is_multirun: bool) -> list[str]:
         value = ",".join(map(_quoted, paths))
     if "." in key and key.partition(".")[0] in (*GROUPS, *SECTIONS):
         key = f"++{key}"  # so that arguments which the YAML leaves out can be set; the signature checks them later
-    elif key == "recipe":
-        key = "+recipe"
-
-    quoting = f"To pass the value as text, quote it twice: \"{name}='{value}'\""
-    try:
-        (override,) = OverridesParser.create().parse_overrides([key + equals + value])
-    except HydraException:
-        raise InputError(f"can't read {text}. {quoting}") from None
-    if not override.is_sweep_override():
-        return [key + equals + value]
-    if is_multirun and override.is_discrete_sweep():
-        return [f"{key}={choice}" for choice in override.sweep_string_iterator()]
-    raise InputError(f"{text} gives several values. To run each, add --multirun; a list is {name}=[{value}]. {quoting}")
+    return key + equals + value
 
 
 def _is_bare_path(value: str) -> bool:

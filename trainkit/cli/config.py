@@ -1,25 +1,25 @@
-"""From overrides to a checked config, through Hydra's compose API, and from the config to objects.
+"""From Hydra's config to a checked one of plain data, and from that to objects."""
 
-`@hydra.main` isn't used: it would make a folder, a log and an error message on every rank.
-"""
-
+import contextlib
 import copy
 import dataclasses
+import difflib
 import importlib
 import inspect
-import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
 import yaml
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainkit import tree
 from trainkit.errors import InputError, missing_path, suggest
 from trainkit.train.job import Config
 from trainkit.train.settings import Features, Settings
@@ -30,85 +30,69 @@ MODES = ("train", "eval", "export", "extract", "verify")
 GROUPS = {"recipe": 0, "optimizer": 1, "scheduler": 2}
 SECTIONS = {"train": Settings, "features": Features}
 BUILT_IN = Path(str(resources.files("trainkit_configs")))
-_KEYS = ["mode", "out", "weights", "split", *GROUPS, *SECTIONS, "optimizer.lr", "recipe.data"]
-_KEYS += [f"{section}.{field.name}" for section, kind in SECTIONS.items() for field in dataclasses.fields(kind)]
-_HYDRAS_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+KEYS = ["mode", "out", "weights", "split", *GROUPS, *SECTIONS, "optimizer.lr", "recipe.data"]
+KEYS += [f"{section}.{field.name}" for section, kind in SECTIONS.items() for field in dataclasses.fields(kind)]
+HYDRAS_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+_IF_DELETED: Config = {"mode": "train", "out": None, "weights": None, "split": "val", "train": {}, "features": {}}
+_IF_DELETED["scheduler"] = {"_target_": "trainkit.train.schedules.constant"}
 
 
-def folders(config_dir: str | None) -> list[Path]:
-    return [BUILT_IN, Path(config_dir)] if config_dir else [BUILT_IN]
-
-
-def options(group: str, config_dir: str | None) -> list[str]:
-    return sorted({path.stem for folder in folders(config_dir) for path in (folder / group).glob("*.yaml")})
-
-
-def compose(overrides: list[str], config_dir: str | None, resolve: bool = True) -> Config:
-    if config_dir and not os.path.isdir(config_dir):
-        raise missing_path("--config-dir", Path(config_dir))
-    for override in overrides:
-        _check_choice(override, config_dir)
+@contextlib.contextmanager
+def briefly() -> Iterator[None]:
     try:
-        composed = _compose(overrides, config_dir)
-        config = cast(Config, OmegaConf.to_container(composed, resolve=resolve, throw_on_missing=resolve))
-    except _HYDRAS_ERRORS as error:
-        unknown = _unknown_key(overrides, config_dir)
-        if unknown:
-            raise _no_such_key(unknown) from None
+        yield
+    except HYDRAS_ERRORS as error:
         first_paragraph, _, _ = str(error).partition("\n\n")
         raise InputError(first_paragraph) from None
 
-    written = str(OmegaConf.to_container(composed))
-    for key in map(str, config):  # a key of the user's own is fine where an interpolation uses it
-        if key not in _KEYS and not re.search(rf"\$\{{[^}}]*\b{re.escape(key)}\b", written):
-            raise _no_such_key(key)
-    return config
+
+def without_hydra(draft: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(draft, [str(key) for key in draft if key != "hydra"])
 
 
-def _compose(overrides: list[str], config_dir: str | None) -> DictConfig:
-    if config_dir:
-        overrides = [f"hydra.searchpath=['file://{os.path.abspath(config_dir)}']", *overrides]
-    with hydra.initialize_config_module("trainkit_configs", version_base="1.3"):
-        return hydra.compose("config", overrides)
+def resolved(draft: DictConfig) -> Config:
+    """It becomes the one that `HydraConfig` gives."""
+    HydraConfig.instance().set_config(draft)
+    with briefly():
+        config = cast(Config, OmegaConf.to_container(without_hydra(draft), resolve=True, throw_on_missing=True))
+    written = str(OmegaConf.to_container(draft))
+    for key, value in config.items():
+        is_interpolated = re.search(rf"\$\{{[^}}]*\b{re.escape(str(key))}\b", written)
+        if key not in KEYS and not is_interpolated:
+            _refuse_if_mistyped(str(key), value)
+    return config | {key: copy.deepcopy(value) for key, value in _IF_DELETED.items() if config.get(key) is None}
 
 
-def _check_choice(override: str, config_dir: str | None) -> None:
-    group, _, choice = override.lstrip("+").partition("=")
-    if group not in GROUPS or "/" in choice or choice in options(group, config_dir):
-        return
-    message = f"there is no {group} {choice!r}. {suggest(choice, options(group, config_dir))}"
-    if group == "recipe" and not config_dir:
-        message += " Your own are found with --config-dir."
-    raise InputError(message)
+def _refuse_if_mistyped(key: str, value: object) -> None:
+    """A key of the user's own, such as wandb.project, is kept. One that resembles ours would silently do nothing."""
+    for path, _ in tree.leaves(value):
+        name = ".".join(map(str, (key, *path)))
+        is_misplaced = any(ours.endswith(f".{name}") for ours in KEYS)
+        is_swapped = any(sorted(ours) == sorted(name) for ours in KEYS)
+        if is_misplaced or is_swapped or difflib.get_close_matches(name, KEYS, cutoff=0.9):
+            raise no_such_key(name)
 
 
-def _unknown_key(overrides: list[str], config_dir: str | None) -> str | None:
-    """The key of the first override that Hydra can't apply, unless it is one of ours or the fault lies elsewhere."""
-    for count in range(len(overrides) + 1):
-        try:
-            _compose(overrides[:count], config_dir)
-        except _HYDRAS_ERRORS:
-            key = overrides[count - 1].partition("=")[0] if count else ""
-            is_plain = re.fullmatch(r"[\w./]+", key) and not options(key, config_dir)
-            return key if is_plain and key not in _KEYS else None
-    return None
-
-
-def _no_such_key(key: str) -> InputError:
+def no_such_key(key: str) -> InputError:
     last_word = key.rpartition(".")[2]
-    same_end = [name for name in _KEYS if name.endswith(f".{last_word}")]
-    hint = f"Did you mean {same_end[0]}?" if same_end else suggest(key, _KEYS)
+    same_end = [name for name in KEYS if name.endswith(f".{last_word}")]
+    hint = f"Did you mean {same_end[0]}?" if same_end else suggest(key, KEYS)
     return InputError(f"there is no setting {key}. {hint}")
 
 
-def check(config: Config, config_dir: str | None) -> Config:
+def check(config: Config, recipes: list[str]) -> Config:
     """Refuse what is mistyped. Returns the config with the defaults of the recipe's constructor filled in."""
     if config["mode"] not in MODES:
         raise InputError(f"there is no mode {config['mode']!r}. {suggest(config['mode'], MODES)}")
     if not isinstance(config.get("recipe"), dict) or "_target_" not in config["recipe"]:
         raise InputError(
-            f"choose a recipe with +recipe=NAME: {', '.join(options('recipe', config_dir))}. The YAML file of your own "
+            f"choose a recipe with +recipe=NAME: {', '.join(recipes)}. The YAML file of your own "
             "begins with `# @package _global_` and sets recipe._target_."
+        )
+    if not config.get("optimizer"):
+        raise InputError(
+            "the config has no optimizer. Choose one with optimizer=NAME, and list `config` in the defaults of a "
+            "primary config of your own."
         )
     for section, kind in SECTIONS.items():
         checked(kind, config[section], section)
@@ -117,9 +101,8 @@ def check(config: Config, config_dir: str | None) -> Config:
 
     config = copy.deepcopy(config)
     recipe = config["recipe"]
-    for name, parameter in inspect.signature(_target(recipe["_target_"], "recipe")).parameters.items():
-        if type(parameter.default) in (bool, int, float, str, type(None)):
-            recipe.setdefault(name, parameter.default)
+    for name, default in defaults_of(recipe["_target_"]).items():
+        recipe.setdefault(name, default)
     # A recipe of the user's may mean something else by `data`, or download it.
     if recipe["_target_"].startswith("trainkit_recipes.") and recipe.get("data") and config["mode"] != "export":
         data = Path(recipe["data"]).expanduser()
@@ -128,9 +111,18 @@ def check(config: Config, config_dir: str | None) -> Config:
     return config
 
 
+def defaults_of(recipe: str) -> dict[str, object]:
+    """The plain defaults of the constructor with that dotted name."""
+    parameters = inspect.signature(_target(recipe, "recipe")).parameters
+    plain = (bool, int, float, str, type(None))
+    return {name: parameter.default for name, parameter in parameters.items() if type(parameter.default) in plain}
+
+
 def _check_group(group: str, section: object) -> None:
     if not isinstance(section, dict):
         raise InputError(f"in a YAML file, choose the {group} with `defaults: [override /{group}: {section}]`.")
+    if "_target_" not in section:
+        raise InputError(f"{group} has keys but no _target_. Choose one with {group}=NAME.")
     target = _target(section["_target_"], group)
     arguments = {key: value for key, value in section.items() if not key.startswith("_")}
     passed_by_the_loop = list(inspect.signature(target).parameters)[: GROUPS[group]]

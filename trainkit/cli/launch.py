@@ -15,6 +15,7 @@ from trainkit.errors import InputError
 
 MAX_CPU_RANKS = 4
 _OURS = {"-h", "--help", "-m"}  # torchrun has these too
+_NEED_ONE_RANK = {"-h", "--help", "--hydra-help", "--version", "-c", "--cfg", "-i", "--info", "mode=export"}
 _SAY_WHERE_TO_MEET = ("nnodes", "node_rank", "master_", "rdzv_", "standalone")
 
 
@@ -85,7 +86,7 @@ def _gpus(ours: list[str]) -> int:
 
 
 def default_ranks(ours: list[str]) -> int:
-    if {"-h", "--help", "-c", "--cfg", "--cfg=job", "mode=export"} & set(ours):
+    if _NEED_ONE_RANK & {*ours, *(word.partition("=")[0] for word in ours)}:
         return 1
     ranks = _gpus(ours) or min(_cores(), MAX_CPU_RANKS)
     return max(ranks, 2) if "mode=verify" in ours else ranks

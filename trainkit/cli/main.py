@@ -1,15 +1,18 @@
 """One rank of the command line: a config in, a job out."""
 
+import contextlib
 import os
 import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-import yaml
+from omegaconf import DictConfig, OmegaConf
 
-from trainkit.cli import arguments
+from trainkit.cli import arguments, composer, hydra_keys
 from trainkit.cli import config as configs
+from trainkit.cli.composer import Composer, Sweep
+from trainkit.cli.inherit import with_the_weights_settings
 from trainkit.comm import launcher, world
 from trainkit.comm.objects import barrier
 from trainkit.data import seeds
@@ -21,6 +24,7 @@ from trainkit.train.folder import new_folder
 from trainkit.train.job import Config, Job
 from trainkit.train.loop import run_train
 from trainkit.train.settings import Features, Settings
+from trainkit.train.validation import checked
 
 MAX_COLUMNS = 4  # of scores, in the table of a multirun
 
@@ -48,31 +52,105 @@ def main(argv: list[str]) -> int:
     args = arguments.Parser().parse(argv)
     if args.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    if args.help:
-        _print_once(arguments.help_text(args))
-        return 0
-    overrides = arguments.sweep(args)
-    jobs = [configs.compose(own, args.config_dir, resolve=args.resolve or not args.cfg) for own in overrides]
-    if args.cfg:
-        _print_once(yaml.safe_dump_all(jobs, sort_keys=False, allow_unicode=True))
-        return 0
-    jobs = [configs.check(job, args.config_dir) for job in jobs]
-    exit_code = _run_each(jobs, overrides) if args.multirun else _run(jobs[0]).exit_code
+    with composer.opened(args) as hydra:
+        if args.help or args.hydra_help or args.cfg or args.info:
+            _show(hydra)
+            return 0
+        sweep = hydra.sweep()
+        drafts = [hydra.compose(overrides) for overrides in sweep.jobs]
+        _join(drafts[0])
+        exit_code = _run_each(hydra, sweep, drafts) if sweep.is_multirun else _run_one(hydra, drafts[0])
     barrier()  # torchrun ends all ranks once one exits with an error, so rank 0 must have finished writing
     return exit_code
 
 
-def _print_once(text: str) -> None:
-    if launcher.rank() == 0:
-        print(text, end="")
+def _show(hydra: Composer) -> None:
+    if launcher.rank() > 0:
+        return
+    if hydra.args.help:
+        print(hydra.help_text(), end="")
+    elif hydra.args.hydra_help:
+        hydra.hydra.hydra_help(hydra.name, arguments.Parser(), hydra.args)
+    else:
+        for number, overrides in enumerate(hydra.sweep().jobs):
+            if number:
+                print("---")
+            hydra.show(overrides)
 
 
-def _run(config: Config) -> Result:
+def _join(draft: DictConfig) -> None:
+    """The rest of the config is resolved afterwards, when the ranks have agreed on the time."""
+    with configs.briefly():
+        keys = {key: OmegaConf.select(draft, f"train.{key}") for key in ("device", "timeout")}
+    settings = checked(Settings, {key: value for key, value in keys.items() if value is not None}, "train")
+    with hydra_keys.environment(draft):
+        world.init(settings.device, settings.timeout)
+    hydra_keys.fix_the_time(world.group())
+
+
+def _configured(hydra: Composer, draft: DictConfig) -> Config:
+    given = {arguments.key_of(text) for text in draft.hydra.overrides.task}
+    with hydra_keys.environment(draft):
+        config = configs.resolved(draft)
+        out = config["out"] or hydra_keys.given_folder(draft, hydra.untouched, "run.dir")
+        config = with_the_weights_settings(world.group(), config, out, given, len(hydra.folders) > 1)
+        return configs.check(config, hydra.options("recipe"))
+
+
+def _chosen_folder(hydra: Composer, draft: DictConfig, config: Config, key: str) -> Path | None:
+    """`out`, or else Hydra's `key`."""
+    of_hydra = hydra_keys.given_folder(draft, hydra.untouched, key)
+    out = _path(config["out"])
+    if out is None:
+        return of_hydra
+    if of_hydra and of_hydra.absolute() != Path(out).absolute() and world.current().is_main:
+        print(f"Warning: hydra.{key} isn't used, since out is set too.", flush=True)
+    return Path(out).expanduser()
+
+
+def _run_one(hydra: Composer, draft: DictConfig) -> int:
+    hydra_keys.number(draft, None)
+    config = _configured(hydra, draft)
+    chosen = _chosen_folder(hydra, draft, config, "run.dir")
+    out = chosen or new_folder(world.group(), config["recipe"]["_target_"].rpartition(".")[2].lower())
+    try:
+        return _run_in(hydra, draft, out).exit_code
+    finally:
+        if chosen is None and world.current().is_main:
+            with contextlib.suppress(OSError):
+                out.rmdir()  # if the recipe couldn't even be built
+
+
+def _run_each(hydra: Composer, sweep: Sweep, drafts: list[DictConfig]) -> int:
+    """A multirun: the jobs in turn on all ranks, in one process group. All are checked before the first begins."""
+    for number, draft in reversed(list(enumerate(drafts))):
+        hydra_keys.number(draft, number)
+        first = _configured(hydra, draft)
+    root = _chosen_folder(hydra, drafts[0], first, "sweep.dir") or new_folder(world.group(), "multirun")
+    results = []
+    for number, draft in enumerate(drafts):
+        hydra_keys.number(draft, number)
+        results.append(_run_in(hydra, draft, root / str(draft.hydra.sweep.subdir)))
+    if world.current().is_main:
+        table = _table(sweep.jobs, results)
+        (root / "scores.txt").write_text(table, encoding="utf-8")
+        print(f"\n{table}", end="", flush=True)
+    return next((result.exit_code for result in results if result.exit_code), 0)
+
+
+def _run_in(hydra: Composer, draft: DictConfig, out: Path) -> Result:
+    hydra_keys.place(draft, out)
+    config = _configured(hydra, draft)
+    with hydra_keys.environment(draft), hydra_keys.working_folder(draft, out) as folder:
+        return _run(config, folder, hydra_keys.files(draft))
+
+
+def _run(config: Config, out: Path, files: dict[str, str]) -> Result:
     settings = Settings(**config["train"])
     device = world.init(settings.device, settings.timeout).device
     seeds.seed_alike(device, settings.seed, "recipe")
     recipe = configs.factory(config["recipe"])()
-    job = Job(recipe, settings, config["mode"], _path(config["out"]), _path(config["weights"]), config)
+    job = Job(recipe, settings, config["mode"], out, _path(config["weights"]), config, files)
     optimizer = configs.factory(config["optimizer"])
     scheduler = configs.factory(config["scheduler"])
     if job.mode == "verify":
@@ -91,19 +169,6 @@ def _run(config: Config) -> Result:
 def _path(value: object) -> str | None:
     """YAML may have read it as a number."""
     return None if value in (None, "") else str(value)
-
-
-def _run_each(jobs: list[Config], overrides: list[list[str]]) -> int:
-    """`--multirun`: the jobs in turn on all ranks, in out/0, out/1 and so on, in one process group."""
-    first = jobs[0]
-    is_main = world.init(first["train"]["device"], first["train"]["timeout"]).is_main
-    root = Path(str(first["out"])) if first["out"] else new_folder(world.group(), "multirun")
-    results = [_run(job | {"out": str(root / str(number))}) for number, job in enumerate(jobs)]
-    if is_main:
-        table = _table(overrides, results)
-        (root / "scores.txt").write_text(table, encoding="utf-8")
-        print(f"\n{table}", end="", flush=True)
-    return next((result.exit_code for result in results if result.exit_code), 0)
 
 
 def _table(overrides: list[list[str]], results: list[Result]) -> str:

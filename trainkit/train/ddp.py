@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -31,6 +32,7 @@ class Replicated:
         self._survives_oom = False
         self._exchanges_before = 0  # the last forward pass
         self._hooks = contextlib.ExitStack()
+        self.seconds_waited = 0.0  # for DDP's all-reduce, after this rank's last gradient
         self.leaves_equal_gradients = self._ddp is None or not compat.comm_hook(self._ddp)
 
     def prepare_to_train(self, survives_oom: bool) -> None:
@@ -89,11 +91,14 @@ class Replicated:
             had_collectives = self.group.exchanges > self._exchanges_before + 1  # one pooled the losses' counts
             self._buckets.must_agree = had_collectives or (self._survives_oom and self.group.size > 1)
         self.usage.reached = 0
+        self.usage.reached_at = time.perf_counter()
         if roots:
             torch.autograd.backward(roots, gradients)
         if is_last and self._waits_for_every_parameter():
             self._visit_the_unreached()
         if self._ddp is not None:
+            if self._buckets is None:  # else it has waited in an exchange
+                self.seconds_waited += time.perf_counter() - self.usage.reached_at
             self.usage.require_frozen_to_stay_so()
 
     def infer(self, work: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,21 @@ from trainkit.train.report import Console, LogFile
 log = logging.getLogger("trainkit")
 log.propagate = False  # a job's lines appear once, whatever the root logger does
 log.addHandler(logging.NullHandler())
-_folders_made = itertools.count()
+_choices_made = itertools.count()
+
+
+def lasting_choice(group: Group, what: str, choose: Callable[[], str]) -> str:
+    """Rank 0's choice on all ranks, and the same again after torchrun has restarted them."""
+    call = Call(f"choosing {what}")
+    key = f"trainkit-choice-{next(_choices_made)}"
+    recalled = [text for text in exchange_values(group, call, launcher.recall(key, world.lasting_store())) if text]
+    choice = recalled[0] if recalled else on_main(group, call.what, choose)
+    launcher.remember(key, choice, world.lasting_store())
+    return choice
 
 
 def new_folder(group: Group, name: str) -> Path:
-    """A new folder under runs/, the same on all ranks, and the same again after torchrun has restarted them."""
-    call = Call("choosing a folder")
-    key = f"trainkit-out-{next(_folders_made)}"
-    recalled = [path for path in exchange_values(group, call, launcher.recall(key, world.lasting_store())) if path]
-    path = recalled[0] if recalled else on_main(group, call.what, lambda: str(_make_new_folder(name)))
-    launcher.remember(key, path, world.lasting_store())
-    return Path(path)
+    return Path(lasting_choice(group, "a folder", lambda: str(_make_new_folder(name))))
 
 
 def _make_new_folder(name: str) -> Path:

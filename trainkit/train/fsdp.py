@@ -126,6 +126,7 @@ class _Weight(NamedTuple):
 class Sharded:
     is_whole_on_main = False
     leaves_equal_gradients = False
+    seconds_waited = 0.0  # the ranks meet in an exchange before each block
 
     def __init__(self, group: Group, wrapped: nn.Module, model: nn.Module) -> None:
         self.group = group

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ class Job:
     given_out: str | os.PathLike[str] | None = None
     given_weights: str | os.PathLike[str] | None = None
     config: Config | None = None
+    files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # texts to keep in the folder, by path
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -123,6 +124,9 @@ class Job:
             self.reporter.open(step)
             if self.config is not None:
                 folders.write_config(self.folder, self.config | {"out": str(self.out)})
+            for path, text in self.files.items():
+                (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (self.folder / path).write_text(text, encoding="utf-8")
 
         world.report_failures_to(self.folder)
         on_main(self.group, "opening the reports", begin)

@@ -39,6 +39,7 @@ from trainkit.train.settings import Settings
 from trainkit.train.signals import Signals
 from trainkit.train.skipping import Skipping
 from trainkit.train.step import Step
+from trainkit.train.timing import Timing
 from trainkit.train.validation import checked
 
 log = logging.getLogger("trainkit")
@@ -81,6 +82,7 @@ class Training:
         """In a run that resumes, each part is restored as it registers, so the order matters."""
         self.job = job
         self.signals = Signals()
+        self.timing = Timing()
         self.checkpoints = checkpoints = Checkpoints(job.group, job.out)
         identity = Identity(job, optimizer, scheduler)
         checkpoints.register(identity, under="identity")
@@ -137,8 +139,7 @@ class Training:
 
         while not (progress.is_finished or progress.is_stopping):
             number = progress.step + 1  # of the step in hand
-            with self._saving_on_failure():
-                minibatches = batches.peek()
+            minibatches = self._next_batch()
             if minibatches is None:
                 progress.next_epoch()
                 self.phases.begin_epoch(batches.epoch)
@@ -158,6 +159,7 @@ class Training:
             else:
                 outcome.logged |= step.commit(number)
             batches.advance()
+            step.clock.stop()
             self._record(number, outcome)
             self.checks.after_step(number, outcome)
             self._do(progress.due_after_step(outcome.requests.save))
@@ -165,6 +167,14 @@ class Training:
         self._do(Due(evaluation=not progress.is_stopping, checkpoint=True))
         self._summarise()
         self.signals.agree_on_the_end(self.job.group)
+
+    def _next_batch(self) -> list[Minibatch] | None:
+        self.step.clock.start()
+        with self._saving_on_failure():
+            minibatches = self.batches.peek()
+        if minibatches is not None:
+            self.step.clock.has_data()
+        return minibatches
 
     def _requests(self) -> Requests:
         """What this rank asks of all. It travels with the step's outcome, so they all act after the same step."""
@@ -181,10 +191,14 @@ class Training:
         self.progress.step = self.job.recipe.global_step = number
         self.progress.is_interrupted = outcome.requests.stop
         self._is_saved = False
+        if not self.job.group.is_main:
+            return
         rates = outcome.rates[0]
         named_rates = dict(zip(["lr", *self.phases.rate_names], [*rates[:1], *rates]))
         values = outcome.losses | {name: value for name, value in outcome.logged.items() if name not in outcome.losses}
-        self.job.reporter.record_step(number, self.batches.epoch, values, named_rates)
+        is_last = self.progress.is_finished or self.progress.is_stopping
+        timing = self.timing.enter(outcome.laps, outcome.samples, is_last) if outcome.laps else {}
+        self.job.reporter.record_step(number, self.batches.epoch, values, named_rates | timing)
 
     # ---- When the run can't go on ----
 

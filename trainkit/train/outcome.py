@@ -20,6 +20,7 @@ from trainkit.train.losses import Losses, Numbers
 from trainkit.train.optim import Optimiser
 from trainkit.train.phases import Phases, Rates
 from trainkit.train.replica import Replica
+from trainkit.train.timing import Clock, SentLap
 
 HUGE = 1e15  # a gradient's norm from which its square, as optimisers keep it, may overflow
 _REPORTS = Call("the end of the step")
@@ -45,6 +46,8 @@ class Outcome:
     not_finite: str = ""  # in words. Then the attempt mustn't be committed
     remedy: str = ""
     has_huge_gradient: bool = False
+    samples: int = 0
+    laps: list[SentLap] = field(default_factory=list)  # by rank
     out_of_memory: dict[int, list[int]] = field(default_factory=dict)  # such ranks' samples. Nothing else is set then
 
 
@@ -61,7 +64,9 @@ class Tally:
 
     losses: Losses
     logged: Logged  # in the whole step
+    is_last_phase: bool
     passes: list[Pass] = field(default_factory=list)
+    lap: SentLap | None = None
     early_reports: list[SentReport | None] = field(default_factory=list)  # by rank
 
     def tensors(self) -> list[Tensor]:
@@ -75,6 +80,7 @@ class _Report(NamedTuple):
     rates: Rates
     stop: bool
     save: bool
+    lap: SentLap | None  # in the step's last phase
     # These are known after the backward pass.
     used: int | None = None  # see `Usage`
     bad_gradient: str = ""
@@ -87,6 +93,7 @@ class Judge:
         self.group = replica.group
         self.usage = replica.parallel.usage
         self.phases = phases
+        self.clock = Clock(replica)
         self._own_requests = requests
         self._reports_early = (
             not devices.is_gpu(replica.device)
@@ -123,6 +130,8 @@ class Judge:
             Requests(stop=any(report.stop for report in reports), save=any(report.save for report in reports)),
             *_problem_and_remedy(step, reports),
             has_huge_gradient=any(report.has_huge_gradient for report in reports),
+            samples=losses.samples,
+            laps=[report.lap for report in reports if report.lap],
         )
 
     def _report(self, tally: Tally, values: list[float]) -> _Report:
@@ -134,7 +143,10 @@ class Judge:
             for key, number in own.items():
                 if not math.isfinite(number) and not bad_loss:
                     bad_loss = f"{key} is {number} on samples {abbreviate(each.samples, limit=64)}"
-        return _Report(numbers, tally.logged.sums(remaining), bad_loss, self.phases.rates(), *self._own_requests())
+        if tally.is_last_phase:
+            tally.lap = tally.lap or self.clock.lap()
+        sums = tally.logged.sums(remaining)
+        return _Report(numbers, sums, bad_loss, self.phases.rates(), *self._own_requests(), tally.lap)
 
     def _final_reports(self, tally: Tally, optimiser: Optimiser) -> list[SentReport]:
         """Reading the losses and the gradients' norms is the step's one wait for a GPU."""

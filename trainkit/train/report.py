@@ -172,10 +172,10 @@ class Reporter:
         ) as self._profiler:
             yield
 
-    def record_step(self, step: int, epoch: int, values: Mapping[str, float], rates: Mapping[str, float]) -> None:
+    def record_step(self, step: int, epoch: int, values: Mapping[str, float], others: Mapping[str, float]) -> None:
         if self._bar is None:
             return
-        self.record(step, {f"train/{key}": value for key, value in values.items()} | dict(rates))
+        self.record(step, {f"train/{key}": value for key, value in values.items()} | dict(others))
         self._bar.advance(step, epoch, values["loss"])
         if self._profiler is not None:
             self._profiler.step()

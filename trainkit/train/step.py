@@ -45,6 +45,7 @@ class Step:
         self.parallel = replica.parallel
         self.usage = replica.parallel.usage
         self._judge = Judge(replica, phases, requests)
+        self.clock = self._judge.clock
         self._skippable = None
         if settings.sync_bn == "skippable" and self.group.size > 1:
             self._skippable = SkippableLayers(self.group, replica.model, replica.device)
@@ -148,7 +149,7 @@ class Step:
             is_last = place == len(self.phases.optimisers)
             own = minibatches if is_last else [minibatch.copy() for minibatch in minibatches]
             with in_phase(self.replica.recipe, name):
-                outcome = self._phase(number, own, optimiser, Tally(Losses(self.group), logged))
+                outcome = self._phase(number, own, optimiser, Tally(Losses(self.group), logged, is_last))
             losses[name] = outcome.losses
             if is_last or outcome.not_finite:
                 break

@@ -3,6 +3,7 @@
 The ranks pool a bit for each parameter at the end of the step, which is cheaper than DDP's `find_unused_parameters`.
 """
 
+import time
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class Usage:
         self._all = (1 << len(self.parameters)) - 1
         self.used = 0  # bit i: parameter i got a gradient on this rank, in this step
         self.reached = 0  # the last backward pass came to it, with or without a gradient
+        self.reached_at = 0.0  # when it came to the last one
 
     def begin_step(self) -> None:
         self.used = 0
@@ -32,6 +34,7 @@ class Usage:
     def note(self, number: int, gradient: Tensor | None) -> None:
         """The hook of parameter `number`."""
         self.reached |= 1 << number
+        self.reached_at = time.perf_counter()
         if gradient is not None:
             self.used |= 1 << number
 

@@ -1,0 +1,115 @@
+"""The `hydra.*` keys: those that a job under torchrun honours, and the refusal of the others."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from trainkit.cli.config import briefly, without_hydra
+from trainkit.comm.group import Group
+from trainkit.errors import InputError
+from trainkit.train.folder import lasting_choice
+
+_ONE_LOG = "Rank 0 writes the job's one log, train.log, and shows it on the console."
+_IMPOSSIBLE = {
+    "launcher": "torchrun has started the ranks already, and a multirun's jobs run in turn on all of them.",
+    "sweeper._target_": "All ranks run the basic sweeper's jobs. Let another sweeper start trainkit as a command.",
+    "callbacks": "They would run on every rank. Use Recipe.after_step and Recipe.after_eval.",
+    "job_logging": _ONE_LOG,
+    "hydra_logging": _ONE_LOG,
+    "verbose": _ONE_LOG,
+}
+
+
+def refusal(key: str) -> InputError:
+    name = next(name for name in _IMPOSSIBLE if f"hydra.{name}".startswith(key))
+    return InputError(f"{key} (or {key.replace('.', '/', 1)}) can't be honoured under torchrun. {_IMPOSSIBLE[name]}")
+
+
+def refuse_the_impossible(settings: DictConfig, untouched: DictConfig) -> None:
+    for name in _IMPOSSIBLE:
+        is_turned_off = settings.runtime.choices.get(f"hydra/{name}") in ("none", "disabled")
+        if _written(settings, name) != _written(untouched, name) and not is_turned_off:
+            raise refusal(f"hydra.{name.removesuffix('._target_')}")
+
+
+def _written(settings: DictConfig, name: str) -> object:
+    node: Any = OmegaConf.to_container(settings)
+    for key in name.split("."):
+        node = node.get(key)
+    return node
+
+
+def fix_the_time(group: Group) -> None:
+    """`${now:...}` is the same on all ranks, and again after torchrun has restarted them."""
+    began = datetime.fromisoformat(lasting_choice(group, "the time", lambda: datetime.now().isoformat()))
+    OmegaConf.register_new_resolver("now", lambda pattern: began.strftime(pattern), replace=True)
+
+
+def number(draft: DictConfig, job: int | None) -> None:
+    """Give it its number in a multirun, or None, and the folder that Hydra would."""
+    with briefly():
+        _update(draft, "mode", RunMode.RUN if job is None else RunMode.MULTIRUN)
+        if job is None:
+            place(draft, Path(draft.hydra.run.dir))
+            return
+        _update(draft, "job.num", job)
+        _update(draft, "job.id", str(job))
+        place(draft, Path(draft.hydra.sweep.dir, str(draft.hydra.sweep.subdir)))
+
+
+def place(draft: DictConfig, out: Path) -> None:
+    _update(draft, "runtime.output_dir", os.path.abspath(out).replace("${", "\\${"))
+
+
+def _update(draft: DictConfig, key: str, value: object) -> None:
+    with read_write(draft.hydra):
+        OmegaConf.update(draft.hydra, key, value)
+    HydraConfig.instance().set_config(draft)
+
+
+def given_folder(draft: DictConfig, untouched: DictConfig, key: str) -> Path | None:
+    """`run.dir` or `sweep.dir`, if the user has set it. The default stays under runs/."""
+    if _written(draft.hydra, key) == _written(untouched, key):
+        return None
+    return Path(OmegaConf.select(draft.hydra, key))
+
+
+def environment(draft: DictConfig) -> contextlib.AbstractContextManager[object]:
+    with briefly():
+        return env_override(dict(draft.hydra.job.env_set))
+
+
+@contextlib.contextmanager
+def working_folder(draft: DictConfig, out: Path) -> Iterator[Path]:
+    """It gives `out` as seen from there."""
+    if not draft.hydra.job.chdir:
+        yield out
+        return
+    before, out = os.getcwd(), out.absolute()
+    out.mkdir(parents=True, exist_ok=True)
+    os.chdir(out)
+    try:
+        yield out
+    finally:
+        os.chdir(before)
+
+
+def files(draft: DictConfig) -> dict[str, str]:
+    """The texts that Hydra keeps in a run's folder, by path."""
+    folder = draft.hydra.output_subdir
+    if folder is None:
+        return {}
+    parts = {
+        "config": without_hydra(draft),
+        "hydra": OmegaConf.masked_copy(draft, "hydra"),
+        "overrides": draft.hydra.overrides.task,
+    }
+    return {f"{folder}/{name}.yaml": OmegaConf.to_yaml(part) for name, part in parts.items()}

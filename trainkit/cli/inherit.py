@@ -1,0 +1,68 @@
+"""The settings that a job takes from the run that made its weights, so that nobody need repeat them."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from trainkit import tree
+from trainkit.cli.config import defaults_of
+from trainkit.comm.exchange import on_main
+from trainkit.comm.group import Group
+from trainkit.train.folder import config_beside
+from trainkit.train.job import Config
+from trainkit.train.settings import Settings
+
+_OF_TRAIN = ("batch_size", "accumulate", "max_cost", "precision", "seed")  # they bear on the scores
+# These describe one data set's files, and so don't hold for another's.
+_OF_THE_DATA = ("train_file", "val_file", "encoding", "text_column", "label_column", "header")
+# These shape the built-in recipes' weights, and so hold for fine-tuning too.
+_OF_THE_MODEL = ("head", "backbone", "channels", "strides", "width", "depth", "buckets", "encoder")
+
+
+def with_the_weights_settings(
+    group: Group, config: Config, out: Path | None, given: Collection[str], has_own_files: bool
+) -> Config:
+    """Every rank must call it. Keys that are `given` on the command line stay, as do those in a user's own files."""
+    is_training = config["mode"] in ("train", "verify")
+    source = config["weights"] or (None if is_training else out)
+    if not source:
+        return config
+    stored = on_main(group, "reading the weights' config", lambda: _stored(Path(str(source)).expanduser()))
+    config = copy.deepcopy(config)
+    recipe = config.setdefault("recipe", {})
+    if not stored or not isinstance(recipe, dict) or not isinstance(config["train"], dict):
+        return config
+    if "_target_" not in recipe and not is_training:
+        recipe.update(stored["recipe"] | recipe)
+        has_own_files = False
+    target = recipe.get("_target_")
+    if not target or target != stored["recipe"].get("_target_"):
+        return config
+
+    def take(section: str, defaults: Config, is_wanted: Callable[[str], bool]) -> None:
+        for key, value in stored.get(section, {}).items():
+            is_set_in_a_file = has_own_files and config[section].get(key, defaults.get(key)) != defaults.get(key)
+            builds_something = any("_target_" in path for path, _ in tree.leaves(value))
+            if is_wanted(key) and f"{section}.{key}" not in given and not is_set_in_a_file and not builds_something:
+                config[section][key] = value
+
+    defaults = defaults_of(target)
+    if is_training:
+        take("recipe", defaults, lambda key: target.startswith("trainkit_recipes.") and key in _OF_THE_MODEL)
+        return config
+    is_data_given = "recipe.data" in given or (has_own_files and recipe.get("data"))
+    is_other_data = is_data_given and recipe.get("data") != stored["recipe"].get("data")
+    left = _OF_THE_DATA if is_other_data else ()
+    for key in left:
+        if f"recipe.{key}" not in given and key in defaults and not has_own_files:
+            recipe[key] = defaults[key]
+    take("recipe", defaults, lambda key: key not in left and (key in defaults or key in recipe))
+    take("train", dataclasses.asdict(Settings()), lambda key: key in _OF_TRAIN)
+    if config["train"].get("accumulate") == "auto" and config["train"].get("strategy") == "fsdp":
+        config["train"]["accumulate"] = 1
+    return config
+
+
+def _stored(source: Path) -> Config:
+    return config_beside(source / "model.pt" if source.is_dir() else source)
