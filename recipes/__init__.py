@@ -3,7 +3,8 @@
 A recipe imports only these names and trainkit's, so its folder runs wherever it is copied to.
 """
 
-from trainkit_recipes.files import by_split, find, read_text, require_size, split_named, split_of
+from trainkit_recipes.decoding import read_text
+from trainkit_recipes.files import by_split, find, require_size, split_named, split_of
 from trainkit_recipes.labelled import Classifier, Labelled, Reading, Record
 
 __all__ = [

@@ -1,6 +1,5 @@
-"""Finding and decoding users' files."""
+"""Finding users' files, and their splits."""
 
-import codecs
 import os
 import re
 from collections import Counter
@@ -12,13 +11,6 @@ from trainkit import InputError
 MAX_FILE_BYTES = 4 * 2**30  # nine times COCO train2017's annotations
 _SPLITS = {"train": "train", "training": "train", "trainval": "trainval", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "minival"), "val")
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def find(root: Path, suffixes: Collection[str]) -> list[Path]:
@@ -88,28 +80,3 @@ def require_size(path: Path, size: int | None = None) -> None:
         raise InputError(
             f"{path} holds {size / 2**30:.1f} GiB, over the limit of {MAX_FILE_BYTES // 2**30} GiB a file."
         )
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, UTF-16, UTF-32 or else Windows-1252, with any line endings as \\n."""
-    try:
-        require_size(path)
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"can't read {path}: {error.strerror}.") from None
-    encoding = next((name for bom, name in _BOMS.items() if data.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and data[:200].count(0) > len(data[:200]) // 4:  # UTF-16 without its mark
-        encoding = "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # UTF-8 with a stray byte must not be taken for Windows-1252, which would garble all its accents.
-        mostly_utf8 = len(re.findall(b"[\xc2-\xf4][\x80-\xbf]", data)) > data.decode(errors="replace").count("\ufffd")
-        if encoding != "utf-8" or mostly_utf8:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(f"{path}, line {line}: it isn't valid {encoding}. Save the file as UTF-8.") from None
-        text = data.decode("cp1252", "replace")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}, line {line}: it holds a NUL byte, so it is damaged or isn't text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -6,16 +6,17 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import trainkit
+from trainkit_recipes import decoding, transfer
 
 log = logging.getLogger("trainkit")
 HELD_OUT = 0.2
@@ -59,6 +60,8 @@ class Labelled(trainkit.Recipe):
     """A subclass reads its files into records, and turns a record into a sample."""
 
     saved: dict[str, Any] | None = None  # from the run that made the weights
+    encoding: str | None = None  # of the data's text files; None: find out
+    _is_resuming = False
     _read_for: tuple[str, str] | None = None  # the mode and split of the last reading
 
     def read(self) -> Reading:
@@ -90,15 +93,35 @@ class Labelled(trainkit.Recipe):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.saved = state
+        self._is_resuming = self.global_step > 0
 
     @property
     def classes(self) -> list[str]:
         """The model's. `number` gives higher numbers to others, so that they count as mistakes."""
-        return (self.saved or self.summary)["classes"]
+        return self.summary["classes"] if self._has_new_classes() or not self.saved else self.saved["classes"]
 
     @property
     def facts(self) -> dict[str, Any]:
-        return (self.saved or self.summary)["facts"]
+        return self.summary["facts"] if self._has_new_classes() or not self.saved else self.saved["facts"]
+
+    def _has_new_classes(self) -> bool:
+        """Whether this job fine-tunes weights that had others. A job that needs no data never does."""
+        return bool(self.saved and "summary" in vars(self) and self.summary["classes"] != self.saved["classes"])
+
+    def tunable(self, model: nn.Module, class_rows: Mapping[nn.Module, int]) -> nn.Module:
+        """`model`, made to take weights that were trained on other classes.
+
+        `class_rows` has the layers whose last rows belong to the classes, and how many rows each class has there.
+        """
+        if self.saved and self._has_new_classes():
+            count, before = len(self.saved["classes"]), _numbers_in(self.saved["classes"], self.classes)
+            model.register_load_state_dict_pre_hook(
+                lambda module, state, *_: transfer.refit(module, state, class_rows, before, count)
+            )
+            kept = [name for name, number in zip(self.classes, before) if number is not None]
+            fresh = [name for name, number in zip(self.classes, before) if number is None]
+            log.info(f"Fine-tuning. Classes kept: {_listed(kept) or 'none'}. Started afresh: {_listed(fresh)}.")
+        return model
 
     def number(self, name: str) -> int:
         """A class's number, for a label."""
@@ -121,19 +144,17 @@ class Labelled(trainkit.Recipe):
     def _build(self) -> Iterator[Any]:
         gc.disable()  # reading makes millions of objects and no cycles, so collections would only take time
         try:
-            reading = self.read()
+            with decoding.encodings(self.encoding) as encodings:
+                reading = self.read()
         finally:
             gc.enable()
+        for encoding, path in encodings.found.items():
+            reading.notes.append(f"{path} is read as {encoding}. If that is wrong, set recipe.encoding.")
         described = repr([(record.name, record.cost, record.classes) for record in reading.train])
         source = hashlib.sha256(described.encode()).hexdigest()[:16]
         train, val = self._splits(reading, source)
         classes = self._model_classes(train, val)
         names, numbers = _numbered(classes, _classes_in(train) + _classes_in(val))
-        added = [name for name in _classes_in(train) if numbers[name] >= len(classes)]
-        if self.run_mode == "train" and added:
-            raise trainkit.InputError(
-                f"the weights know the classes {_listed(classes)}, and the data adds {_listed(added)}."
-            )
 
         kind = "test" if self.wanted == "test" else "validation"
         counts = f"Read {len(train)} training and {len(val)} {kind} samples; {len(classes)} classes"
@@ -161,6 +182,9 @@ class Labelled(trainkit.Recipe):
                 "split=test needs labelled data in a file or folder that is called test. To evaluate other data, "
                 "leave split out and give that as recipe.data."
             )
+        if reading.val and _classes_in(reading.val) == ["-1"] and "-1" not in _classes_in(reading.train):
+            reading.dropped["evaluation samples dropped because all are labelled -1"] += len(reading.val)
+            reading.val = None
         if reading.val is not None:
             return reading.train, reading.val
         is_new_data = not self.saved or self.saved.get("source") != source
@@ -176,6 +200,15 @@ class Labelled(trainkit.Recipe):
 
     def _model_classes(self, train: list[Record], val: list[Record]) -> list[str]:
         classes = self.saved["classes"] if self.saved else _classes_in(train) or _classes_in(val)
+        found = _classes_in(train)
+        added = [name for name, number in zip(found, _numbers_in(classes, found)) if number is None]
+        if added and self._is_resuming:
+            raise trainkit.InputError(
+                f"the run knows the classes {_listed(classes)}, and the data adds {_listed(added)}. "
+                "Fine-tune its weights into another out."
+            )
+        if added and self.run_mode in ("train", "verify"):
+            return found
         if not classes:
             raise trainkit.InputError(
                 "the data has no labels. Without them, only mode=eval with a run's weights works."
@@ -184,7 +217,8 @@ class Labelled(trainkit.Recipe):
 
     def _problems(self, reading: Reading, source: str, classes: list[str], unknown: list[str]) -> list[str]:
         problems = [f"{what}: {count}" for what, count in reading.dropped.items() if count]
-        if self.run_mode == "train" and self.saved and self.saved["source"] != source:
+        is_same_task = self.saved is not None and self.saved["classes"] == classes
+        if self.run_mode == "train" and self.saved and self.saved["source"] != source and is_same_task:
             problems.append("the training data isn't what these weights were trained on so far")
         spellings = Counter(_plain(name) for name in classes)
         alike = [name for name in classes if spellings[_plain(name)] > 1]
@@ -275,6 +309,11 @@ def _numbered(classes: list[str], found: list[str]) -> tuple[list[str], dict[str
         if numbers[name] == len(names):
             names.append(name)
     return names, numbers
+
+
+def _numbers_in(classes: list[str], names: list[str]) -> list[int | None]:
+    _, numbers = _numbered(classes, names)
+    return [numbers[name] if numbers[name] < len(classes) else None for name in names]
 
 
 def _costs(records: list[Record]) -> np.ndarray:

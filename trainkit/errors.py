@@ -37,6 +37,11 @@ def abbreviate(items: Iterable[object], limit: int) -> str:
     return ", ".join(words)
 
 
+def printable(name: str) -> str:
+    """A name from a user's file, without control characters that a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
 def closest(word: str, names: list[str]) -> list[str]:
     swapped = [name for name in names if sorted(name.lower()) == sorted(word.lower())]  # difflib misses some of these
     return swapped or difflib.get_close_matches(word, names, n=3)

@@ -2,6 +2,7 @@
 recipe:
   _target_: trainkit_recipes.sparse.Sparse
   data: null          # a folder of .npz clouds; null: generated ones
+  encoding: null      # of classes.txt; null: find out
   voxel: 0.5          # a voxel's side, in the unit of the coordinates
   width: 16           # channels at the finest level
   ignore_label: null  # the label of points that aren't labelled, such as -1

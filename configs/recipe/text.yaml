@@ -2,6 +2,7 @@
 recipe:
   _target_: trainkit_recipes.text.Text
   data: null          # a CSV, TSV or JSON Lines file, or a folder of them; null: generated texts
+  encoding: null      # such as cp1251; null: find out
   text_column: null   # a name, or a number from 0; null: find it
   label_column: null
   header: null        # whether the first row names the columns; null: find out

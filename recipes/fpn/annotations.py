@@ -35,7 +35,7 @@ class Photo:
     path: Path | None = None
 
 
-def _number(value: Any) -> float:
+def number_of(value: Any) -> float:
     if type(value) is float and value - value == 0:  # the usual case, millions of times
         return value
     number = float(value.replace(",", ".") if isinstance(value, str) else value)
@@ -49,7 +49,7 @@ def _flag(value: Any) -> bool:
 
 
 def _size(width: Any, height: Any) -> tuple[float, float] | None:
-    size = (_number(width or 0), _number(height or 0))
+    size = (number_of(width or 0), number_of(height or 0))
     return size if min(size) > 0 else None
 
 
@@ -113,7 +113,7 @@ def read_coco(path: Path, dropped: Counter[str]) -> tuple[list[Photo], dict[str,
             elif (box := _coco_box(entry)) is None:
                 dropped["annotations dropped because they have no box"] += 1
             else:
-                area = _number(entry["area"]) if entry.get("area") else None
+                area = number_of(entry["area"]) if entry.get("area") else None
                 photos[image].boxes.append(Box(names[category], *box, area, _flag(entry.get("iscrowd"))))
                 used.setdefault(names[category], ids[category])
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -126,9 +126,10 @@ def _coco_box(entry: dict[str, Any]) -> tuple[float, float, float, float] | None
     if bbox := entry.get("bbox"):
         if not isinstance(bbox, list) or len(bbox) != 4:
             raise ValueError(f"its bbox must be [x, y, width, height], not {str(bbox)[:60]}")
-        x, y, width, height = map(_number, bbox)
+        x, y, width, height = map(number_of, bbox)
+        x, y, width, height = min(x, x + width), min(y, y + height), abs(width), abs(height)  # drawn backwards
         attributes = entry.get("attributes")
-        if isinstance(attributes, dict) and (angle := math.radians(_number(attributes.get("rotation") or 0))):
+        if isinstance(attributes, dict) and (angle := math.radians(number_of(attributes.get("rotation") or 0))):
             # CVAT stores a turned box as it was before the turn. Take the upright box around it.
             cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
             across, down = width * cos + height * sin, width * sin + height * cos
@@ -137,7 +138,7 @@ def _coco_box(entry: dict[str, Any]) -> tuple[float, float, float, float] | None
     polygons = entry.get("segmentation")
     if not isinstance(polygons, list):
         return None
-    points = [_number(value) for polygon in polygons for value in polygon]
+    points = [number_of(value) for polygon in polygons for value in polygon]
     if not points:
         return None
     left, top = min(points[::2]), min(points[1::2])
@@ -177,7 +178,8 @@ def _voc_box(item: Element) -> Box:
     for tag in ("name", *corners):
         if not _text(item, tag):
             raise KeyError(tag)
-    x0, y0, x1, y1 = (_number(_text(item, tag)) for tag in corners)
+    x0, y0, x1, y1 = (number_of(_text(item, tag)) for tag in corners)
+    (x0, x1), (y0, y1) = sorted((x0, x1)), sorted((y0, y1))
     left, top = max(x0 - 1, min(x0, 0)), max(y0 - 1, min(y0, 0))  # many tools count from 0
     is_click = x1 <= x0 or y1 <= y0
     width = 0 if is_click else x1 - left

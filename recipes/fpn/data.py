@@ -1,7 +1,9 @@
 """From a folder, as a labelling tool exported it, to records."""
 
+import functools
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import numpy as np
 from trainkit import InputError
 from trainkit_recipes import Reading, Record, by_split, find, read_text, require_size, split_named, split_of
 
+from . import yolo
 from .annotations import Photo, read_coco, read_voc
 from .images import ImageIndex, upright_size
 
@@ -35,18 +38,24 @@ class Scene(NamedTuple):
 def read(
     data: Path, train_file: str | None, val_file: str | None, skip_missing: bool, only_val: bool, wanted: str = "val"
 ) -> Reading:
-    root = _home(data) if data.is_file() else data
+    description = data if data.is_file() and yolo.is_description(data) else None
+    root = data
+    if data.is_file():
+        root = yolo.home_of(data) if description else _home(data)
     reading = Reading([], split=wanted)
     images = ImageIndex(root)
     reader = _Reader(images, skip_missing, reading)
-    parse = reader.coco
-    if train_file or val_file or data.is_file():
+    parse: Callable[[list[Path]], list[Record]] = reader.coco
+    if train_file or val_file or (data.is_file() and not description):
         train, val = _named_splits(data, root, train_file, val_file, only_val)
-    elif jsons := [path for path in find(root, {".json"}) if _is_coco(path)]:
+    elif not description and (jsons := [path for path in find(root, {".json"}) if _is_coco(path)]):
         train, val = _coco_splits(root, jsons, reading)
-    elif xmls := find(root, {".xml"}):
+    elif not description and (xmls := find(root, {".xml"})):
         train, val = _voc_splits(root, xmls, reading)
         parse = reader.voc
+    elif (labels := yolo.Yolo(images, description)).is_present():
+        train, val = _yolo_splits(labels, reading)
+        parse = functools.partial(reader.yolo, labels)
     else:
         return _unlabelled(root, images)
     if not (only_val and val):
@@ -81,10 +90,22 @@ def _coco_splits(root: Path, jsons: list[Path], reading: Reading) -> Splits:
     return train, val
 
 
+def _yolo_splits(labels: yolo.Yolo, reading: Reading) -> Splits:
+    """Of images, since one without objects needs no file."""
+    train, val = by_split(labels.splits(reading.dropped), reading.dropped, reading.split)
+    if not train:
+        raise InputError(f"{labels.description} leads to no images under {labels.root}.")
+    reading.dropped["validation images that are training images too"] += len(set(train) & set(val or ()))
+    return train, val
+
+
 def _unlabelled(root: Path, images: ImageIndex) -> Reading:
     if not images.paths:
-        raise InputError(f"{root} holds no COCO JSON, VOC XML or images.")
-    reading = Reading([], notes=[f"{root} has images but no COCO JSON or VOC XML, so they count as unlabelled."])
+        raise InputError(f"{root} holds no COCO JSON, VOC XML, YOLO labels or images.")
+    reading = Reading(
+        [], notes=[f"{root} has images but no COCO JSON, VOC XML or YOLO labels, so they count as unlabelled."]
+    )
+    reading.facts["unlabelled"] = True
     reading.val = []
     for path in images.paths:
         name = path.relative_to(root).as_posix()
@@ -120,19 +141,26 @@ def _is_coco(path: Path) -> bool:
 def _voc_splits(root: Path, xmls: list[Path], reading: Reading) -> Splits:
     """As the lists in ImageSets say, or else the folders' names."""
     listings = [path for path in find(root, {".txt"}) if _lists_a_split(path)]
+    listings = [
+        path for path in listings if path.stem.isalpha()
+    ] or listings  # VoTT has only cat_train.txt and its like
     if not listings:
         named = [(path, split_named(*path.relative_to(root).parts[:-1])) for path in xmls]
         return by_split(named, reading.dropped, reading.split)
-    train_lists, val_lists = by_split(((path, split_named(path.stem)) for path in listings), Counter(), reading.split)
-    train = [path for listing in train_lists for path in _members(listing, xmls, reading)]
-    val = [path for listing in val_lists or () for path in _members(listing, xmls, reading)]
-    return train, val or None
+    train_lists, val_lists = by_split(((path, _listed_split(path)) for path in listings), Counter(), reading.split)
+    train = dict.fromkeys(path for listing in train_lists for path in _members(listing, xmls, reading))
+    val = dict.fromkeys(path for listing in val_lists or () for path in _members(listing, xmls, reading))
+    is_by_class = not listings[0].stem.isalpha()  # an image may then be in both
+    return [path for path in train if not (is_by_class and path in val)], list(val) or None
+
+
+def _listed_split(listing: Path) -> str | None:
+    return split_named(listing.stem.rpartition("_")[2])
 
 
 def _lists_a_split(path: Path) -> bool:
     is_in_place = "imagesets" in map(str.lower, path.parts) and path.parent.name.lower() in ("main", "imagesets")
-    is_for_all_classes = re.fullmatch("[a-z]+", path.stem.lower())  # unlike cat_train.txt
-    return bool(is_in_place and is_for_all_classes and split_named(path.stem) and read_text(path).strip())
+    return bool(is_in_place and _listed_split(path) and read_text(path).strip())
 
 
 def _members(listing: Path, xmls: list[Path], reading: Reading) -> list[Path]:
@@ -167,7 +195,27 @@ class _Reader:
         self.reading.notes.append(f"Pascal VOC annotations: {len(found)} files, such as {found[0][1]}")
         return self._records(found, str(paths[0].parent))
 
+    def yolo(self, labels: yolo.Yolo, images: list[Path]) -> list[Record]:
+        names, source = labels.names()
+        files = [file for file in map(labels.label_file, images) if file]
+        if not files:
+            raise InputError(
+                f"none of the {len(images)} images such as {images[0]} has a YOLO label file. Each should lie beside "
+                "its image, or in the same place under labels/ as the image is under images/."
+            )
+        missing = [path.name for path in labels.without_images(images)]
+        self._refuse_missing(missing, len(images), str(files[0].parent), self.images.root)
+        records = [_record(labels.photo(image, names), self.reading.dropped) for image in images]
+        found = {int(name): name for record in records for name in record.classes} if names is None else names
+        self.reading.facts["ids"] = {name: number for number, name in found.items()}
+        self.reading.notes.append(
+            f"YOLO labels: {len(files)} files for {len(images)} images, such as {files[0]}; "
+            + (f"the classes' names are in {source}" if source else "no file names the classes")
+        )
+        return records
+
     def _records(self, photos: list[tuple[Photo, Path, list[str]]], where: str) -> list[Record]:
+        _refuse_shares([photo for photo, _, _ in photos], where)
         images, missing, records = self.images, [], []
         if photos and images.root.resolve() not in photos[0][1].resolve().parents:  # a val_file that lies elsewhere
             images = ImageIndex(_home(photos[0][1]))
@@ -177,16 +225,28 @@ class _Reader:
                 missing.append(names[-1] or names[0])
             else:
                 records.append(_record(photo, self.reading.dropped))
-        if missing and not (self.skip_missing and records):
+        self._refuse_missing(missing, len(records), where, images.root)
+        return records
+
+    def _refuse_missing(self, missing: list[str], present: int, where: str, root: Path) -> None:
+        if missing and not (self.skip_missing and present):
             remedy = "Add them, or set recipe.skip_missing=true to go on without them."
             if self.skip_missing:
                 remedy = "None is left to use: add the images."
             raise InputError(
-                f"{where}: {len(missing)} of its {len(photos)} images are missing under {images.root}, "
+                f"{where}: {len(missing)} of its {len(missing) + present} images are missing under {root}, "
                 f"such as {missing[0]!r}. {remedy}"
             )
         self.reading.dropped["images skipped because they are missing"] += len(missing)
-        return records
+
+
+def _refuse_shares(photos: list[Photo], where: str) -> None:
+    boxes = [box for photo in photos for box in photo.boxes if box.width and box.height]
+    if boxes and all(max(box.x, box.y, box.width, box.height) <= 1 for box in boxes):
+        raise InputError(
+            f"{where}: all its boxes lie between 0 and 1, so they seem to be scaled to the image's size. This format's "
+            "boxes are in pixels: multiply them by the width and height, or export in YOLO's format."
+        )
 
 
 def _record(photo: Photo, dropped: Counter[str]) -> Record:

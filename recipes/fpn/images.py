@@ -7,6 +7,7 @@ import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -15,8 +16,8 @@ from PIL import ExifTags, Image, ImageOps
 from trainkit import InputError
 from trainkit_recipes import find, split_named
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
-FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")  # others, such as EPS, would start a program
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"}
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")  # others, such as EPS, would start a program
 MAX_PIXELS = 170_000_000
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio's
 
@@ -161,6 +162,7 @@ def load(path: Path, labelled: tuple[float, float], size: tuple[int, int]) -> Im
         return abs(width * labelled[1] - height * labelled[0]) <= 0.02 * width * labelled[1] + sum(labelled)
 
     with _opened(path) as image:
+        image = _with_all_bits(image, path)
         stored = image.size
         if fits(*(stored[::-1] if _is_turned(image) else stored)):
             image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes faster at a fraction of its size
@@ -175,12 +177,37 @@ def load(path: Path, labelled: tuple[float, float], size: tuple[int, int]) -> Im
         return image.convert("RGB").resize(size, Image.Resampling.BILINEAR)
 
 
+def _with_all_bits(image: Image.Image, path: Path) -> Image.Image:
+    """Of 16-bit colours Pillow keeps the high bytes, which are nearly 0 for a 10-bit camera.
+
+    Told the opposite byte order, it gives the low ones.
+    """
+    tiles = getattr(image, "tile", [])
+    if not tiles or not re.search(r"RGBA?;16[BLN]", str(tiles[0].args)):
+        return image
+    high = np.asarray(image.convert("RGB"), dtype=np.float32)
+    if high.max() >= 64:
+        return image
+    with Image.open(path, formats=FORMATS) as again:
+        again.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in again.tile]
+        whole = _scaled(256 * high + np.asarray(again.convert("RGB")), least_white=255)
+    whole.info = image.info
+    return whole
+
+
+def _other_byte_order(arguments: Any) -> Any:
+    if isinstance(arguments, tuple):
+        return (_other_byte_order(arguments[0]), *arguments[1:])
+    return arguments[:-1] + ("L" if arguments.endswith("B") else "B")
+
+
 def _eight_bits(image: Image.Image) -> Image.Image:
     pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    if image.mode.startswith("I;16") or pixels.max() > 255:
-        white = 65535
-    elif pixels.max() > 1:
-        white = 255
-    else:
-        white = 1
+    return _scaled(pixels, least_white=255 if image.mode.startswith("I;16") else 1)
+
+
+def _scaled(pixels: np.ndarray, least_white: int) -> Image.Image:
+    """A camera's 10, 12 or 14 bits are stored in 16, and the file seldom says so."""
+    whites = [2**bits - 1 for bits in (1, 8, 10, 12, 14, 16)]
+    white = next((white for white in whites if white >= max(pixels.max(), least_white)), whites[-1])
     return Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))

@@ -19,7 +19,8 @@ from torchvision.ops.feature_pyramid_network import ExtraFPNBlock
 import trainkit
 from trainkit import InputError, Mean
 
-STRIDES = (8, 16, 32)
+LAYERS = {4: "layer1", 8: "layer2", 16: "layer3", 32: "layer4"}  # of a ResNet, by stride
+MULTIPLE = 32  # of which a padded image's sides are
 
 
 def _full(tensor: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ class Pad(nn.Module):
         largest = torch.tensor(sizes).amax(0)
         if self.whole_batch:  # padding enters BatchNorm's statistics, so it must be what one process would use
             largest = trainkit.all_reduce(largest, "max")
-        height, width = (-(-side // STRIDES[-1]) * STRIDES[-1] for side in largest.tolist())
+        height, width = (-(-side // MULTIPLE) * MULTIPLE for side in largest.tolist())
         batch = self.mean.new_zeros(len(images), height, width, 3).permute(0, 3, 1, 2)  # channels last is faster
         for slot, image in zip(batch, images):
             slot[:, : image.shape[1], : image.shape[2]] = (image - self.mean) / self.std
@@ -108,11 +109,12 @@ def _full_outputs(_layer: nn.Module, _inputs: Any, outputs: Any) -> Any:
     return tuple([_full(level) for level in part] if isinstance(part, list) else _full(part) for part in outputs)
 
 
-def detector(resnet: nn.Module, head: str, classes: int, channels: int, whole_batch: bool) -> nn.Module:
-    widths = [resnet.fc.in_features // factor for factor in (4, 2, 1)]  # type: ignore[union-attr, operator]
-    backbone = BackboneWithFPN(resnet, {"layer2": "p3", "layer3": "p4", "layer4": "p5"}, widths, channels, Levels())
+def detector(resnet: nn.Module, head: str, classes: int, channels: int, whole_batch: bool, strides: list[int]) -> Any:
+    levels = {LAYERS[stride]: f"p{stride.bit_length() - 1}" for stride in strides}
+    widths = [resnet.fc.in_features * stride // 32 for stride in strides]  # type: ignore[union-attr, operator]
+    backbone = BackboneWithFPN(resnet, levels, widths, channels, Levels())
     if head == "fcos":
-        anchors = AnchorGenerator([(stride,) for stride in STRIDES], [(1.0,)] * len(STRIDES))
+        anchors = AnchorGenerator([(stride,) for stride in strides], [(1.0,)] * len(strides))
         fcos_head = GlobalFCOSHead(channels, 1, classes, num_convs=2)
         nn.init.constant_(fcos_head.regression_head.bbox_reg.bias, 1.0)  # from 0, its ReLU often stays shut
         model = FCOS(backbone, classes, anchor_generator=anchors, head=fcos_head, score_thresh=0.05, nms_thresh=0.5)
@@ -120,19 +122,34 @@ def detector(resnet: nn.Module, head: str, classes: int, channels: int, whole_ba
         model = GlobalFasterRCNN(
             backbone,
             rpn_anchor_generator=AnchorGenerator(
-                [(3 * s, 4 * s + s // 2) for s in STRIDES], [(0.5, 1.0, 2.0)] * len(STRIDES)
+                [(3 * s, 4 * s + s // 2) for s in strides], [(0.5, 1.0, 2.0)] * len(strides)
             ),
             rpn_pre_nms_top_n_train=500,
             rpn_pre_nms_top_n_test=500,
             rpn_post_nms_top_n_train=300,
             rpn_post_nms_top_n_test=200,
-            box_roi_pool=MultiScaleRoIAlign(["p3", "p4", "p5"], 7, 2),
+            box_roi_pool=MultiScaleRoIAlign(list(levels.values()), 7, 2),
             box_head=TwoMLPHead(channels * 49, 4 * channels),
             box_predictor=FastRCNNPredictor(4 * channels, classes + 1),
             box_batch_size_per_image=64,
         )
     model.transform = Pad(whole_batch)
     return model.to(memory_format=torch.channels_last)
+
+
+def class_rows(model: Any) -> dict[nn.Module, int]:
+    """The layers with rows for each class, and how many."""
+    if isinstance(model, FCOS):
+        return {model.head.classification_head.cls_logits: 1}
+    return {model.roi_heads.box_predictor.cls_score: 1, model.roi_heads.box_predictor.bbox_pred: 4}
+
+
+def freeze(model: Any, stages: int) -> None:
+    """The stem is the first stage, and each of the ResNet's four layers is one more. Their statistics stay too."""
+    names = ["conv1", "bn1", *LAYERS.values()][: stages + 1] if stages else []
+    for name, block in model.backbone.body.items():
+        if name in names:
+            block.requires_grad_(False).eval()
 
 
 def resnet(name: str, weights: str | None) -> nn.Module:

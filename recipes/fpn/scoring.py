@@ -1,16 +1,12 @@
-"""COCO's average precision, and pictures of predictions."""
+"""COCO's average precision."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from faster_coco_eval import COCO, COCOeval_faster
-from PIL import Image, ImageDraw, ImageFont
 
 from .data import Scene
-
-_COLOURS = ("#ff3b30", "#34c759", "#00a2ff", "#ffcc00", "#d65bff", "#00e0d0", "#ff9500", "#ffffff")
 
 
 def xywh(boxes: Any) -> list[list[float]]:
@@ -56,19 +52,3 @@ def average_precision(
         "AP75": precision[5][:, present].mean(),
     }
     return scores | {f"AP/{names[number]}": precision[:, :, number].mean() for number in present}
-
-
-def picture(image: Image.Image, scene: Scene, detections: dict[str, torch.Tensor], names: list[str]) -> Image.Image:
-    """The image with the boxes that score at least 0.4, or else the best one."""
-    zoom = max(1, round(512 / max(image.size)))
-    image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC)
-    pen, scale = ImageDraw.Draw(image), image.width / scene.size[0]
-    pen.font = ImageFont.load_default(15)
-    rows = sorted(zip(*(detections[key].tolist() for key in ("scores", "labels", "boxes"))))
-    for score, label, box in [row for row in rows if row[0] >= 0.4] or rows[-1:]:
-        x0, y0, x1, y1 = (value * scale for value in box)
-        colour, text = _COLOURS[label % len(_COLOURS)], f"{' '.join(names[label].split())[:30]} {score:.2f}"
-        pen.rectangle((x0, y0, x1, y1), outline=colour, width=2)
-        pen.rectangle(pen.textbbox((x0 + 2, y0 + 1), text), fill=colour)
-        pen.text((x0 + 2, y0 + 1), text, fill="black")
-    return image

@@ -20,7 +20,14 @@ class Nodes(NamedTuple):
 class Table:
     """A file of numbers, a row a line. It remembers the lines, for messages."""
 
-    def __init__(self, path: Path, columns: int | None = None, whole: bool = True, rows: int | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        columns: int | None = None,
+        whole: bool = True,
+        rows: int | None = None,
+        first_only: bool = False,
+    ) -> None:
         self.path = path
         self.lines: list[int] = []
         values = []
@@ -28,6 +35,8 @@ class Table:
             cells = [cell for cell in re.split(r'[\s,;"]+', line) if cell]
             if not cells:
                 continue
+            if first_only:
+                del cells[1:]
             columns = columns or len(cells)
             row = _numbers(cells, whole)
             if len(row) != columns:
@@ -93,7 +102,7 @@ def _graphs(indicator: Path, texts: list[Path], reading: Reading) -> list[Record
     edges.refuse(owner[pairs[:, 0]] != owner[pairs[:, 1]], "the edge joins two graphs")
     kinds = np.zeros(count, np.int64)
     if "node_labels" in files:
-        kinds = Table(files["node_labels"], rows=count).values[:, 0]
+        kinds = Table(files["node_labels"], rows=count, first_only=True).values[:, 0]
     attributes = np.zeros((count, 0))
     if "node_attributes" in files:
         attributes = Table(files["node_attributes"], whole=False, rows=count).values

@@ -40,12 +40,13 @@ class GIN(nn.Module):
 class Graph(Classifier):
     """configs/recipe/graph.yaml says what the arguments mean."""
 
-    def __init__(self, data: str | None = None, width: int = 32, depth: int = 3) -> None:
+    def __init__(self, data: str | None = None, width: int = 32, depth: int = 3, encoding: str | None = None) -> None:
         if width < 1 or depth < 1:
             raise trainkit.InputError("recipe.width and recipe.depth must be at least 1.")
         self.data = data
         self.width = width
         self.depth = depth
+        self.encoding = encoding
 
     def read(self) -> Reading:
         return graphs.read(Path(self.data).expanduser(), self.wanted) if self.data else graphs.generate()
@@ -64,7 +65,8 @@ class Graph(Classifier):
         return trainkit.graph_collate(samples)
 
     def model(self) -> nn.Module:
-        return GIN(len(self.facts["kinds"]) + len(self.facts["mean"]), len(self.classes), self.width, self.depth)
+        model = GIN(len(self.facts["kinds"]) + len(self.facts["mean"]), len(self.classes), self.width, self.depth)
+        return self.tunable(model, {model.classify: 1})
 
     def logits(self, model: Any, batch: Any) -> Tensor:
         return model(batch)

@@ -18,7 +18,12 @@ class Sparse(Labelled):
     """configs/recipe/sparse.yaml says what the arguments mean."""
 
     def __init__(
-        self, data: str | None = None, voxel: float = 0.5, width: int = 16, ignore_label: int | None = None
+        self,
+        data: str | None = None,
+        voxel: float = 0.5,
+        width: int = 16,
+        ignore_label: int | None = None,
+        encoding: str | None = None,
     ) -> None:
         if not voxel > 0 or width < 1:
             raise trainkit.InputError("recipe.voxel and recipe.width must be above 0.")
@@ -26,6 +31,7 @@ class Sparse(Labelled):
         self.voxel = voxel
         self.width = width
         self.ignore_label = ignore_label
+        self.encoding = encoding
 
     def read(self) -> Reading:
         if not self.data:
@@ -54,7 +60,8 @@ class Sparse(Labelled):
         return trainkit.sparse_collate(samples)
 
     def model(self) -> nn.Module:
-        return VoxelNet(len(self.facts["mean"]) + 3, len(self.classes), self.width)
+        model = VoxelNet(len(self.facts["mean"]) + 3, len(self.classes), self.width)
+        return self.tunable(model, {model.classify: 1})
 
     def loss(self, model: Any, batch: Any) -> trainkit.Mean:
         logits = model(batch["coords"], batch["feats"])

@@ -9,7 +9,7 @@ import numpy as np
 from trainkit import InputError
 from trainkit_recipes import Reading, Record, by_split, find, split_named, split_of
 
-from .tables import SUFFIXES, Row, read_rows
+from .tables import SUFFIXES, Row, read_table
 
 Column = str | int | None
 _NAMES = {
@@ -17,6 +17,9 @@ _NAMES = {
              "query", "question", "tweet", "document", "input", "description", "title"),
     "label": ("label", "labels", "category", "class", "intent", "target", "sentiment", "topic", "tag", "y"),
 }  # fmt: skip
+
+
+_NUMBER = re.compile(r"-?[\d.]+")
 
 
 class _NoLabels(InputError):
@@ -34,7 +37,10 @@ def read(root: Path, text_column: Column, label_column: Column, header: bool | N
     reading.train = [record for path in train for record in _texts(path, *columns, reading)]
     for path in val or ():
         try:
-            reading.val = (reading.val or []) + _texts(path, *columns, reading)
+            records = _texts(path, *columns, reading)
+            if split_of(path, root) == "test" and all(record.classes == ["-1"] for record in records):
+                raise _NoLabels
+            reading.val = (reading.val or []) + records
         except _NoLabels:
             if split_of(path, root) != "test":  # competitions hold back the labels of their test file
                 raise
@@ -45,7 +51,7 @@ def read(root: Path, text_column: Column, label_column: Column, header: bool | N
 def _texts(
     path: Path, text_column: Column, label_column: Column, header: bool | None, reading: Reading
 ) -> list[Record]:
-    rows, named = read_rows(path)
+    rows, named, delimiter = read_table(path)
     widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
     if not widths:
         raise InputError(f"{path} needs two columns, a text and a label, parted by commas, semicolons or tabs.")
@@ -89,6 +95,7 @@ def _texts(
     note = f"{path}: the text is column {columns[0]} and the label is column {columns[1]}"
     reading.notes.append(note if header else f"{note} (no header)")
 
+    _refuse_swallowed_rows(path, body if header else rows, text, label, delimiter)
     records = []
     for _, cells in body if header else rows:
         if header and not named and cells == first.cells:
@@ -102,6 +109,21 @@ def _texts(
     if not records:
         raise _NoLabels(f"{path} has no row with both a text and a label.")
     return records
+
+
+def _refuse_swallowed_rows(path: Path, rows: list[Row], text: int, label: int, delimiter: str) -> None:
+    """A stray quote at the start of one text and another at the end of a later one make one cell of all in between."""
+    labels = {cells[label] for _, cells in rows}
+    for line, cells in rows if delimiter else ():
+        pieces = [piece.split(delimiter) for piece in cells[text].split("\n")]
+        place = label if label < text else label - len(cells)
+        inner = pieces[1:] if label < text else pieces[:-1]
+        like_rows = [piece for piece in inner if len(piece) >= len(cells) and piece[place] in labels]
+        if 2 * len(like_rows) > len(inner):
+            raise InputError(
+                f"{path}, line {line}: a quote opens a text there and closes in line {line + len(inner)}, so the rows "
+                'in between would be lost. Put quotes around both texts, and inside them write " as "".'
+            )
 
 
 def _fold(name: str) -> str:
@@ -129,7 +151,19 @@ def _has_header(first: list[str], body: list[Row], known: set[str]) -> bool:
         bool(known & set(map(_fold, first)))
         or all(len(cell.split()) <= 2 and not re.search(r"^-?[\d.]+$|[.?!]$", cell) for cell in first)
         or first[:2] == ["0", "1"]
+        or any(_heads_labels(cell, [cells[column] for _, cells in body]) for column, cell in enumerate(first))
     )
+
+
+def _heads_labels(cell: str, values: list[str]) -> bool:
+    """Whether the values are labels, and the cell is of another make: a question, say, or words above numbers."""
+    labels = set(filter(None, values))
+    if not cell or not labels or len(labels) == len(values):
+        return False
+    is_question = cell.endswith(("?", ":")) and not any(label.endswith(cell[-1]) for label in labels)
+    is_sentence = len(cell.split()) > 2 * max(len(label.split()) for label in labels)
+    is_above_numbers = not _NUMBER.fullmatch(cell) and all(map(_NUMBER.fullmatch, labels))
+    return 2 * len(labels) <= len(values) and (is_question or is_sentence or is_above_numbers)
 
 
 def _guess(
@@ -149,6 +183,7 @@ def _guess(
         repeating = [k for k in others if 1 < len(set(columns[k])) < len(columns[k])]
         if repeating or len(rows) > 20:  # in a few rows, labels needn't repeat
             others = repeating
+        others = [k for k in others if 2 * len(columns[k]) > len(rows)] or others  # a nearly empty one holds none
         label = others[0] if len(others) == 1 else None
     if text is None or label is None or text == label:
         raise _NoLabels(

@@ -26,6 +26,7 @@ class Text(Classifier):
         encoder: str | None = None,
         encoder_lr: float = 1e-4,
         max_tokens: int = 128,
+        encoding: str | None = None,
     ) -> None:
         if min(buckets, width, max_tokens) < 1:
             raise trainkit.InputError("recipe.buckets, recipe.width and recipe.max_tokens must be at least 1.")
@@ -36,6 +37,7 @@ class Text(Classifier):
         self.encoder = encoder
         self.encoder_lr = encoder_lr
         self.max_tokens = max_tokens
+        self.encoding = encoding
 
     def read(self) -> Reading:
         if not self.data:
@@ -46,9 +48,12 @@ class Text(Classifier):
         return {"text": record.data, "label": self.number(record.classes[0])}
 
     def model(self) -> nn.Module:
+        model: Encoder | HashedBag
         if self.encoder:
-            return Encoder(len(self.classes), self.encoder, self.max_tokens)
-        return HashedBag(len(self.classes), self.buckets, self.width)
+            model = Encoder(len(self.classes), self.encoder, self.max_tokens)
+        else:
+            model = HashedBag(len(self.classes), self.buckets, self.width)
+        return self.tunable(model, {model.classify: 1})
 
     def parameters(self, model: Any) -> Any:
         if not self.encoder:

@@ -4,9 +4,10 @@ import csv
 import io
 import json
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import clevercsv
 
 from trainkit import InputError
 from trainkit_recipes import read_text
@@ -14,6 +15,7 @@ from trainkit_recipes import read_text
 SUFFIXES = {".csv", ".tsv", ".tab", ".jsonl", ".ndjson"}
 
 _DELIMITERS = (",", ";", "\t", "|")
+_SAMPLE = re.compile(r"(?s).{0,30000}[^\n]{0,30000}")  # the lines that the delimiter is told from
 # In TSV a quote is often just a character. It encloses a cell only if it closes where the cell ends.
 _TSV_CELL = re.compile(r'(?:"(?P<quoted>[^"]*(?:""[^"]*)*)"|(?P<plain>[^\t\n]*))(?P<end>\t|\n|\Z)')
 _PLAIN_CELL = re.compile(r"(?P<plain>[^\t\n]*)(?P<end>\t|\n|\Z)")
@@ -24,31 +26,29 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_rows(path: Path) -> tuple[list[Row], bool]:
-    """The rows that aren't empty, and whether the first is known to hold the columns' names."""
+class Table(NamedTuple):
+    rows: list[Row]  # those that aren't empty
+    has_names: bool  # whether the first is known to hold the columns' names
+    delimiter: str = ""
+
+
+def read_table(path: Path) -> Table:
     text = read_text(path).rstrip("\x1a")
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
-        return _json_rows(path, text)
+        return Table(*_json_rows(path, text))
     if declared := re.match(r'"?sep=(.)"?[,;\t]*\n', text):  # Excel's hint
         text, delimiter = text[declared.end() - 1 :], declared[1]
     else:
-        usual = "," if path.suffix.lower() == ".csv" else "\t"
-        delimiter = max(_DELIMITERS, key=lambda each: (_regularity(text[:200_000], each), each == usual))
+        dialect = clevercsv.Detector().detect(_SAMPLE.match(text)[0], _DELIMITERS)  # type: ignore[index]
+        delimiter = (dialect and dialect.delimiter) or ("," if path.suffix.lower() == ".csv" else "\t")
     rows = _tsv_rows(text) if delimiter == "\t" else _csv_rows(text, delimiter, path)
     rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in rows]
-    return [row for row in rows if any(row.cells)], False
+    return Table([row for row in rows if any(row.cells)], False, delimiter)
 
 
-def _regularity(text: str, delimiter: str) -> float:
-    """The share of rows that have the most usual number of cells, where that is two or more."""
-    rows = _tsv_rows(text) if delimiter == "\t" else _csv_rows(text, delimiter, None)
-    widths = Counter(len(cells) for _, cells in rows if any(cell.strip() for cell in cells))
-    return max((count for width, count in widths.items() if width > 1), default=0) / max(1, widths.total())
-
-
-def _csv_rows(text: str, delimiter: str, strict_for: Path | None) -> list[Row]:
+def _csv_rows(text: str, delimiter: str, path: Path) -> list[Row]:
     limit = csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict_for is not None)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows, line = [], 1
     try:
         for cells in reader:
@@ -56,7 +56,7 @@ def _csv_rows(text: str, delimiter: str, strict_for: Path | None) -> list[Row]:
             line = reader.line_num + 1
     except csv.Error:
         raise InputError(
-            f'{strict_for}, line {line}: a quote opens a cell and doesn\'t close it. Inside quotes, write " as "".'
+            f'{path}, line {line}: a quote opens a cell and doesn\'t close it. Inside quotes, write " as "".'
         ) from None
     finally:
         csv.field_size_limit(limit)

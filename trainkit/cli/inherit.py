@@ -17,7 +17,7 @@ _OF_TRAIN = ("batch_size", "accumulate", "max_cost", "precision", "seed")  # the
 # These describe one data set's files, and so don't hold for another's.
 _OF_THE_DATA = ("train_file", "val_file", "encoding", "text_column", "label_column", "header")
 # These shape the built-in recipes' weights, and so hold for fine-tuning too.
-_OF_THE_MODEL = ("head", "backbone", "channels", "strides", "width", "depth", "buckets", "encoder")
+_OF_THE_MODEL = ("head", "backbone", "channels", "min_stride", "max_stride", "width", "depth", "buckets", "encoder")
 
 
 def with_the_weights_settings(

@@ -16,6 +16,7 @@ from trainkit.cli.inherit import with_the_weights_settings
 from trainkit.comm import launcher, world
 from trainkit.comm.objects import barrier
 from trainkit.data import seeds
+from trainkit.errors import printable
 from trainkit.modes.evaluate import run_eval
 from trainkit.modes.export import run_export
 from trainkit.modes.extract import run_extract
@@ -174,7 +175,7 @@ def _path(value: object) -> str | None:
 def _table(overrides: list[list[str]], results: list[Result]) -> str:
     names = list(dict.fromkeys(name for result in results for name in result.scores))[:MAX_COLUMNS]
     common = set.intersection(*map(set, overrides))
-    rows = [["job", "settings", *names]]
+    rows = [["job", "settings", *map(printable, names)]]
     for number, (own, result) in enumerate(zip(overrides, results)):
         varied = " ".join(text.lstrip("+") for text in own if text not in common)
         scores = [f"{result.scores[name]:.4g}" if name in result.scores else "-" for name in names]

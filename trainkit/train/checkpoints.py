@@ -41,6 +41,7 @@ class Checkpoints:
         self._exported_best: tuple[str, int] | None = None
         self._resumed = load_on_main(group, "reading the checkpoint", lambda: _read_newest(out))
         self.is_resuming = self._resumed is not None
+        self.resumed_step: int = self._resumed["step"] if self._resumed else 0
 
     def register(self, part: Stateful, under: str | None = None) -> None:
         """Save the part from now on, `under` one key or else with its own keys. In a resumed run, restore it now."""

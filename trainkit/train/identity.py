@@ -41,6 +41,8 @@ class Identity:
         self.facts |= _factory_facts("optimizer", optimizer) | _factory_facts("scheduler", scheduler)
         arguments = (job.config or {}).get("recipe", {})
         self.facts |= _flatten({key: value for key, value in arguments.items() if not key.startswith("_")}, "recipe")
+        if type(job.recipe).__module__.startswith("trainkit_recipes."):
+            self.facts.pop("recipe.pictures", None)  # it changes only what is drawn
         self._saved: Mapping[str, object] = {}
 
     def complete(self, batches: Batches, phases: Phases) -> None:

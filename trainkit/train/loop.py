@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from trainkit.comm.exchange import on_main
 from trainkit.data.fetch import Minibatch
-from trainkit.errors import InputError
+from trainkit.errors import InputError, printable
 from trainkit.train import files, schedules
 from trainkit.train.checkpoints import Checkpoints
 from trainkit.train.checks import Checks
@@ -86,7 +86,9 @@ class Training:
         self.checkpoints = checkpoints = Checkpoints(job.group, job.out)
         identity = Identity(job, optimizer, scheduler)
         checkpoints.register(identity, under="identity")
+        job.recipe.global_step = checkpoints.resumed_step  # by which load_state_dict can tell a resume from weights
         checkpoints.register(job.recipe, under="recipe")
+        job.recipe.global_step = 0
         weights = None if checkpoints.is_resuming else job.read_weights()
 
         self.batches = job.data.for_training()
@@ -313,5 +315,5 @@ class Training:
         if self.job.settings.ema is not None:
             line += " Their average, which was evaluated, is ema.pt."
         if best:
-            line += f" The best {best.name}, {best.score:.4g} at step {best.step}, is best.pt."
+            line += f" The best {printable(best.name)}, {best.score:.4g} at step {best.step}, is best.pt."
         log.info(line)

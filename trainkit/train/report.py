@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TextIO
 import torch
 
 from trainkit.comm.group import Group
-from trainkit.errors import InputError
+from trainkit.errors import InputError, printable
 from trainkit.train.recipe import NoWriter
 
 log = logging.getLogger("trainkit")
@@ -56,7 +56,7 @@ class LogFile(logging.FileHandler):
 
 
 def describe(scores: Mapping[str, float]) -> str:
-    shown = [f"{name} {value:.4g}" for name, value in scores.items()]
+    shown = [f"{printable(name)} {value:.4g}" for name, value in scores.items()]
     if len(shown) > MAX_SHOWN:
         shown[MAX_SHOWN:] = [f"(+{len(shown) - MAX_SHOWN} in metrics.jsonl)"]
     return "  ".join(shown)
