@@ -16,7 +16,6 @@ import stat
 import subprocess
 import sys
 import threading
-from unittest import mock
 
 IMPORTED = ["torch._dynamo", "torch.distributed.run", "torch.distributed.fsdp", "torch.utils.tensorboard"]
 IMPORTED += ["torchvision", "hydra", "psutil", "pytest"]
@@ -129,11 +128,9 @@ def _serve():
     import torch
 
     # Once torch has asked CUDA for its devices, it refuses them to a forked process.
-    with mock.patch.object(
-        torch._C, "_cuda_getDeviceCount", lambda: int(os.environ.get("SIMULATED_GPUS", 0)), create=True
-    ):
-        for name in IMPORTED:
-            importlib.import_module(name)
+    torch._C._cuda_getDeviceCount = lambda: int(os.environ.get("SIMULATED_GPUS", 0))
+    for name in IMPORTED:
+        importlib.import_module(name)
     gc.freeze()
     gc.enable()
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler

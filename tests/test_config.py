@@ -43,7 +43,7 @@ def configure(*arguments):
         ("fpn", "Write key=value"),
         ("+trian.epochs=2", "Did you mean train.epochs"),
         ("+epochs=2", "Did you mean train.epochs"),
-        ("~optimizer", "no optimizer"),
+        ("~optimizer", "optimizer=NAME"),
         ("hydra/launcher=joblib", "hydra.launcher"),
         ("+hydra.callbacks.a._target_=x.Y", "hydra.callbacks"),
         ("hydra.job_logging.root.level=DEBUG", "hydra.job_logging"),

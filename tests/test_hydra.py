@@ -62,8 +62,11 @@ def test_hydras_config_knows_the_default_folder(tmp_path):
 
 @on_ranks(2)
 def test_a_sweep_from_the_config_and_a_glob(tmp_path):
-    sweep = ["hydra.mode=MULTIRUN", "+hydra.sweeper.params={train.seed:'1,2'}", "hydra.sweep.dir=s"]
-    run(tmp_path, *sweep, "hydra.sweep.subdir=seed${train.seed}")
+    if trainkit.init().is_main:
+        text = "defaults: [config, _self_]\nhydra: {mode: MULTIRUN, sweeper: {params: {train.seed: '1,2'}}}"
+        (tmp_path / "sweep.yaml").write_text(text)
+    trainkit.barrier()
+    run(tmp_path, "-cp", str(tmp_path), "-cn", "sweep", "hydra.sweep.dir=s", "hydra.sweep.subdir=seed${train.seed}")
     assert [stored(tmp_path / f"s/seed{seed}")["train"]["seed"] for seed in (1, 2)] == [1, 2]
     run(tmp_path, "-m", "optimizer=glob(*)", "~scheduler", "out=g")
     names = [stored(tmp_path / f"g/{job}")["optimizer"]["_target_"] for job in (0, 1)]

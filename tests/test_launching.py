@@ -123,8 +123,12 @@ def test_a_loader_made_before_lightning_starts_its_ranks_and_across_its_resume(t
 
 @slow
 def test_init_before_lightnings_launcher_is_refused(tmp_path):
-    job = Job(tmp_path, *LIGHTNING, "1", "init").finish()
-    assert job.code != 0 and "would make a world of one" in job.output and "BATCH" not in job.output, job.output
+    job = Job(tmp_path, *LIGHTNING, "1", "init")
+    job.until(lambda: job.process.poll() is not None)
+    job.kill()  # the rank that Lightning has started, which would refuse too
+    assert job.process.returncode != 0 and "would make a world of one" in job.output and "BATCH" not in job.output, (
+        job.output
+    )
 
 
 @pytest.mark.parametrize("variable", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"])

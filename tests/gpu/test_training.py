@@ -127,7 +127,8 @@ class Waits(Toy):
     def loss(self, model, batch):
         self.waits.append(simulator.syncs())
         errors = self.errors(model, batch)
-        return {"tokens": trainkit.Mean(errors.sum(), len(errors)), "first": errors[0]}
+        positive = trainkit.Mean((errors * (batch["y"] > 0)).sum(), (batch["y"] > 0).sum())  # counted on the GPU
+        return {"tokens": trainkit.Mean(errors.sum(), len(errors)), "first": errors[0], "positive": positive}
 
     def model(self):
         model = super().model()
@@ -144,3 +145,21 @@ def test_an_ordinary_step_waits_for_the_gpu_once(tmp_path):
     trainkit.fit(recipe, tmp_path, batch_size=4, clip_norm=1.0)
     waits = np.diff(recipe.waits)[10:]  # DDP times its own first ten steps, with waits
     assert waits.tolist() == [1] * 9, waits
+
+
+class CountedOnTheDevice(Toy):
+    def loss(self, model, batch):
+        chosen = batch["y"] > 0.9  # of which some steps have none
+        count = chosen.sum() if trainkit.init().rank != 1 else int(chosen.sum())
+        return trainkit.Mean((self.errors(model, batch) * chosen).sum(), count)
+
+
+def fit_counted(out):
+    trainkit.fit(CountedOnTheDevice(), out, batch_size=2, precision="fp64")
+
+
+def test_counts_that_stay_on_the_gpu_give_one_cpu_processs_weights(tmp_path):
+    run_on(1, fit_counted, tmp_path / "cpu")
+    run_on(3, fit_counted, tmp_path / "gpus", device="cuda")
+    assert_same_weights(tmp_path / "cpu", tmp_path / "gpus", 1e-8)
+    assert dict(metrics(tmp_path / "gpus")) == pytest.approx(dict(metrics(tmp_path / "cpu")))

@@ -3,11 +3,13 @@
 import copy
 import json
 import logging
+import struct
+import zlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from trainkit import InputError
 from trainkit_recipes.fpn import FPN, images
@@ -168,7 +170,8 @@ def test_unlabelled_images_get_predictions(tmp_path):
         == {}
     )
     results = json.loads((tmp_path / "predictions.json").read_text())
-    assert results == [{"image_id": "new/a b.JPG", "category_id": 17, "bbox": [1, 1, 1, 1], "score": 1}]
+    entry = {"image_id": "new/a b.JPG", "category_id": 17, "category_name": "cat", "bbox": [1, 1, 1, 1], "score": 1}
+    assert results == [entry]
 
 
 def assert_box_fits_the_pixels(built):
@@ -378,3 +381,50 @@ def test_a_namesake_never_stands_in_for_a_missing_image(tmp_path):
         write(tmp_path / folder / "a.json", document(), tmp_path / folder)
     built = recipe(tmp_path / "one/a.json", "train", val_file=str(tmp_path / "other/a.json"))
     assert built.record("val", 0).data.source == str(tmp_path / "other/0.png")
+
+
+def test_boxes_drawn_backwards_and_boxes_scaled_to_one(tmp_path):
+    content = document()
+    content["annotations"][0]["bbox"] = [30, 15, -20, -10]
+    write(tmp_path / "a.json", content, tmp_path)
+    assert targets(recipe(tmp_path)) == CLEAN
+    for annotation in content["annotations"]:
+        annotation["bbox"] = [0.2, 0.1, 0.3, 0.25]
+    write(tmp_path / "a.json", content)
+    with pytest.raises(InputError, match="between 0 and 1"):
+        recipe(tmp_path).dataset("val")
+
+
+def test_ten_bits_in_sixteen_are_visible_and_avif_is_read(tmp_path):
+    Image.fromarray(np.full((4, 4), 1000, np.uint16)).save(tmp_path / "grey.tif")
+    rows = (b"\0" + np.tile(np.array([1000, 500, 0], ">u2"), 4).tobytes()) * 4
+    with open(tmp_path / "colour.png", "wb") as file:  # Pillow can't write 16-bit colours
+        file.write(b"\x89PNG\r\n\x1a\n")
+        PngImagePlugin.putchunk(file, b"IHDR", struct.pack(">IIBBBBB", 4, 4, 16, 2, 0, 0, 0))
+        PngImagePlugin.putchunk(file, b"IDAT", zlib.compress(rows))
+        PngImagePlugin.putchunk(file, b"IEND", b"")
+    assert images.load(tmp_path / "grey.tif", (4, 4), (4, 4)).getpixel((0, 0)) == (249, 249, 249)
+    assert images.load(tmp_path / "colour.png", (4, 4), (4, 4)).getpixel((0, 0)) == (249, 125, 0)
+    write(tmp_path / "coco/a.json", document(suffix="avif"))
+    for number in range(2):
+        photo(tmp_path / f"coco/{number}.avif")
+    assert targets(recipe(tmp_path / "coco")) == CLEAN
+
+
+def test_votts_lists_by_class_and_xml_that_declares_its_encoding(tmp_path):
+    box = "<bndbox><xmin>11</xmin><ymin>6</ymin><xmax>30</xmax><ymax>15</ymax></bndbox>"
+    xml = (
+        f'<?xml version="1.0" encoding="ISO-8859-2"?><annotation><object><name>kočka</name>{box}</object></annotation>'
+    )
+    (tmp_path / "ImageSets/Main").mkdir(parents=True)
+    for name in "abcde":
+        photo(tmp_path / f"{name}.png")
+        (tmp_path / f"{name}.xml").write_bytes(xml.encode("iso-8859-2"))
+    for name, text in (
+        ("cat_train", "a.png 1\nb.png -1"),
+        ("dog_train", "a.png -1"),
+        ("cat_val", "c.png 1\nd.png 1\ne 1"),
+    ):
+        (tmp_path / f"ImageSets/Main/{name}.txt").write_text(text)
+    built = recipe(tmp_path, "train")
+    assert (len(built.dataset("train")), len(built.dataset("val")), built.classes) == (2, 3, ["kočka"])

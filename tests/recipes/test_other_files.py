@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from trainkit import InputError
+from trainkit.train.report import describe
 from trainkit_recipes.graph import Graph
 from trainkit_recipes.labelled import Record, hold_out
 from trainkit_recipes.sparse import Sparse
@@ -195,3 +196,70 @@ def test_evaluation_after_fine_tuning_keeps_to_the_held_out_part(tmp_path):
         recipe.run_mode, recipe.saved = mode, state
         state = recipe.state_dict()
     assert len(recipe.dataset("val")) == 2
+
+
+def logged(recipe):
+    return "\n".join(line for _, line in recipe.summary["lines"])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "rows"),
+    [
+        ("cp1251", [("Где моя карта?", "потеря"), ("Почему такая комиссия", "сборы")]),
+        ("gbk", [("我的银行卡在哪里", "丢失"), ("为什么要收手续费", "费用")]),
+        ("cp1250", [("Gdzie jest moja przesyłka", "zgubiła się"), ("Proszę o pomoc", "błąd")]),
+        ("cp1252", [("naïve", "a"), ("a fee of £5", "b")]),
+    ],
+)
+def test_a_table_in_another_encoding_is_read_and_logged(tmp_path, encoding, rows):
+    (tmp_path / "a.csv").write_bytes(table(rows).encode(encoding))
+    recipe = Text(str(tmp_path))
+    assert [sample["text"] for sample in evaluated(recipe)] == [text for text, _ in rows]
+    assert "a.csv is read as " in logged(recipe)
+
+
+def test_the_encoding_can_be_chosen_and_damaged_utf8_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_bytes(table([("č", "a")]).encode("cp1250"))
+    assert evaluated(Text(str(tmp_path), encoding="cp1250"))[0]["text"] == "č"
+    with pytest.raises(InputError, match=r"recipe\.encoding can't be 'klingon'"):
+        evaluated(Text(str(tmp_path), encoding="klingon"))
+    (tmp_path / "a.csv").write_bytes(table().encode() + b"caf\xe9,lost\n")
+    with pytest.raises(InputError, match="line 7: it isn't valid utf-8"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("label_is_first", [False, True])
+def test_two_stray_quotes_in_a_csv_are_named(tmp_path, label_is_first):
+    rows = [(f"text {k}", "ab"[k % 2]) for k in range(10)]
+    rows[3], rows[6] = ('"Hello there', "b"), ('a screen of 12"', "a")
+    lines = [",".join(row[::-1] if label_is_first else row) for row in [("text", "label"), *rows]]
+    (tmp_path / "a.csv").write_text("\n".join(lines))
+    with pytest.raises(InputError, match="line 5: a quote opens a text there and closes in line 8"):
+        read(tmp_path)
+
+
+def test_a_header_of_questions_and_a_nameless_column_that_is_nearly_empty(tmp_path):
+    rows = [(f"it broke on day {k}", "ab"[k % 2]) for k in range(30)]
+    (tmp_path / "a.csv").write_text(table(rows, ("What is your problem?", "Which team should answer?")))
+    assert read(tmp_path) == rows
+    spilled = [(label, text, "xxy"[k] if k < 3 else "") for k, (text, label) in enumerate(rows)]
+    (tmp_path / "a.csv").write_text(table(spilled, ("Type", "Message", "")))
+    assert read(tmp_path) == rows
+
+
+def test_a_test_file_whose_labels_are_all_minus_one_has_none(tmp_path):
+    (tmp_path / "train.csv").write_text(table([(f"text {k}", k % 2) for k in range(10)]))
+    (tmp_path / "test.csv").write_text(table([(f"text {k}", -1) for k in range(10, 14)]))
+    recipe = Text(str(tmp_path))
+    assert len(recipe.dataset("val")) == 2 and recipe.summary["names"] == ["0", "1"]
+
+
+def test_node_labels_with_rows_of_different_lengths(tmp_path):
+    files = {"A": "1, 2\n", "graph_indicator": "1\n1\n", "graph_labels": "1\n", "node_labels": "4, 0\n2, 1, 1, 0.5\n"}
+    for name, text in files.items():
+        (tmp_path / f"X_{name}.txt").write_text(text)
+    assert evaluated(Graph(str(tmp_path)))[0]["x"].tolist() == [[0, 1], [1, 0]]
+
+
+def test_control_characters_in_a_class_name_are_escaped_in_the_scores():
+    assert describe({"val/AP/\x1b[2Jc\nà": 1.0}) == "val/AP/\\x1b[2Jc\\nà 1"

@@ -14,6 +14,7 @@ from trainkit.comm import compat, launcher
 from trainkit.errors import InputError
 
 MAX_CPU_RANKS = 4
+CORES_PER_RANK = 2  # at least. On two cores, one rank with two threads is faster than two ranks
 _OURS = {"-h", "--help", "-m"}  # torchrun has these too
 _NEED_ONE_RANK = {"-h", "--help", "--hydra-help", "--version", "-c", "--cfg", "-i", "--info", "mode=export"}
 _SAY_WHERE_TO_MEET = ("nnodes", "node_rank", "master_", "rdzv_", "standalone")
@@ -28,8 +29,14 @@ def main() -> int:
     given = _given_options(theirs)
     has_rendezvous = any(option.startswith(_SAY_WHERE_TO_MEET) for option in given)
     has_ranks = "nproc_per_node" in given
+    ranks = default_ranks(settings, is_watching=module == "trainkit.watch")
+    if not given and ranks == 1 and launcher.size() == 1 and module == "trainkit.run":
+        from trainkit.cli.main import run_as_rank
+
+        sys.path[0] = os.getcwd()  # as under `python -m`, for a recipe of the user's
+        run_as_rank()  # a launcher would only import torch once more
     if not has_ranks:
-        theirs.append(f"--nproc-per-node={default_ranks(settings)}")
+        theirs.append(f"--nproc-per-node={ranks}")
     if has_rendezvous:
         return _torchrun(theirs, module, ours)
     if launcher.srun_tasks() == 1:
@@ -85,10 +92,11 @@ def _gpus(ours: list[str]) -> int:
     return 0 if "train.device=cpu" in ours else devices.gpu_count()
 
 
-def default_ranks(ours: list[str]) -> int:
+def default_ranks(ours: list[str], is_watching: bool = False) -> int:
     if _NEED_ONE_RANK & {*ours, *(word.partition("=")[0] for word in ours)}:
         return 1
-    ranks = _gpus(ours) or min(_cores(), MAX_CPU_RANKS)
+    on_cpus = max(2 if is_watching else 1, min(_cores() // CORES_PER_RANK, MAX_CPU_RANKS))
+    ranks = _gpus(ours) or on_cpus
     return max(ranks, 2) if "mode=verify" in ours else ranks
 
 

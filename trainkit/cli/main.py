@@ -21,6 +21,7 @@ from trainkit.modes.evaluate import run_eval
 from trainkit.modes.export import run_export
 from trainkit.modes.extract import run_extract
 from trainkit.modes.verify import run_verify
+from trainkit.train import host
 from trainkit.train.folder import new_folder
 from trainkit.train.job import Config, Job
 from trainkit.train.loop import run_train
@@ -38,6 +39,7 @@ class Result(NamedTuple):
 def run_as_rank() -> NoReturn:
     # Python's own handler can't interrupt a collective. Files are written whole, so dying at once is safe.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    host.keep_freed_memory()
     try:
         sys.exit(main(sys.argv[1:]))
     except Exception as error:

@@ -78,6 +78,11 @@ def nccl_backend(group: dist.ProcessGroup) -> dist.ProcessGroup:
     return cast(dist.ProcessGroup, group._get_backend(torch.device("cuda")))
 
 
+def all_gather_into_one(output: Tensor, own: Tensor, group: dist.ProcessGroup | None) -> None:
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(output, own, group=group)
+
+
 def timeout_of(group: dist.ProcessGroup) -> float:
     """The seconds that the group's maker chose, or else torch's default."""
     try:

@@ -12,8 +12,10 @@ import pickle
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
 
 from trainkit.comm.calls import ONE_THREAD, SAME_ORDER, Call, mismatch_report
 from trainkit.comm.failure import headline_of
@@ -63,29 +65,53 @@ def room(group: Group) -> int:
     return group.frame_size - _HEADER.size
 
 
+class _Round(NamedTuple):
+    frames: list[memoryview]  # by rank
+    distinct: list[Header]  # usually one, so that the ranks' number adds no work
+
+    def headers(self) -> list[Header]:
+        if len(self.distinct) == 1:
+            return self.distinct * len(self.frames)
+        return [Header(*_HEADER.unpack_from(frame)) for frame in self.frames]
+
+
 def exchange(group: Group, call: Call, payload: bytes = b"", purpose: Purpose = Purpose.CALL) -> list[bytes]:
     """Every rank's payload. Raises on all ranks if their calls differ or one of them has failed."""
     if group.size == 1:
-        payloads, purposes = [payload], [int(purpose)]
-    else:
-        group.take_turn(call)
-        group.exchanges_begun += 1
-        try:
-            headers, frames = _meet_in_one_call(group, call, payload, purpose)
-            group.exchanges += 1
-            payloads = _payloads(group, call, payload, headers, frames)
-            if len({header.thread for header in headers}) > 1:
-                _refuse_crossed_threads(group, call)
-        finally:
-            group.end_turn()
-        purposes = [header.purpose for header in headers]
+        _raise_unless_all_call(call, [purpose], [payload])
+        return [payload]
+    return _checked_round(group, call, payload, purpose, lambda met: _payloads(group, call, payload, met))
+
+
+def exchange_records(group: Group, call: Call, payload: bytes, length: int) -> np.ndarray:
+    """As `exchange`, for a payload that fits in a frame: the first `length` bytes of each rank's, as rows."""
+    return _checked_round(group, call, payload, Purpose.CALL, lambda _: group.part_of_each_frame(_HEADER.size, length))
+
+
+def _checked_round(group: Group, call: Call, payload: bytes, purpose: Purpose, read: Callable[[_Round], T]) -> T:
+    group.take_turn(call)
+    group.exchanges_begun += 1
+    try:
+        met = _meet_in_one_call(group, call, payload, purpose)
+        group.exchanges += 1
+        if any(header.purpose != Purpose.CALL for header in met.distinct):
+            purposes = [header.purpose for header in met.headers()]
+            _raise_unless_all_call(call, purposes, _payloads(group, call, payload, met))
+        result = read(met)
+        if len({header.thread for header in met.distinct}) > 1:
+            _refuse_crossed_threads(group, call)
+        return result
+    finally:
+        group.end_turn()
+
+
+def _raise_unless_all_call(call: Call, purposes: Sequence[int], payloads: list[bytes]) -> None:
     if Purpose.ABANDON in purposes:
         gave_up = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.ABANDON]
         raise Abandoned({rank: pickle.loads(payloads[rank]) for rank in gave_up})
     if Purpose.FAILURE in purposes:
         failed = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.FAILURE]
         raise _shared_error(call, {rank: pickle.loads(payloads[rank]) for rank in failed})
-    return payloads
 
 
 def exchange_values(group: Group, call: Call, value: T) -> list[T]:
@@ -148,9 +174,9 @@ def _signature(what: str, identity: str) -> bytes:
     return hashlib.blake2b(f"{what}\0{identity}".encode(errors="replace"), digest_size=8).digest()
 
 
-def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> tuple[list[Header], list[memoryview]]:
+def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
     """One round of frames. Afterwards all ranks launch what all of them hold, so they launch it at the same point."""
-    frame = _HEADER.pack(
+    own = Header(
         _signature(call.what, call.identity),
         call.layer_number,
         call.layers_built,
@@ -160,34 +186,34 @@ def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> tuple[l
         len(group.held),
         group.raw_nccl_launches(),
     )
-    if len(payload) <= room(group):
-        frame += payload
-    frames = group.swap_frames(call, frame)
-    headers = [Header(*_HEADER.unpack_from(frame)) for frame in frames]
+    start = _HEADER.pack(*own)
+    frames = group.swap_frames(call, start + payload if len(payload) <= room(group) else start)
+    distinct = [own]
+    if not group.all_frames_begin_with(start):
+        distinct = [Header(*fields) for fields in set(map(_HEADER.unpack_from, frames))]
     if group.has_nccl:
-        group.launches_match = len({header.launched for header in headers}) == 1
+        group.launches_match = len({header.launched for header in distinct}) == 1
     if group.held:
-        for _ in range(min(header.held for header in headers)):
+        for _ in range(min(header.held for header in distinct)):
             launch = group.held.pop(0)
             launch()
-    return headers, frames
+    return _Round(frames, distinct)
 
 
-def _meet(group: Group, call: Call, payload: bytes, purpose: Purpose) -> tuple[list[Header], list[memoryview]]:
+def _meet(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
     """Swap frames until every rank is in a call."""
     while True:
-        headers, frames = _swap(group, call, payload, purpose)
-        if all(header.purpose != Purpose.PASSING for header in headers):
-            return headers, frames
+        met = _swap(group, call, payload, purpose)
+        if all(header.purpose != Purpose.PASSING for header in met.distinct):
+            return met
 
 
-def _meet_in_one_call(
-    group: Group, call: Call, payload: bytes, purpose: Purpose
-) -> tuple[list[Header], list[memoryview]]:
+def _meet_in_one_call(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
     while True:
-        headers, frames = _meet(group, call, payload, purpose)
-        if _match(headers) or any(header.purpose == Purpose.ABANDON for header in headers):
-            return headers, frames
+        met = _meet(group, call, payload, purpose)
+        headers = met.distinct
+        if len(headers) == 1 or _match(headers) or any(header.purpose == Purpose.ABANDON for header in headers):
+            return met
         calls, can_mediate = zip(*unchecked_values(group, call, (call, group.mediator is not None)))
         if not (group.mediator and all(can_mediate) and group.mediator(call)):
             raise RankMismatch(mismatch_report(dict(enumerate(calls)), scope.step))
@@ -203,8 +229,8 @@ def _match(headers: list[Header]) -> bool:
 def unchecked_values(group: Group, call: Call, value: T) -> list[T]:
     """Every rank's value, in a further round that all have agreed on. A frame holds only hashes."""
     mine = pickle.dumps(value)
-    headers, frames = _meet(group, call, mine, Purpose.CALL)
-    return [pickle.loads(payload) for payload in _payloads(group, call, mine, headers, frames)]
+    met = _meet(group, call, mine, Purpose.CALL)
+    return [pickle.loads(payload) for payload in _payloads(group, call, mine, met)]
 
 
 def _refuse_crossed_threads(group: Group, call: Call) -> None:
@@ -217,12 +243,12 @@ def _refuse_crossed_threads(group: Group, call: Call) -> None:
         raise RankMismatch(f"the ranks are in collectives of different threads.\n{table}\n{ONE_THREAD}")
 
 
-def _payloads(group: Group, call: Call, mine: bytes, headers: list[Header], frames: list[memoryview]) -> list[bytes]:
+def _payloads(group: Group, call: Call, mine: bytes, met: _Round) -> list[bytes]:
     """The payloads in the frames. If one didn't fit, all come in a second round."""
-    lengths = [header.length for header in headers]
+    lengths = [header.length for header in met.headers()]
     if max(lengths) > room(group):
         return [bytes(payload) for payload in group.all_gather_bytes(call, mine, lengths)]
-    return [bytes(frame[_HEADER.size : _HEADER.size + length]) for frame, length in zip(frames, lengths)]
+    return [bytes(frame[_HEADER.size : _HEADER.size + length]) for frame, length in zip(met.frames, lengths)]
 
 
 def _report(group: Group, call: Call, failure: _Failure) -> None:

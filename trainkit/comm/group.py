@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -46,7 +47,7 @@ def hops(ranks: int) -> list[Hop]:
 
 def frame_size(ranks: int) -> int:
     """Bytes in a rank's frame. 16 KiB travels as fast as 1 byte; frames shrink so that large jobs stay cheap."""
-    return max(512, min(2**14 + 256, 2**18 // ranks))
+    return max(256, min(2**14 + 256, 2**18 // ranks))
 
 
 class _Blocks:
@@ -58,6 +59,7 @@ class _Blocks:
         memory = memoryview(bytearray(starts[-1]))
         rotated = [memory[start:end] for start, end in itertools.pairwise(starts)]
         self.own = rotated[0]
+        self.memory = memory
         self.by_rank = rotated[size - rank :] + rotated[: size - rank]
         data = torch.frombuffer(memory, dtype=torch.uint8)
         self.transfers = []
@@ -97,6 +99,8 @@ class Group:
         self.last_on_gpu: Call | None = None
         self.raw_before_last_on_gpu = 0
 
+        self._frames = _Blocks(rank, [self.frame_size] * size)
+        self._table = np.frombuffer(self._frames.memory, np.uint8).reshape(size, -1)  # from this rank's frame on
         self._turn = threading.RLock()
         self._connected = {rank}
         self._nccl: dist.ProcessGroup | None = None
@@ -118,7 +122,6 @@ class Group:
     def connect(self, store: dist.Store) -> None:
         """Connect to this rank's partners in an exchange. Every rank must call it. Other pairs wait until they talk."""
         self._store = store
-        self._frames = _Blocks(self.rank, [self.frame_size] * self.size)
         with self._round(Call("trainkit's first collective")):
             self._gloo: Any
             self._gloo, self._address = network.listen(dist.PrefixStore("gloo", store), self.rank, self.size)
@@ -198,6 +201,14 @@ class Group:
         """Every rank's frame, valid until the next call. Its fixed size lets any two calls meet safely."""
         return self._all_gather_blocks(call, self._frames, frame)
 
+    def all_frames_begin_with(self, start: bytes) -> bool:
+        return self._table[:, : len(start)].tobytes() == start * self.size
+
+    def part_of_each_frame(self, start: int, length: int) -> np.ndarray:
+        """A copy, with a row of bytes for each rank."""
+        part, first = self._table[:, start : start + length], self.size - self.rank
+        return np.concatenate([part[first:], part[:first]])
+
     def all_gather_bytes(self, call: Call, mine: bytes, lengths: list[int]) -> list[memoryview]:
         """Every rank's bytes, by way of the same few partners as the frames."""
         return self._all_gather_blocks(call, _Blocks(self.rank, lengths), mine)
@@ -234,6 +245,12 @@ class Group:
     def all_gather_on_gpu(self, call: Call, outputs: list[Tensor], data: Tensor) -> None:
         with self._round(call):
             dist.all_gather(outputs, data, group=self._nccl)
+
+    def stack_on_gpu(self, call: Call, row: Tensor) -> Tensor:
+        rows = row.new_empty(self.size * len(row))
+        with self._round(call):
+            compat.all_gather_into_one(rows, row, self._nccl)
+        return rows.view(self.size, -1)
 
     def all_reduce(self, call: Call, data: Tensor, reduction: Reduction) -> None:
         with self._round(call):

@@ -12,6 +12,7 @@ from trainkit.comm.calls import Call, user_line
 from trainkit.comm.exchange import exchange_values
 from trainkit.comm.objects import broadcast
 from trainkit.comm.scope import scope
+from trainkit.data.bookmark import Bookmark
 from trainkit.data.collate import Collate
 from trainkit.data.fetch import (
     ITEM,
@@ -23,11 +24,11 @@ from trainkit.data.fetch import (
     Minibatch,
     Request,
     Share,
-    StreamFetcher,
     unwrap,
 )
 from trainkit.data.sampler import Costs, RankSampler, cut, global_batches, own_share, require_count, steps_in
 from trainkit.data.skips import BadSample
+from trainkit.data.stream import StreamFetcher
 from trainkit.data.workers import Whereabouts, loader_options
 from trainkit.errors import InputError, rank_table
 
@@ -112,6 +113,8 @@ class Batches:
         self._requests = _Requests()
         self._torch_loader: DataLoader | None = None
         self._streams_epoch = 0  # as we last set it
+        self._bookmark: Bookmark | None = None  # at the position
+        self._next_bookmark: Bookmark | None = None  # after the step that was read last
         self._reader: Steps | None = None
         self._next: list[Minibatch] | None = None
 
@@ -127,9 +130,12 @@ class Batches:
 
     def advance(self) -> None:
         self.step += 1
+        self._bookmark = self._next_bookmark
         self._next = None
 
     def seek(self, epoch: int, step: int = 0) -> None:
+        if (epoch, step) != (self.epoch, self.step):
+            self._bookmark = None
         self.epoch = epoch
         self.step = step
         self.close()
@@ -139,11 +145,13 @@ class Batches:
         self._reader = self._next = None
         self._whereabouts.forget()
 
-    def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "step": self.step}
+    def state_dict(self) -> dict[str, Any]:
+        position = {"epoch": self.epoch, "step": self.step}
+        return position | {"stream": self._bookmark} if self._bookmark else position
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.seek(state["epoch"], state["step"])
+        self._bookmark = state.get("stream") if self.is_stream and not self.is_sharded else None
 
     def steps_in(self, epoch: int) -> int | None:
         """None for a stream that doesn't say."""
@@ -240,6 +248,7 @@ class Batches:
             self.epoch,
             self.step,
             self._whereabouts,
+            self._bookmark,
         )
         options: dict[str, Any] = self._options | {"persistent_workers": False}  # each pass has its own fetcher
         steps = self._watched(iter(DataLoader(fetcher, **options)))
@@ -269,6 +278,7 @@ class Batches:
                 self.on_difference(problem)
             if not minibatches:
                 return
+            self._next_bookmark = minibatches[0].bookmark
             yield minibatches
 
     def _evened_out(self, call: Call, steps: Steps) -> Steps:

@@ -4,22 +4,22 @@ A fetcher returns an InputError and doesn't raise it, since DataLoader would put
 """
 
 import contextlib
-import itertools
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from trainkit import tree
 from trainkit.comm import compat
 from trainkit.comm.notices import warn_once
 from trainkit.data import seeds, sketch
 from trainkit.data.at_once import AtOnce
+from trainkit.data.bookmark import Bookmark
 from trainkit.data.collate import Collate, SampleError
-from trainkit.data.sampler import RankSampler, cut, share_of
+from trainkit.data.drawing import Drawing, Seeder
 from trainkit.data.shared import SharedDataset
 from trainkit.data.skips import BadSample
 from trainkit.data.workers import Whereabouts
@@ -43,6 +43,7 @@ class Minibatch:
     spare: Tree = None  # of a sharded stream: a sample to lend to a rank that has run out
     bad: tuple[BadSample, ...] = ()  # those that were left out of it
     is_empty: bool = False  # none was left, so there is no batch
+    bookmark: Bookmark | None = None  # of a stream with a state: after the step that this one begins
 
     @property
     def is_filler(self) -> bool:
@@ -97,6 +98,7 @@ class MapFetcher(Dataset):
     remedy: str = ""  # for one that is not left out
     second_looks: int = 0
     at_once: AtOnce = field(default_factory=AtOnce)
+    drawing: Drawing = field(default_factory=Drawing)
 
     def __getitem__(self, request: Request) -> Fetched:
         try:
@@ -115,23 +117,26 @@ class MapFetcher(Dataset):
         self.whereabouts.note(share.positions[0])
         samples = self.at_once.read(self.dataset, share.positions, last_seed) if draws else None
         if samples is None:
-            positions, samples, bad = self._one_by_one(epoch, share, draws)
+            read = functools.partial(self._one_by_one, epoch, share)
+            positions, samples, bad = self.drawing.read(read, last_seed) if draws else read(None)
         else:
             positions, bad = share.positions, []
         if share.is_filler:  # the rank that it belongs to reports it
             bad = []
         if not samples:
             return Minibatch(None, [], bad=tuple(bad), is_empty=True)
-        batch = _collated(self.collate, samples, positions, SAMPLE)
+        batch = collated(self.collate, samples, positions, SAMPLE)
         if draws and self.second_looks:
             self._look_for_own_generator(epoch, positions)
         return Minibatch(batch, [] if share.is_filler else positions, bad=tuple(bad))
 
-    def _one_by_one(self, epoch: int, share: Share, draws: bool) -> tuple[list[int], list[Tree], list[BadSample]]:
+    def _one_by_one(
+        self, epoch: int, share: Share, seed: Seeder | None
+    ) -> tuple[list[int], list[Tree], list[BadSample]]:
         positions, samples, bad = [], [], []
         for position, ticket in zip(share.positions, share.tickets):
             try:
-                samples.append(self._sample(epoch, position, ticket) if draws else self.dataset[position])
+                samples.append(self._sample(epoch, position, ticket, seed) if seed else self.dataset[position])
                 positions.append(position)
             except Exception as error:
                 if not self.skips:
@@ -139,9 +144,9 @@ class MapFetcher(Dataset):
                 bad.append(BadSample(position, f"{type(error).__name__}: {error}"))
         return positions, samples, bad
 
-    def _sample(self, epoch: int, position: int, ticket: int) -> Tree:
+    def _sample(self, epoch: int, position: int, ticket: int, seed: Seeder = seeds.seed_cpu) -> Tree:
         self.whereabouts.note(position)
-        seeds.seed_cpu(seeds.derive(self.seed, epoch, ticket))
+        seed(seeds.derive(self.seed, epoch, ticket))
         return self.dataset[position]
 
     def _look_for_own_generator(self, epoch: int, positions: list[int]) -> None:
@@ -164,82 +169,7 @@ class MapFetcher(Dataset):
                 )
 
 
-class _Item(NamedTuple):
-    position: int
-    sample: Tree
-
-
-@dataclass
-class StreamFetcher(IterableDataset):
-    """Reads one epoch of a stream, from its beginning, and yields this rank's shares from step `start`.
-
-    Each worker reads all of it too. They take turns at the steps, which keeps their order.
-    """
-
-    stream: IterableDataset
-    collate: Collate
-    sampler: RankSampler
-    parts: int
-    is_sharded: bool
-    epoch: int
-    start: int
-    whereabouts: Whereabouts
-
-    def __iter__(self) -> Iterator[Fetched]:
-        try:
-            yield from self._steps()
-        except InputError as error:
-            yield error
-        self.whereabouts.note_the_end()
-
-    def _steps(self) -> Iterator[list[Minibatch]]:
-        worker = torch.utils.data.get_worker_info()
-        turn, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        compat.hide_worker_info()
-        wanted = self.sampler.batch_size
-        if self.is_sharded:
-            own = self._own(wanted)
-            wanted = own.stop - own.start
-        items = self._items()
-        for step in itertools.count():
-            with seeds.borrowed():
-                batch = list(itertools.islice(items, wanted))
-                if not batch or (self.sampler.drop_last and len(batch) < wanted):
-                    return
-                if step < self.start or (step - self.start) % workers != turn:
-                    continue
-                minibatches = [self._minibatch(part) for part in cut(batch, self.parts)]
-            yield minibatches
-
-    def _own(self, count: int) -> slice:
-        return share_of(count, self.sampler.rank, self.sampler.world_size)
-
-    def _items(self) -> Iterator[_Item]:
-        """The generators are seeded before each item is drawn. Shards number their items as if dealt out in turn."""
-        first, stride = (self.sampler.rank, self.sampler.world_size) if self.is_sharded else (0, 1)
-        seeds.seed_cpu(seeds.derive(self.sampler.seed, self.epoch, first))
-        self.whereabouts.note(first)
-        for position, sample in zip(itertools.count(first, stride), self.stream):
-            self.whereabouts.note()
-            yield _Item(position, sample)
-            self.whereabouts.note(position + stride)
-            seeds.seed_cpu(seeds.derive(self.sampler.seed, self.epoch, position + stride))
-
-    def _minibatch(self, items: list[_Item]) -> Minibatch:
-        digest = spare = None
-        if self.is_sharded:
-            own, spare = items, items[0].sample
-        else:
-            own = items[self._own(len(items))]
-            if self.sampler.world_size > 1:
-                digest = sketch.digest([item.sample for item in items])
-        read = own or items[:1]
-        samples, positions = [item.sample for item in read], [item.position for item in read]
-        batch = _collated(self.collate, samples, positions, ITEM)
-        return Minibatch(batch, [item.position for item in own], digest, spare)
-
-
-def _collated(collate: Collate, samples: list[Tree], positions: list[int], name: str) -> Tree:
+def collated(collate: Collate, samples: list[Tree], positions: list[int], name: str) -> Tree:
     try:
         return collate(samples)
     except StopIteration as error:

@@ -99,6 +99,8 @@ def graph_collate(
     columns = columns_of(samples, "the batch")
     if isinstance(offset, str):
         offset = (offset,)
+    if tuple(offset) == ("edge_index",) and "edge_index" not in columns and any("adj" in str(key) for key in columns):
+        offset = ()
     for field in (nodes, *offset):
         if field not in columns:
             raise InputError(f"the graphs have no field {field!r}. {suggest(field, columns)}")

@@ -34,6 +34,12 @@ def cpu_state() -> tuple[Any, Any, torch.Tensor]:
     return random.getstate(), np.random.get_state(), torch.default_generator.get_state()
 
 
+def python_and_numpy_state() -> object:
+    """For comparing."""
+    _, words, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), rest
+
+
 def have_drawn_since(before: tuple[Any, Any, torch.Tensor]) -> bool:
     """Whether a global generator has moved on from that `cpu_state`."""
     python, numpy, tensor = cpu_state()

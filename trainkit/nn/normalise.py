@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from trainkit.comm.calls import Call
-from trainkit.comm.combine import combine_with_notes, differentiable_sum, zeros_after
-from trainkit.comm.exchange import require_equal
+from trainkit.comm.combine import differentiable_sum, zeros_after
 from trainkit.comm.group import Group
+from trainkit.comm.rows import Rows
 from trainkit.comm.scope import anchor, scope
-from trainkit.comm.wire import Shipment, needs_gradient
-from trainkit.device import CPU
+from trainkit.comm.wire import needs_gradient
 
 
 class Statistics(NamedTuple):
@@ -31,26 +30,20 @@ def pool_statistics(group: Group, call: Call, input: Tensor, local_rows: int) ->
         values = input.detach()
         if values.is_cpu:  # the CPU kernel would answer in half precision
             values = values.to(dtype)
-        local = torch.stack(torch.batch_norm_update_stats(values, None, None, 0.0)).to(dtype)
+        local = torch.cat(torch.batch_norm_update_stats(values, None, None, 0.0)).to(dtype)
     else:
-        local = input.new_zeros((2, input.shape[1]), dtype=dtype)
+        local = input.new_zeros(2 * input.shape[1], dtype=dtype)
 
-    shipment = Shipment(group, call, (local_rows, needs_gradient(input)), [local])
-    require_equal(
-        call, "the inputs' dtypes differ", {rank: specs[0].dtype for rank, specs in enumerate(shipment.specs)}
-    )
-    rows, wanted = zip(*shipment.notes)
-    global_rows = sum(rows)
-    means, variances = torch.stack([tensors[0] for tensors in shipment.receive()], 1)
-    weights = torch.tensor([count / max(global_rows, 1) for count in rows], dtype=dtype, device=CPU)
-    weights = weights.to(local.device, non_blocking=True)[:, None]
-
+    rows = Rows(group, call, local, local_rows, needs_gradient(input))
+    global_rows = rows.total
+    everyone, weights = rows.stacked()
+    means, variances = everyone.chunk(2, 1)
     mean = (means * weights).sum(0)
     # Variances about each rank's own mean are merged; sums of squares would cancel where the mean is large.
     variance = (means - mean).square_().add_(variances).mul_(weights).sum(0)
     if not global_rows:  # a filler may still pass through, and mustn't be blown up
         variance.fill_(1)
-    return Statistics(mean, variance, local_rows, global_rows, any(wanted))
+    return Statistics(mean, variance, local_rows, global_rows, rows.any_flag)
 
 
 class _Context(NamedTuple):
@@ -135,7 +128,9 @@ class _Normalise(torch.autograd.Function):
             local_sums = mean.new_zeros((2, len(mean)))
         global_sums = None
         if context.backward_call:
-            global_sums, _ = combine_with_notes(context.group, context.backward_call, local_sums, None)
+            own = mean.new_zeros(2 * len(mean)) if local_sums is None else local_sums.to(mean.dtype).view(-1)
+            rows = Rows(context.group, context.backward_call, own, 0, flag=local_sums is not None)
+            global_sums = rows.summed().view(2, -1) if rows.any_flag else None
 
         of_input = of_weight = of_bias = None
         if input_wants and global_sums is not None and context.local_rows:
@@ -172,7 +167,8 @@ def _with_a_graph(
     if context.backward_call is None:
         return None, local_product * (variance + context.eps).rsqrt(), of_bias
 
-    global_sums = differentiable_sum(context.group, context.backward_call, local_sums)
+    call = context.backward_call._replace(what=f"{context.backward_call.what}, with create_graph=True")
+    global_sums = differentiable_sum(context.group, call, local_sums)
     assert global_sums is not None
     shift, square, mean_gradient, product = global_sums / context.global_rows  # shift is 0, but has a gradient
     inverse_deviation = (square - shift.square() + context.eps).rsqrt()

@@ -1,13 +1,16 @@
 """`Checkpoints`: each part of a run that has state registers, and all are saved together in one atomic write."""
 
+import copy
 import logging
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from trainkit import tree
 from trainkit.comm.exchange import on_main
 from trainkit.comm.group import Group
 from trainkit.comm.notices import warn_once
@@ -19,6 +22,7 @@ from trainkit.train.weights import averaged_model
 log = logging.getLogger("trainkit")
 FORMAT = 1  # docs/checkpoints.md describes it
 KEEP = 2  # the newest, and one to fall back on
+LARGE = 2**26  # bytes from which training doesn't wait for the write
 
 State = dict[str, Any]
 
@@ -37,6 +41,7 @@ class Checkpoints:
         self.out = out
         self.saved_at = time.monotonic()
         self.seconds_to_save = 0.0  # of the last time
+        self._writing: Future[None] | None = None
         self._parts: list[tuple[str | None, Stateful]] = []
         self._exported_best: tuple[str, int] | None = None
         self._resumed = load_on_main(group, "reading the checkpoint", lambda: _read_newest(out))
@@ -59,11 +64,44 @@ class Checkpoints:
             on_main(self.group, "restoring the weights files", lambda: self._export(resumed))
 
     def save(self) -> None:
+        """A large state is written in the background. The next `save` or `finish` raises if that has failed."""
         began = time.monotonic()
+        self.finish()  # so that there is one copy of the state at a time
         state = self.collect()
-        on_main(self.group, "saving a checkpoint", lambda: self.write(state))
+        on_main(self.group, "saving a checkpoint", lambda: self._begin_to_write(state))
         self.saved_at = time.monotonic()
-        self.seconds_to_save = self.saved_at - began
+        if self._writing is None or not self.seconds_to_save:
+            self.seconds_to_save = self.saved_at - began
+
+    def finish(self) -> None:
+        on_main(self.group, "saving a checkpoint", self.wait)
+
+    def wait(self) -> None:
+        """As `finish`, for rank 0 alone."""
+        writing = self._writing
+        if writing is not None:
+            try:
+                writing.result()
+            finally:
+                self._writing = None
+
+    def has_failed(self) -> bool:
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+
+    def _begin_to_write(self, state: State) -> None:
+        if sum(tensor.numel() * tensor.itemsize for tensor in tree.tensors(state)) < LARGE:
+            self.write(state)
+            return
+        # The parts have copied their tensors, but may go on changing their lists and dicts.
+        tensors = {id(tensor): tensor for key in state.keys() - {"recipe"} for tensor in tree.tensors(state[key])}
+        writer = ThreadPoolExecutor(1, "trainkit-checkpoint")
+        self._writing = writer.submit(self._timed_write, copy.deepcopy(state, tensors))
+        writer.shutdown(wait=False)
+
+    def _timed_write(self, state: State) -> None:
+        began = time.monotonic()
+        self.write(state)
+        self.seconds_to_save = time.monotonic() - began
 
     def collect(self) -> State:
         """Unless the model is sharded, rank 0 may call this and `write` alone."""

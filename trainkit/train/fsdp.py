@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from trainkit import tree
-from trainkit.comm import compat
+from trainkit.comm import compat, wire
 from trainkit.comm.calls import SAME_LAYERS, Call, user_line
 from trainkit.comm.exchange import exchange
 from trainkit.comm.group import Group
 from trainkit.comm.scope import anchor, scope
+from trainkit.device import CPU
 from trainkit.errors import InputError
 from trainkit.train.settings import NO_AUTO_UNDER_FSDP
 from trainkit.train.usage import Usage, token_for
@@ -93,6 +94,8 @@ def whole(group: Group, value: Tree) -> Tree:
             tensor = tensor.full_tensor()
         if not group.is_main:
             return None
+        if type(tensor) in (Tensor, nn.Parameter) and wire.is_plain(tensor):
+            return wire.empty(tensor.shape, tensor.dtype, CPU).copy_(tensor.detach())
         layout = torch.preserve_format if tensor.is_sparse else torch.contiguous_format
         return tensor.detach().to("cpu", copy=True, memory_format=layout)
 

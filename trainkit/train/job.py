@@ -19,6 +19,7 @@ from trainkit.comm.scope import scope
 from trainkit.data.sampler import share_of
 from trainkit.errors import InputError, group_ranks, name_ranks
 from trainkit.train import folder as folders
+from trainkit.train import host
 from trainkit.train import weights as weights_files
 from trainkit.train.datasets import Data
 from trainkit.train.recipe import NoWriter, Recipe
@@ -53,6 +54,8 @@ class Job:
         scope.step = None
         self._require_the_same_command()
         with notices.in_a_job(), contextlib.ExitStack() as self._clean_up:
+            if not devices.is_gpu(self.device):
+                self._clean_up.enter_context(host.own_cores())
             self._open_folder()
             self.reporter = Reporter(self.group, self.folder, rewinds=self.mode == "train" and self._holds_training)
             self._clean_up.callback(self.reporter.close)

@@ -71,7 +71,11 @@ def run_train(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory
     with job.running():
         training = Training(job, optimizer, scheduler)
         with training.signals.catching(), training.rescue.standing_by(), job.reporter.profiling(job.settings.profile):
-            training.run()
+            try:
+                training.run()
+            finally:
+                with contextlib.suppress(InputError):  # the run's own error comes first
+                    training.checkpoints.wait()
     if training.signals.must_end:
         training.signals.end()
     return training.scores.last
@@ -122,7 +126,7 @@ class Training:
         job.recipe.global_step = self.progress.step
         job.open_reports(self.progress.step)
         self.skipping.write()
-        self.rescue = Rescue(self._save_alone if job.group.is_main and self.replica.parallel.is_whole_on_main else None)
+        self.rescue = Rescue(self._save_alone if job.group.is_main else None)
 
     def _require_scores_where_needed(self) -> None:
         settings = self.job.settings
@@ -167,6 +171,7 @@ class Training:
             self._do(progress.due_after_step(outcome.requests.save))
 
         self._do(Due(evaluation=not progress.is_stopping, checkpoint=True))
+        self.checkpoints.finish()
         self._summarise()
         self.signals.agree_on_the_end(self.job.group)
 
@@ -180,7 +185,8 @@ class Training:
 
     def _requests(self) -> Requests:
         """What this rank asks of all. It travels with the step's outcome, so they all act after the same step."""
-        must_save = self.progress.save_is_overdue() or self.job.reporter.failure is not None  # saving raises that
+        has_failed = self.job.reporter.failure is not None or self.checkpoints.has_failed()  # saving raises that
+        must_save = has_failed or self.progress.save_is_overdue()
         return Requests(stop=self.signals.received is not None, save=must_save)
 
     def _leave_out_step(self, number: int, minibatches: list[Minibatch], outcome: Outcome) -> None:
@@ -209,6 +215,7 @@ class Training:
         if refusal:
             if self.progress.step:
                 self._save()
+                self.checkpoints.finish()
                 self._say_saved()
             raise InputError(refusal)
 
@@ -224,7 +231,8 @@ class Training:
 
     def _save_alone(self) -> None:
         """On rank 0, perhaps from another thread than the one that runs the model."""
-        if self._is_saved or not self.progress.step:
+        self.checkpoints.wait()
+        if self._is_saved or not self.progress.step or not self.replica.parallel.is_whole_on_main:
             return
         # A GPU may be stuck in the attempt's collectives, so this goes round them on a stream of its own.
         with self.step.updating, self.step.settled.from_there(patience=SETTLING):

@@ -71,9 +71,10 @@ class Optimiser:
         """The scaler skips such a step and halves its scale. Once that is tiny, the scale isn't the cause."""
         return self.scaler.is_enabled() and self.scaler.get_scale() > LEAST_SCALE
 
-    def scaled(self, weight: float, like: Tensor) -> Tensor:
+    def scaled(self, weight: float | Tensor, like: Tensor) -> Tensor:
         """The gradient to start a loss's backward pass with."""
-        return self.scaler.scale(torch.full_like(like, weight))
+        gradient = weight.to(like).expand_as(like) if isinstance(weight, Tensor) else torch.full_like(like, weight)
+        return self.scaler.scale(gradient)
 
     def update(self) -> None:
         """Apply the gradients."""

@@ -151,8 +151,10 @@ class Judge:
     def _final_reports(self, tally: Tally, optimiser: Optimiser) -> list[SentReport]:
         """Reading the losses and the gradients' norms is the step's one wait for a GPU."""
         values = tally.tensors()
-        read = devices.read([*values, *finite.norms(self.usage.gradients())])
-        numbers, norms = read[: len(values)], read[len(values) :]
+        counts = list(tally.losses.unread.values())
+        read = devices.read([*counts, *values, *finite.norms(self.usage.gradients())])
+        tally.losses.enter_unread(read[: len(counts)])
+        numbers, norms = read[len(counts) :][: len(values)], read[len(counts) + len(values) :]
         all_is_well = len(norms) == len(self.usage.parameters) and all(0 < norm < HUGE for norm in norms)
         given = [report for report in tally.early_reports if report is not None]
         if all_is_well and len(given) == self.group.size:

@@ -20,10 +20,9 @@ class Precision:
         self.name = name
         self.device = device
 
-    def place_model(self, model: nn.Module) -> None:
+    def convert(self, model: nn.Module) -> None:
         if self.name == "fp64":
             model.double()
-        model.to(self.device)
 
     def place_batch(self, batch: Tree) -> Tree:
         batch = devices.move(batch, self.device)

@@ -24,7 +24,7 @@ from trainkit.train import weights
 from trainkit.train.fsdp import whole
 from trainkit.train.parallel import Outer, Parallel, adopt
 from trainkit.train.precision import Precision
-from trainkit.train.recipe import Recipe
+from trainkit.train.recipe import Recipe, defines
 from trainkit.train.settings import Settings
 from trainkit.tree import Tree
 
@@ -59,7 +59,7 @@ class Replica:
             except TypeError as error:
                 remedy = "Or set train.sync_bn=false, and each rank keeps its own statistics."
                 raise InputError(f"{error} {remedy}") from None
-        self.precision.place_model(self.model)
+        self.precision.convert(self.model)
         if not self.model.training:  # else the layers that the recipe put in eval mode stay so
             self.model.train()
 
@@ -71,7 +71,11 @@ class Replica:
         weights.fill(self.model, state, source)
 
     def distribute(self, wrap: bool = True) -> None:
-        """Make the ranks' models equal, and put the recipe's wrapper around them."""
+        """Move the model to the device, make the ranks' models equal, and put the recipe's wrapper around them."""
+        # FSDP moves a block at a time, and keeps only its shard of each.
+        is_moved_by_fsdp = wrap and self.settings.strategy == "fsdp" and not defines(self.recipe, "wrap")
+        if not is_moved_by_fsdp:
+            self.model.to(self.device)
         self._require_one_layout()
         self._copy_from_main([*self.model.parameters(), *self.model.buffers()])
         if self.settings.compile:

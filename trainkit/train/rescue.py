@@ -17,7 +17,7 @@ PATIENCE = 3.0  # seconds for the main thread to finish a commit
 
 class Rescue:
     def __init__(self, save: Callable[[], None] | None) -> None:
-        """Only rank 0 has a `save`, and only where it holds the whole state."""
+        """Only rank 0 has a `save`."""
         self._save = save
         self._changing = threading.Lock()  # held by the main thread, except while the committed state stands still
         self._saving = threading.Lock()

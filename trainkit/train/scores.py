@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from trainkit.errors import InputError, suggest
+from trainkit.errors import InputError, printable, suggest
 from trainkit.train.direction import is_lower_better
 from trainkit.train.replica import Replica
 from trainkit.tree import Tree
@@ -56,7 +56,8 @@ class Scores:
         if monitor != announced:
             word, other = ("highest", "-") if monitor.sign > 0 else ("lowest", "+")
             turned = other + monitor.name.removeprefix("val/")
-            log.info(f"best.pt is the model with the {word} {monitor.name}; train.monitor={turned} turns that round.")
+            line = f"best.pt is the model with the {word} {monitor.name}; train.monitor={turned} turns that round."
+            log.info(printable(line))
         to_beat = monitor.sign * self.best.score if self.best else -math.inf
         self.stale += 1
         if monitor.sign * scores[monitor.name] > to_beat:

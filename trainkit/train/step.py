@@ -162,6 +162,7 @@ class Step:
 
     def _phase(self, number: int, minibatches: list[Minibatch], optimiser: Optimiser, tally: Tally) -> Outcome:
         self.usage.begin_step()
+        reads_counts = len(minibatches) > 1 or not devices.is_gpu(self.replica.device)  # which waits for a GPU
         for minibatch in minibatches:
             self._running = minibatch.index
             samples = len(minibatch.index)
@@ -171,20 +172,20 @@ class Step:
                 standing_in = self._skippable.minibatch() if self._skippable else contextlib.nullcontext()
                 with scope.collecting_tokens() as tokens, standing_in:
                     with tally.logged.collecting(samples):
-                        terms = self._forward(minibatch, tokens)
+                        terms = self._forward(minibatch, tokens, reads_counts)
                     values = {key: term.value.detach() for key, term in terms.items()}
                     tally.passes.append(Pass(minibatch.index, values))
                     own_report = self._judge.early_report(tally) if is_last else None
-                    tally.early_reports = tally.losses.count(terms, samples, own_report)
+                    tally.early_reports = tally.losses.count(terms, samples, own_report, is_followed=not is_last)
                 roots, gradients = self._roots(terms, tokens, tally.losses, samples, optimiser)
                 self.parallel.backward(roots, gradients, is_last)
         return self._judge.outcome(number, tally, optimiser)
 
-    def _forward(self, minibatch: Minibatch, tokens: list[Tensor]) -> dict[str, Term]:
+    def _forward(self, minibatch: Minibatch, tokens: list[Tensor], reads_counts: bool) -> dict[str, Term]:
         terms: dict[str, Term] = {}
 
         def work() -> tuple[list[Tensor], list[Tensor]]:
-            found = terms_of(self.replica.call(self.replica.recipe.loss, minibatch))
+            found = terms_of(self.replica.call(self.replica.recipe.loss, minibatch), reads_counts)
             if not minibatch.is_filler:
                 terms.update(found)
             return [term.value for term in terms.values()], list(tokens)

@@ -1,0 +1,74 @@
+"""One short row of floats from each rank, stacked or summed, with no work in Python for each rank.
+
+BatchNorm does this twice for each layer. The call's signature must fix the row's length.
+"""
+
+import struct
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkit.comm.calls import Call
+from trainkit.comm.exchange import exchange_records, require_equal, room
+from trainkit.comm.group import Group
+
+_RECORD = struct.Struct("<qQ")  # a count, and these bits:
+_FLAG, _DOUBLE, _FOR_NCCL = 1, 2, 4
+
+
+class Rows:
+    """Making it is the checked exchange. Every rank must then call the same one of its methods, or none."""
+
+    def __init__(self, group: Group, call: Call, row: Tensor, count: int, flag: bool) -> None:
+        """`row` is flat, in float32 or float64."""
+        self.group = group
+        self.call = call
+        self._row = row
+        self._count = count
+        is_for_nccl = row.is_cuda and group.has_nccl
+        bits = _FLAG * flag | _DOUBLE * (row.dtype == torch.float64) | _FOR_NCCL * is_for_nccl
+        payload = _RECORD.pack(count, bits)
+        if not is_for_nccl and _RECORD.size + row.nbytes <= room(group):
+            payload += row.numpy(force=True).tobytes()
+        if row.is_cuda:
+            group.note_gpu_call(call)
+
+        self._records = exchange_records(group, call, payload, len(payload))
+        self._counts, all_bits = self._records[:, : _RECORD.size].view(np.int64).T
+        in_any, in_all = int(np.bitwise_or.reduce(all_bits)), int(np.bitwise_and.reduce(all_bits))
+        if (in_any ^ in_all) & _DOUBLE:
+            dtypes = [torch.float64 if each & _DOUBLE else torch.float32 for each in all_bits]
+            require_equal(call, "the inputs' dtypes differ", dict(enumerate(dtypes)))
+        self.total = int(self._counts.sum())
+        self.any_flag = bool(in_any & _FLAG)
+        self._has_arrived = len(payload) > _RECORD.size and not in_any & _FOR_NCCL
+        self._over_nccl = bool(in_all & _FOR_NCCL) and group.launches_match  # see wire.py
+        if self._over_nccl:
+            group.open_nccl(row.device)
+
+    def stacked(self) -> tuple[Tensor, Tensor]:
+        """All rows, and a column with each one's share of the total count."""
+        row, total = self._row, max(self.total, 1)
+        if self._over_nccl:
+            both = self.group.stack_on_gpu(self.call, torch.constant_pad_nd(row, (0, 1), self._count / total))
+            return both[:, :-1], both[:, -1:]
+        rows = self._on_the_host()
+        shares = (self._counts / total).astype(rows.dtype)[:, None]
+        return torch.from_numpy(rows).to(row.device), torch.from_numpy(shares).to(row.device)
+
+    def summed(self) -> Tensor:
+        """With the same bits on all ranks."""
+        if self._has_arrived:
+            return torch.from_numpy(self._on_the_host().sum(0)).to(self._row.device)
+        total = self._row.clone() if self._over_nccl else self._row.to("cpu", copy=True)
+        self.group.all_reduce(self.call, total, "sum")
+        return total.to(self._row.device)
+
+    def _on_the_host(self) -> np.ndarray:
+        dtype = np.float64 if self._row.dtype == torch.float64 else np.float32
+        if self._has_arrived:
+            return self._records[:, _RECORD.size :].view(dtype)
+        own = self._row.numpy(force=True).tobytes()
+        everyone = self.group.all_gather_bytes(self.call, own, [len(own)] * self.group.size)
+        return np.frombuffer(bytearray().join(everyone), dtype).reshape(self.group.size, -1)
