@@ -9,11 +9,13 @@ import torch.distributed as dist
 
 import trainkit
 from trainkit.comm import watchdog
+from trainkit.comm.world import set_cover
 
-from . import collectives, data, loops
+from . import collectives, data, loops, scaling, simulated, watching, whole
 from .measure import Row
 
-ALL = [loops.fpn, loops.tiny, loops.seeding, loops.skewed, collectives.gather, collectives.scale]
+ALL = [whole.command, loops.fpn, loops.tiny, loops.skewed, watching.watch, simulated.gpus]
+ALL += [scaling.layers, scaling.saving, scaling.stream, collectives.gather, collectives.scale]
 ALL += [data.graphs, data.sampler, data.shared, data.coco, data.imports]
 
 
@@ -28,14 +30,15 @@ def main() -> None:
     if unknown := set(args.names) - set(known):
         parser.error(f"unknown: {', '.join(unknown)}")
     warnings.simplefilter("ignore")
-    watchdog.NOTICE = 600  # some benchmarks run on rank 0 alone
+    watchdog.NOTICE = 3600  # some benchmarks run on rank 0 alone
     if args.stock_gloo:
         dist.init_process_group("gloo")
-    world = trainkit.init("cpu")
+    world = trainkit.init("cpu", timeout=3600)
     rows = [Row("Work", "Contender", "Median ± half the interquartile range", "Ratio", "Target")]
     for name in args.names or known:
         print(f"{name} ...\n" * world.is_main, end="", file=sys.stderr)
         rows += known[name]()
+        set_cover(True)
         trainkit.barrier()
     if world.is_main:
         print(f"\n{world.size} ranks on gloo, {torch.get_num_threads()} thread each, torch {torch.__version__}\n")

@@ -52,5 +52,5 @@ def scale() -> Iterator[Row]:
     """Calculated from the exchange's own schedule. DDP's all-reduce comes on top."""
     for ranks in (2, 8, 64, 256, 1024):
         sent = sum(frames for _, frames in hops(ranks)) * frame_size(ranks)
-        figure = f"2 rounds, {2 * len(hops(ranks))} messages, {2 * sent / 1024:,.0f} KiB"
-        yield Row("a rank's checks in one step (calculated)", f"{ranks:,} ranks", figure)
+        figure = f"{len(hops(ranks))} messages, {sent / 1024:,.0f} KiB"
+        yield Row("what a rank sends in one exchange (calculated)", f"{ranks:,} ranks", figure)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import logging
 import statistics
 import tempfile
@@ -14,17 +13,20 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
-from torch.utils.tensorboard import SummaryWriter
 
 import trainkit
+from trainkit.comm.world import set_cover
 from trainkit_recipes.fpn import FPN
 
 from .measure import Row, compare, judged, slowest
 
 ADAMW = functools.partial(torch.optim.AdamW, lr=1e-3, fused=True)
+PLAIN_SYNC = "by hand, with a plain synchronised layer"
+PEERS = ("by hand", "Fabric", "Accelerate")
 WARM_UP = 2  # steps of each run that aren't timed
 
 
@@ -63,12 +65,23 @@ class Tiny(Timed):
         return nn.functional.mse_loss(model(batch[0]), batch[1])
 
 
-class TinyWithSeeding(Tiny):
-    """trainkit seeds the generators for each sample of a data set that might draw from them, which a list can't."""
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, samples: list[Any]) -> None:
+        self.samples = samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, position: int) -> Any:
+        return self.samples[position]
+
+
+class TinyFromAClass(Tiny):
+    """trainkit seeds a generator for each sample of a data set that might draw from it, which a list can't."""
 
     def dataset(self, split: str) -> Any:
         samples = super().dataset(split)
-        return samples and torch.utils.data.Subset(samples, range(len(samples)))
+        return samples and Rows(samples)
 
 
 class Skewed(Timed):
@@ -119,19 +132,41 @@ class Detection(Timed):
         return losses if self.ours else sum(mean.total / max(1, mean.count) for mean in losses.values())
 
 
+class PlainSyncBatchNorm(nn.BatchNorm2d):
+    """What one would write on torch's differentiable all-reduce."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        sums = torch.cat([x.sum((0, 2, 3)), x.square().sum((0, 2, 3)), x.new_full((1,), x.numel() // x.shape[1])])
+        sums = torch.distributed.nn.all_reduce(sums)
+        mean, square = (sums[:-1] / sums[-1]).chunk(2)
+        variance = square - mean.square()
+        assert self.running_mean is not None and self.running_var is not None
+        self.running_mean.lerp_(mean.detach(), 0.1)
+        self.running_var.lerp_(variance.detach(), 0.1)
+        scale = self.weight * (variance + self.eps).rsqrt()
+        return torch.addcmul((self.bias - mean * scale)[:, None, None], x, scale[:, None, None])
+
+
 def with_trainkit(work: Timed, steps: int, out: Path, **settings: Any) -> None:
     work.ours = True
     trainkit.fit(work, out, ADAMW, constant, batch_size=work.batch_size, steps=steps, checkpoint_every=0, **settings)
     work.ours = False
 
 
-def with_peer(name: str, work: Timed, steps: int, out: Path) -> None:
-    """One loop for all three. Each prepares the model and data, runs backward and averages the loss in its own way."""
+def with_peer(name: str, work: Timed, steps: int, _out: Path) -> None:
+    """One loop for all. Each prepares the model and data, runs backward and averages the loss in its own way.
+
+    None logs anything.
+    """
     model, dataset, size = work.model(), work.dataset("train"), dist.get_world_size()
+    if name == PLAIN_SYNC:
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.__class__ = PlainSyncBatchNorm
     optimizer = ADAMW(model.parameters())
     batches = functools.partial(DataLoader, dataset, work.batch_size // size, collate_fn=work.collate)
     backward: Callable[[Any], None]
-    if name == "by hand":
+    if name in ("by hand", PLAIN_SYNC):
         device = trainkit.init().device
         model, loader = DistributedDataParallel(model.to(device)), batches(sampler=DistributedSampler(dataset))
         backward = torch.Tensor.backward
@@ -153,17 +188,13 @@ def with_peer(name: str, work: Timed, steps: int, out: Path) -> None:
         accelerator = Accelerator(cpu=True)
         model, optimizer, loader = accelerator.prepare(model, optimizer, batches(shuffle=True))
         backward, mean = accelerator.backward, functools.partial(accelerator.reduce, reduction="mean")
-    scheduler, is_main = constant(getattr(optimizer, "optimizer", optimizer)), dist.get_rank() == 0
-    with SummaryWriter(out) as writer, open(out / f"metrics-{dist.get_rank()}.jsonl", "w") as file:
-        for step, batch in zip(range(steps), itertools.chain.from_iterable(itertools.repeat(loader))):
-            optimizer.zero_grad()
-            backward(loss := work.loss(model, batch))
-            optimizer.step()
-            scheduler.step()
-            value = mean(loss.detach()).item()
-            if is_main:
-                writer.add_scalar("train/loss", value, step)
-                file.write(json.dumps({"step": step, "train/loss": value}) + "\n")
+    scheduler = constant(getattr(optimizer, "optimizer", optimizer))
+    for _, batch in zip(range(steps), itertools.chain.from_iterable(itertools.repeat(loader))):
+        optimizer.zero_grad()
+        backward(loss := work.loss(model, batch))
+        optimizer.step()
+        scheduler.step()
+        mean(loss.detach()).item()
 
 
 @functools.cache
@@ -177,15 +208,21 @@ def _fabric() -> Any:
 
 
 def race(
-    work: Timed, ours: dict[str, dict[str, Any]], steps: int, rounds: int, each_step: bool = False
+    work: Timed,
+    ours: dict[str, dict[str, Any]],
+    steps: int,
+    rounds: int,
+    each_step: bool = False,
+    peers: tuple[str, ...] = PEERS,
 ) -> dict[str, list[float]]:
     """Seconds a step: the mean of each run, or with `each_step` every step's own. The contenders take turns."""
-    contenders = {name: functools.partial(with_peer, name) for name in ("by hand", "Fabric", "Accelerate")}
+    contenders = {name: functools.partial(with_peer, name) for name in peers}
     contenders |= {name: functools.partial(with_trainkit, **settings) for name, settings in ours.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     logging.disable(logging.INFO)
     for _, (name, contender) in itertools.product(range(rounds), contenders.items()):
         with tempfile.TemporaryDirectory() as folder:
+            set_cover(name in ours)  # the others' scripts wouldn't call trainkit.init()
             work.stamps = []
             torch.manual_seed(0)
             contender(work, WARM_UP + steps, Path(trainkit.broadcast(folder)))
@@ -206,14 +243,10 @@ def _against_the_best(work: str, times: dict[str, list[float]], peers: list[str]
 
 
 def tiny() -> Iterator[Row]:
-    times = race(Tiny(), {"trainkit": {}}, steps=400, rounds=5)
-    yield from compare("tiny MLP step", times, "by hand", {"trainkit": 1.25})
-    yield _against_the_best("tiny MLP step", times, ["Fabric", "Accelerate"], 1)
-
-
-def seeding() -> Iterator[Row]:
-    times = race(TinyWithSeeding(), {"trainkit": {}}, steps=400, rounds=3)
-    yield from compare("tiny MLP step, from a Dataset class", times, "by hand", {})
+    for name, work in (("tiny MLP step", Tiny()), ("tiny MLP step, from a Dataset class", TinyFromAClass())):
+        times = race(work, {"trainkit": {}}, steps=300, rounds=5)
+        yield from compare(name, times, "by hand", {"trainkit": 1.2})
+        yield _against_the_best(name, times, ["Fabric", "Accelerate"], 1)
 
 
 def skewed() -> Iterator[Row]:
@@ -224,7 +257,9 @@ def skewed() -> Iterator[Row]:
 
 def fpn() -> Iterator[Row]:
     local, synchronised = "trainkit, local BatchNorm", "trainkit, SyncBatchNorm"
-    times = race(Detection(), {local: {"sync_bn": False}, synchronised: {}}, steps=4, rounds=6, each_step=True)
-    yield from compare("fpn step", times, "by hand", {local: 1.03, synchronised: 1.2})
-    ratio = statistics.median(times[synchronised]) / statistics.median(times[local])
-    yield Row("fpn step", "SyncBatchNorm against local", "", f"{ratio:.2f}x as long", judged(ratio, most=1.2))
+    ours: dict[str, dict[str, Any]] = {local: {"sync_bn": False}, synchronised: {}}
+    times = race(Detection(), ours, steps=4, rounds=4, each_step=True, peers=("by hand", PLAIN_SYNC))
+    yield from compare("fpn step", times, "by hand", {local: 1.03})
+    for name, other, most in (("local", local, 1.12), ("the plain layer", PLAIN_SYNC, 1.0)):
+        ratio = statistics.median(times[synchronised]) / statistics.median(times[other])
+        yield Row("fpn step", f"SyncBatchNorm against {name}", "", f"{ratio:.2f}x as long", judged(ratio, most=most))

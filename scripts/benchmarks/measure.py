@@ -1,6 +1,7 @@
 """Timing contenders in turn, and the rows of the table."""
 
 import gc
+import os
 import statistics
 import threading
 import time
@@ -19,6 +20,12 @@ class Row(NamedTuple):
     figure: str
     ratio: str = ""
     target: str = ""
+
+
+def outside_the_job() -> dict[str, str]:
+    """The environment for a command that is no rank of this job."""
+    ours = ("RANK", "LOCAL_", "WORLD_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "OMP_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
 def slowest(seconds: list[float]) -> list[float]:

@@ -17,8 +17,11 @@ class Cover:
         self.neighbours = Neighbours(board)
         self.recorder = Recorder(board.rank, self.neighbours)
         self.inquest = Inquest(board, self.recorder)
-        self._drift = Drift(board)
         self._reviewed_at = 0.0
+        self.open()
+
+    def open(self) -> None:
+        self._drift = Drift(self.board)
         for torch_group in compat.process_groups():
             self.recorder.tap(torch_group)
 

@@ -17,6 +17,10 @@ _RECORD = struct.Struct("<qQ")  # a count, and these bits:
 _FLAG, _DOUBLE, _FOR_NCCL = 1, 2, 4
 
 
+def _is_for_nccl(group: Group, row: Tensor) -> bool:
+    return row.is_cuda and group.has_nccl
+
+
 class Rows:
     """Making it is the checked exchange. Every rank must then call the same one of its methods, or none."""
 
@@ -26,7 +30,7 @@ class Rows:
         self.call = call
         self._row = row
         self._count = count
-        is_for_nccl = row.is_cuda and group.has_nccl
+        is_for_nccl = _is_for_nccl(group, row)
         bits = _FLAG * flag | _DOUBLE * (row.dtype == torch.float64) | _FOR_NCCL * is_for_nccl
         payload = _RECORD.pack(count, bits)
         if not is_for_nccl and _RECORD.size + row.nbytes <= room(group):

@@ -102,6 +102,15 @@ def watch() -> None:
     _listen_to_torch()
 
 
+def set_cover(is_on: bool) -> None:
+    """For measuring what it costs. Every rank must call it, with no raw collective under way."""
+    assert _membership and _membership.watchdog.cover
+    cover = _membership.watchdog.cover
+    cover.close()
+    if is_on:
+        cover.open()
+
+
 def note_exit(site: str) -> None:
     """The program has called sys.exit at this line."""
     global _exit_site
