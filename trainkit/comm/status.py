@@ -108,7 +108,7 @@ def cause(statuses: Statuses) -> tuple[str, str]:
     if stalled:
         return f"the GPU of {name_ranks(stalled)}", (
             "One GPU or link that hangs holds up all the others. Look at nvidia-smi and dmesg, and run again with "
-            "NCCL_DEBUG=INFO. Ranks that are in different collectives of torch.distributed look the same."
+            "NCCL_DEBUG=INFO."
         )
     if ranks_in(statuses, "connecting"):
         return "a connection", CHOOSE_INTERFACE
