@@ -146,7 +146,7 @@ class MapFetcher(Dataset):
 
     def _sample(self, epoch: int, position: int, ticket: int, seed: Seeder = seeds.seed_cpu) -> Tree:
         self.whereabouts.note(position)
-        seed(seeds.derive(self.seed, epoch, ticket))
+        seed(seeds.of_sample(self.seed, epoch, ticket))
         return self.dataset[position]
 
     def _look_for_own_generator(self, epoch: int, positions: list[int]) -> None:

@@ -1,6 +1,7 @@
 """Random draws that depend on where a sample is, and not on which rank or worker loads it."""
 
 import contextlib
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
@@ -11,9 +12,16 @@ import torch
 
 from trainkit import device as devices
 
+_MT19937_BYTES = 4 * 625  # its words, and its position in them
+
 
 def derive(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(" ".join(map(str, key)).encode(), digest_size=8).digest(), "little")
+
+
+def of_sample(seed: int, epoch: int, ticket: int) -> int:
+    """As `derive`, in half its time."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d %d" % (seed, epoch, ticket), digest_size=8).digest(), "little")
 
 
 def seed_cpu(seed: int, torch_seed: int | None = None) -> None:
@@ -35,9 +43,11 @@ def cpu_state() -> tuple[Any, Any, torch.Tensor]:
 
 
 def python_and_numpy_state() -> object:
-    """For comparing."""
-    _, words, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), rest
+    """For telling whether they have drawn since they were seeded. NumPy's own `get_state` takes ten times as long."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return random.getstate(), repr(generator.state)
+    return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
 
 
 def have_drawn_since(before: tuple[Any, Any, torch.Tensor]) -> bool:
