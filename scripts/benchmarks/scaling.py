@@ -29,7 +29,12 @@ class StoodIn(Group):
     has_nccl = True
 
     def _swap(self, send: Transfer, receive: Transfer, tag: int) -> None:
-        receive.data.view(-1, self.frame_size).copy_(send.data[: self.frame_size])
+        pass
+
+    def swap_frames(self, call: Call, frame: bytes) -> list[memoryview]:
+        frames = super().swap_frames(call, frame)
+        self._table[1:] = self._table[0]
+        return frames
 
     def open_nccl(self, device: torch.device) -> None:
         pass

@@ -18,7 +18,8 @@ from tests.gpu import simulator
 
 from .measure import Row, judged, outside_the_job
 
-BLOCKS = 12
+BLOCKS = 6
+WIDTH = 3072  # so that torch's allocator doesn't round a shard up
 
 
 class TwoLosses(trainkit.Recipe):
@@ -43,14 +44,14 @@ class Blocks(TwoLosses):
     def model(self) -> nn.Module:
         torch.cuda.reset_peak_memory_stats()
         self.before = torch.cuda.memory_allocated()
-        return nn.Sequential(*(nn.Sequential(nn.Linear(1020, 1020, bias=False)) for _ in range(BLOCKS)))
+        return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False)) for _ in range(BLOCKS)))
 
     def parameters(self, model: Any) -> Any:
         self.peak = torch.cuda.max_memory_allocated() - self.before
         return model.parameters()
 
     def loss(self, model: Any, batch: Any) -> Any:
-        return model(batch.new_ones(1, 1020)).mean()
+        return model(batch.new_ones(1, WIDTH)).mean()
 
 
 def _count() -> None:
@@ -64,7 +65,7 @@ def _count() -> None:
     waits = statistics.mean(later - earlier for earlier, later in itertools.pairwise(losses.forward[after_ddps_own]))
     between = max(end - start for start, end in list(zip(losses.forward, losses.backward))[after_ddps_own])
     if trainkit.init().is_main:
-        print(json.dumps([waits, between, blocks.peak / (4 * 1020**2)]))
+        print(json.dumps([waits, between, blocks.peak / (4 * WIDTH**2)]))
 
 
 def gpus() -> Iterator[Row]:

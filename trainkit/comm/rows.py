@@ -13,8 +13,7 @@ from trainkit.comm.calls import Call
 from trainkit.comm.exchange import exchange_records, require_equal, room
 from trainkit.comm.group import Group
 
-_RECORD = struct.Struct("<qQ")  # a count, and these bits:
-_FLAG, _DOUBLE, _FOR_NCCL = 1, 2, 4
+_RECORD = struct.Struct("<4q")  # a count, and whether the flag is set, the row is float64, and it is for NCCL
 
 
 def _is_for_nccl(group: Group, row: Tensor) -> bool:
@@ -31,23 +30,22 @@ class Rows:
         self._row = row
         self._count = count
         is_for_nccl = _is_for_nccl(group, row)
-        bits = _FLAG * flag | _DOUBLE * (row.dtype == torch.float64) | _FOR_NCCL * is_for_nccl
-        payload = _RECORD.pack(count, bits)
+        payload = _RECORD.pack(count, flag, row.dtype == torch.float64, is_for_nccl)
         if not is_for_nccl and _RECORD.size + row.nbytes <= room(group):
             payload += row.numpy(force=True).tobytes()
         if row.is_cuda:
             group.note_gpu_call(call)
 
         self._records = exchange_records(group, call, payload, len(payload))
-        self._counts, all_bits = self._records[:, : _RECORD.size].view(np.int64).T
-        in_any, in_all = int(np.bitwise_or.reduce(all_bits)), int(np.bitwise_and.reduce(all_bits))
-        if (in_any ^ in_all) & _DOUBLE:
-            dtypes = [torch.float64 if each & _DOUBLE else torch.float32 for each in all_bits]
+        numbers = self._records[:, : _RECORD.size].view(np.int64)
+        self._counts = numbers[:, 0]
+        self.total, flags, doubles, for_nccl = numbers.sum(0).tolist()
+        if 0 < doubles < group.size:
+            dtypes = [torch.float64 if is_double else torch.float32 for is_double in numbers[:, 2]]
             require_equal(call, "the inputs' dtypes differ", dict(enumerate(dtypes)))
-        self.total = int(self._counts.sum())
-        self.any_flag = bool(in_any & _FLAG)
-        self._has_arrived = len(payload) > _RECORD.size and not in_any & _FOR_NCCL
-        self._over_nccl = bool(in_all & _FOR_NCCL) and group.launches_match  # see wire.py
+        self.any_flag = flags > 0
+        self._has_arrived = len(payload) > _RECORD.size and not for_nccl
+        self._over_nccl = for_nccl == group.size and group.launches_match  # see wire.py
         if self._over_nccl:
             group.open_nccl(row.device)
 
