@@ -5,6 +5,7 @@ later one thus sees it before it launches, without anyone waiting. gloo would ab
 """
 
 import contextlib
+import functools
 import mmap
 import os
 import socket
@@ -63,7 +64,7 @@ class Neighbours:
         self._has_met_all = are_all_there
 
     def note(self, entry: Entry) -> None:
-        words = str(entry).encode(errors="replace")[: _WORDS - 1] + b"\0"
+        words = _encoded(entry)
         self._own.words[: len(words)] = words
 
     def object_to(self, channel: Channel, entry: Entry) -> list[int]:
@@ -110,6 +111,11 @@ class Neighbours:
             return process.status() if process.is_running() else "dead"
         except psutil.NoSuchProcess:
             return "dead"
+
+
+@functools.lru_cache(maxsize=4096)
+def _encoded(entry: Entry) -> bytes:
+    return str(entry).encode(errors="replace")[: _WORDS - 1] + b"\0"
 
 
 def _namespace() -> str:

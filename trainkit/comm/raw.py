@@ -21,7 +21,7 @@ LEAVING = "leaving"
 _HOOK = hashed("trainkit")
 _NAMES = {"ALLREDUCE": "all_reduce", "ALLGATHER": "all_gather", "ALLTOALL": "all_to_all"}
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
-_SIZED_BY_OUTPUT = ("all_gather", "scatter")
+_SIZED_BY_OUTPUT = ("all_gather", "scatter", "recv")
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _MAKERS = {
     "distributed/fsdp": "of FSDP",
@@ -92,13 +92,12 @@ class _Tap:
         return self._channel
 
     def _on_operation(self, arguments: Any) -> None:
-        kind = arguments.name.name
-        if kind in ("SPLIT", "NEW_WINDOW", "UNKNOWN"):
+        operation = _operation(arguments.name)
+        if not operation:
             return
-        channel = self.channel()
-        operation = _NAMES.get(kind) or kind.lower()
-        tensors = arguments.output_tensors if operation in (*_SIZED_BY_OUTPUT, "recv") else arguments.input_tensors
-        if tensors and tensors[0].is_cuda and self.recorder.gpu is None:
+        channel = self._channel or self.channel()
+        tensors = arguments.output_tensors if operation in _SIZED_BY_OUTPUT else arguments.input_tensors
+        if self.recorder.gpu is None and tensors and tensors[0].is_cuda:
             self.recorder.gpu = tensors[0].device
         root = channel.members[arguments.root] if arguments.root >= 0 else None
         caller = _caller()
@@ -130,6 +129,14 @@ class _Tap:
             self.recorder.trail.latest = None
 
 
+@functools.cache
+def _operation(kind: Any) -> str:
+    """By torch's name for the function. Asking its enum for a name takes longer than all the rest."""
+    if kind.name in ("SPLIT", "NEW_WINDOW", "UNKNOWN"):
+        return ""
+    return _NAMES.get(kind.name) or kind.name.lower()
+
+
 def _caller() -> FrameType | None:
     """Autograd's thread for a GPU has no Python frames of its own, while the main one waits in `backward`."""
     frame = inspect.currentframe()
@@ -142,7 +149,12 @@ def _reduction(caller: FrameType | None) -> str:
     if caller is None or not caller.f_code.co_filename.endswith("distributed_c10d.py"):
         return "sum"
     given = caller.f_locals.get("op")
-    return str(getattr(getattr(given, "op", given), "name", "sum")).lower()
+    return _name_of_reduction(getattr(given, "op", given))
+
+
+@functools.cache
+def _name_of_reduction(kind: object) -> str:
+    return str(getattr(kind, "name", "sum")).lower()
 
 
 def _maker(frame: FrameType | None) -> str:
