@@ -54,7 +54,8 @@ def read_text(path: Path) -> str:
         text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise _not_valid(path, data, error) from None
-    if codecs.lookup(encoding).name not in ("ascii", "utf-8", "utf-8-sig") and not current.chosen:
+    is_ascii = data.isascii() and b"\0" not in data  # which chardet names after a larger encoding
+    if not (is_ascii or current.chosen or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")):
         _refuse_damaged_utf8(path, data)
         current.found.setdefault(encoding, path)
     if "\0" in text:

@@ -9,10 +9,11 @@ recipe:
   backbone_weights: timm/resnet18.a1_in1k
   backbone_lr: 1.0e-3
   frozen: 2
+  min_stride: 4
   max_stride: 16
   augment: strong
 
 train:
   batch_size: 4
-  epochs: 10
+  epochs: 8
   ema: 0.98

@@ -60,6 +60,7 @@ def test_layouts(tmp_path, name):
     built = recipe(tmp_path, "train")
     assert_clean(built)
     assert_clean(built, "train")
+    assert "recipe.encoding" not in said(built)
     assert (built.record("train", 0).name, built.record("val", 0).name) == ("A0.png", "B0.png")
 
 

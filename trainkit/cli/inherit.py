@@ -48,6 +48,7 @@ def with_the_weights_settings(
                 config[section][key] = value
 
     defaults = defaults_of(target)
+    stored["recipe"] = defaults | stored["recipe"]  # the run may be older than a key
     if is_training:
         take("recipe", defaults, lambda key: target.startswith("trainkit_recipes.") and key in _OF_THE_MODEL)
         return config
