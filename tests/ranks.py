@@ -6,6 +6,7 @@ import importlib
 import inspect
 import json
 import os
+import pickle
 import re
 import signal
 import socket
@@ -69,7 +70,7 @@ def serve(address, device):
     pipe.send(int(os.environ["RANK"]))
     trainkit.init(device)
     while True:
-        module, name, args, kwargs = pipe.recv()
+        module, name, args, kwargs = pickle.loads(pipe.recv_bytes())
         notices.forget()
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
@@ -99,7 +100,8 @@ class Pool:
     def run(self, function, args, kwargs, deadline):
         waiting = {pipe: rank for rank, pipe in enumerate(self.pipes)}
         for pipe in waiting:
-            pipe.send((function.__module__, function.__name__, args, kwargs))
+            # `send` would pass a tensor by a file descriptor, which only multiprocessing's own children can take.
+            pipe.send_bytes(pickle.dumps((function.__module__, function.__name__, args, kwargs)))
         results, end = {}, time.monotonic() + deadline
         try:
             while waiting:

@@ -7,7 +7,7 @@ import pytest
 
 from trainkit import InputError
 from trainkit.cli import composer, config, launch
-from trainkit.cli.arguments import Parser
+from trainkit.cli.arguments import Parser, key_of
 from trainkit.train import schedules
 from trainkit.train.settings import Settings
 
@@ -15,7 +15,8 @@ from trainkit.train.settings import Settings
 def configure(*arguments):
     with composer.opened(Parser().parse(arguments)) as hydra:
         (overrides,) = hydra.sweep().jobs
-        return config.check(config.resolved(hydra.compose(overrides)), hydra.options("recipe"))
+        given = [key_of(text) for text in overrides]
+        return config.check(config.resolved(hydra.compose(overrides)), hydra.options("recipe"), given)
 
 
 @pytest.mark.parametrize(
@@ -108,3 +109,16 @@ def test_a_mistake_in_a_recipes_yaml(tmp_path, line, message):
     (tmp_path / "recipe/own.yaml").write_text(text + line)
     with pytest.raises(InputError, match=message):
         configure("--config-dir", str(tmp_path), "+recipe=own")
+
+
+class WithFewerKeys:
+    def __init__(self, data=None, width=8, depth=1):
+        pass
+
+
+def test_a_users_class_in_a_built_in_file_need_not_take_its_other_defaults():
+    own = f"recipe._target_={__name__}.WithFewerKeys"
+    assert list(configure("+recipe=graph", own)["recipe"]) == ["_target_", "data", "width", "depth"]
+    for chosen in (["+recipe=graph", "recipe.encoding=null"], ["+recipe=fpn_finetune"]):
+        with pytest.raises(InputError, match="there is no setting recipe"):
+            configure(*chosen, own)

@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import resource
 import shutil
@@ -28,6 +29,11 @@ def assert_same_weights(one, other, atol):
     )
 
 
+def without_timing(out):
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if not key.startswith("perf/")} for line in lines]
+
+
 def board_steps(out):
     events = [event for path in sorted(out.glob("events.*")) for event in LegacyEventFileLoader(str(path)).Load()]
     return sorted(event.step for event in events for value in event.summary.value if value.tag == "train/loss")
@@ -42,7 +48,7 @@ def test_a_resume_on_the_same_ranks_is_exact_to_the_bit(tmp_path, precision):
         resumed = train(tmp_path / "parts", stop_at=stop_at, workers=2, **options)
     assert resumed == whole
     assert_same_weights(tmp_path / "whole", tmp_path / "parts", 0)
-    assert (tmp_path / "whole/metrics.jsonl").read_text() == (tmp_path / "parts/metrics.jsonl").read_text()
+    assert without_timing(tmp_path / "whole") == without_timing(tmp_path / "parts")
 
 
 def test_a_resume_on_other_ranks_and_under_the_other_strategy(tmp_path):

@@ -7,7 +7,7 @@ import difflib
 import importlib
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
@@ -80,8 +80,11 @@ def no_such_key(key: str) -> InputError:
     return InputError(f"there is no setting {key}. {hint}")
 
 
-def check(config: Config, recipes: list[str]) -> Config:
-    """Refuse what is mistyped. Returns the config with the defaults of the recipe's constructor filled in."""
+def check(config: Config, recipes: list[str], given: Collection[str] = ()) -> Config:
+    """Refuse what is mistyped. Returns the config with the defaults of the recipe's constructor filled in.
+
+    `given` are the keys on the command line.
+    """
     if config["mode"] not in MODES:
         raise InputError(f"there is no mode {config['mode']!r}. {suggest(config['mode'], MODES)}")
     if not isinstance(config.get("recipe"), dict) or "_target_" not in config["recipe"]:
@@ -96,11 +99,14 @@ def check(config: Config, recipes: list[str]) -> Config:
         )
     for section, kind in SECTIONS.items():
         checked(kind, config[section], section)
+    config = copy.deepcopy(config)
+    recipe = config["recipe"]
+    for key in _defaults_not_taken(recipe):
+        if f"recipe.{key}" not in given:
+            del recipe[key]
     for group in GROUPS:
         _check_group(group, config[group])
 
-    config = copy.deepcopy(config)
-    recipe = config["recipe"]
     for name, default in defaults_of(recipe["_target_"]).items():
         recipe.setdefault(name, default)
     # A recipe of the user's may mean something else by `data`, or download it.
@@ -116,6 +122,17 @@ def defaults_of(recipe: str) -> dict[str, object]:
     parameters = inspect.signature(_target(recipe, "recipe")).parameters
     plain = (bool, int, float, str, type(None))
     return {name: parameter.default for name, parameter in parameters.items() if type(parameter.default) in plain}
+
+
+def _defaults_not_taken(recipe: Config) -> list[str]:
+    """A user's class may stand in a built-in recipe's file. The keys that the file gains must not break it."""
+    parameters = inspect.signature(_target(recipe["_target_"], "recipe")).parameters
+    takes_any_key = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    if takes_any_key or recipe["_target_"].startswith("trainkit_recipes."):
+        return []
+    sections = [yaml.safe_load(path.read_bytes())["recipe"] for path in (BUILT_IN / "recipe").glob("*.yaml")]
+    defaults = [item for section in sections if "_target_" in section for item in section.items()]
+    return [key for key, value in recipe.items() if key not in ("_target_", *parameters) and (key, value) in defaults]
 
 
 def _check_group(group: str, section: object) -> None:

@@ -97,7 +97,7 @@ def _configured(hydra: Composer, draft: DictConfig) -> Config:
         config = configs.resolved(draft)
         out = config["out"] or hydra_keys.given_folder(draft, hydra.untouched, "run.dir")
         config = with_the_weights_settings(world.group(), config, out, given, len(hydra.folders) > 1)
-        return configs.check(config, hydra.options("recipe"))
+        return configs.check(config, hydra.options("recipe"), given)
 
 
 def _chosen_folder(hydra: Composer, draft: DictConfig, config: Config, key: str) -> Path | None:
