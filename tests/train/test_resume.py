@@ -1,9 +1,11 @@
 import functools
 import json
+import multiprocessing
 import os
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -136,6 +138,40 @@ def test_a_signal_to_any_rank_saves_all_at_one_step(tmp_path, number):
     trainkit.fit(recipe, tmp_path / "parts", **RUN)
     train(tmp_path / "whole")
     assert_same_weights(tmp_path / "whole", tmp_path / "parts", 0)
+
+
+class SignalledInTheLastScore(Toy):
+    def score(self, results):
+        if self.global_step == 9:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().score(results)
+
+
+@on_ranks(2)
+def test_a_signal_during_the_last_score_loses_nothing(tmp_path):
+    with pytest.raises(SystemExit, match="0"):
+        trainkit.fit(SignalledInTheLastScore(), tmp_path / "signalled", **RUN)
+    train(tmp_path / "whole")
+    assert_same_weights(tmp_path / "whole", tmp_path / "signalled", 0)
+
+
+class ScoresInAChild(Toy):
+    def score(self, results):
+        context = multiprocessing.get_context("fork")
+        started = context.Event()
+        child = context.Process(target=lambda: (started.set(), time.sleep(10)))
+        child.start()
+        started.wait()
+        child.terminate()
+        child.join()
+        return {"exit_code": child.exitcode}
+
+
+@on_ranks(2)
+def test_a_forked_child_dies_of_sigterm_and_the_run_goes_on(tmp_path):
+    trainkit.fit(ScoresInAChild(), tmp_path, **RUN)
+    trainkit.barrier()
+    assert metrics(tmp_path, "val/exit_code") == [(step, -signal.SIGTERM) for step in (3, 6, 9)]
 
 
 class Trap:
