@@ -88,6 +88,7 @@ class Kernel:
         self.tensor_names = [argument.name for argument in arguments if str(argument.type) == "Tensor"]
         self.is_sized_by_data = bool(SIZED_BY_DATA.match(name))
         self.is_foreach = name.startswith("aten::_foreach")
+        self.only_overwrites = name.startswith(("aten::zero_", "aten::fill_."))
         self.can_rehearse = not (self.is_sized_by_data or self.is_foreach or CALL_A_LIBRARY.match(name))
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
 
@@ -131,8 +132,9 @@ class Kernel:
         has_undefined_tensors = any(given.get(name, ...) is None for name in self.tensor_names)
         if not self.can_rehearse or has_undefined_tensors:
             return False, None
-        # Host code may clear or copy into what the kernel would write.
-        spare = {name: map_tensors(lambda t: copy_on(t.device, t), given.get(name)) for name in self.written}
+        # Host code may clear or copy into what the kernel would write. The copies count in the peak of memory.
+        to_keep = [] if self.only_overwrites else self.written
+        spare = {name: map_tensors(lambda t: copy_on(t.device, t), given.get(name)) for name in to_keep}
         try:
             return True, call(self.real.call_boxed, given | spare, keys)
         except RuntimeError as error:
