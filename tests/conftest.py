@@ -8,6 +8,12 @@ from tests import ranks
 os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, transformers would download kernels
 
 
+def pytest_itemcollected(item):
+    """Starting ranks on the simulated GPU takes long."""
+    if item.path.parent.name == "gpu" or "cuda" in item.name:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _close_pools():
     yield

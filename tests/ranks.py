@@ -199,12 +199,13 @@ class Job:
             self.descendants()
             time.sleep(0.05)
 
-    def finish(self, deadline=120):
+    def finish(self, deadline=120, launches_in_order=True):
         """Wait for the launcher, and then briefly for everything that it started."""
         self.until(lambda: self.process.poll() is not None, deadline)
         self.ended, self.code = time.time(), self.process.returncode
         self.until(lambda: not self.descendants(), 5)
-        journal.check(self.journals, finished=self.code == 0)
+        if launches_in_order:
+            journal.check(self.journals, finished=self.code == 0)
         return self
 
     def kill(self):

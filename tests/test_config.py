@@ -92,6 +92,7 @@ def test_the_launcher_tells_torchruns_flags_from_ours():
     )
 
 
+@pytest.mark.slow
 def test_importing_trainkit_is_light():
     heavy = ("hydra", "tensorboard", "torchvision", "torch._dynamo")
     code = f"import sys, trainkit; print([m for m in {heavy} if m in sys.modules])"

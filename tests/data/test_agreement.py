@@ -27,6 +27,7 @@ def test_loaders_that_differ_are_refused_by_the_settings_name(setting):
         list(SETTINGS[setting](trainkit.init().rank % 2))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_one_rank_may_look_alone_but_a_whole_pass_moves_its_epoch():
     loader, is_main = Loader(range(40), 8), trainkit.init().is_main
@@ -94,6 +95,7 @@ for _ in range(3): list(loader)
 """
 
 
+@pytest.mark.slow
 def test_a_generator_of_its_own_in_workers_gives_one_warning(tmp_path):
     job = Job(tmp_path, "python", "-c", OWN_GENERATOR).finish()
     assert job.code == 0 and job.output.count("sample['own'] draws from a generator of its own") == 1, job.output
@@ -107,6 +109,7 @@ class RunsOut:
         return next(iter([] if position == 14 else [position]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stop_iteration_in_a_sample_or_the_collate_is_an_error(workers):
     with pytest.raises(RuntimeError, match=r"dataset\[14\].* raised StopIteration"):
@@ -124,6 +127,7 @@ def test_samples_written_as_lists_give_one_warning_but_tokens_none():
         trainkit.collate([{"views": [torch.ones(1)] * 2}] * 2)
 
 
+@pytest.mark.slow
 def test_node_numbers_outside_offset_give_one_warning_whose_remedy_equals_pyg():
     from torch_geometric.data import Batch, Data
 

@@ -15,6 +15,7 @@ def ids(loader, steps=100):
     return [trainkit.gather(batch["k"]).tolist() for _, batch in zip(range(steps), loader)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_shuffled", "workers"), [(False, 0), (True, 0), (False, 2)])
 @on_ranks(2)
 def test_a_hugging_face_stream_resumes_exactly_and_unshuffled_reads_nothing_again(is_shuffled, workers):

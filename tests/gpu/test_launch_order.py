@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import trainkit
 from tests.gpu import simulator
 from tests.gpu.simulator import journal
-from tests.ranks import on_ranks, run_on
+from tests.ranks import on_ranks, run_on, torchrun
 from tests.test_docs import SCRIPTS, run_script
 from tests.toy import Net, Toy
 from tests.train.test_loop import check
@@ -132,3 +132,22 @@ def test_the_manuals_own_loops(tmp_path, name):
     assert "DistributedDataParallel" in SCRIPTS[name]
     (tmp_path / "example.py").write_text(SCRIPTS[name])
     run_on(3 if name.startswith("README") else 2, run_script, tmp_path / "example.py", device="cuda")
+
+
+BOUND_TO_ITS_DEVICE = """
+import os, pathlib, torch
+from tests.toy import Toy
+from tests.train.test_loop import check
+
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+torch.distributed.init_process_group("nccl", device_id=device)
+check(Toy(samples=5, fault="rare"), pathlib.Path("."))
+"""
+
+
+def test_in_a_users_group_that_is_bound_to_its_device(tmp_path):
+    """torch then connects at once, and makes further groups by splitting that one."""
+    (tmp_path / "job.py").write_text(BOUND_TO_ITS_DEVICE)
+    job = torchrun(tmp_path, 2, "job.py", gpus=2).finish()
+    assert job.code == 0 and "2 ranks on cuda" in job.output, job.output

@@ -20,6 +20,7 @@ from trainkit_recipes.text import Text
 SMALL = ["recipe.max_stride=16", "recipe.channels=32", "train.batch_size=2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "key", "leading", "each"),
     [

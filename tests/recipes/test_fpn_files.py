@@ -353,6 +353,7 @@ def test_a_class_name_leads_nowhere(tmp_path):
     assert sorted(path.name for path in (tmp_path / "in/pictures").iterdir()) == ["val-0.png", "val-1.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bccd", "aquarium", "coco_raw_roboflow", "bccd_voc_raw", "coco_raw_coco2017"])
 def test_real_sets_score_1_with_their_own_boxes(data, tmp_path, name):
     built = recipe(data / name, skip_missing=True)

@@ -378,6 +378,7 @@ def test_a_pretrained_base_that_stays_in_eval_mode_gives_a_warning(tmp_path):
 # ---- mode=verify ----
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "remedy"),
     [

@@ -102,6 +102,7 @@ def test_getitems_is_used_where_it_changes_nothing(draws):
     assert (dataset.singles < 8) != draws
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_built_in_recipe_evaluates_its_test_file_and_loads(tmp_path):
     rows = {"train": ["good,yes", "bad,no"] * 20, "val": ["good,yes"], "test": ["good,no"] * 3 + ["bad,no"]}

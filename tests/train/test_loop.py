@@ -211,6 +211,7 @@ class Typed(Toy):
         return super().loss(model, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @on_ranks(2)
 def test_half_precision_learns(tmp_path, strategy):

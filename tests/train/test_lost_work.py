@@ -96,6 +96,7 @@ class FillsTheDisk(Toy):
         return super().loss(model, batch)
 
 
+@slow
 @pytest.mark.parametrize("room", [1500, 3000], ids=["the log too", "metrics and events"])
 @on_ranks(2)
 def test_a_disk_that_fills_with_metrics_gives_one_message(tmp_path, room):

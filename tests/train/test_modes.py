@@ -35,6 +35,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @on_ranks(2)
 def test_verify_names_a_planted_fault(tmp_path, fault):

@@ -121,6 +121,7 @@ def draw_program(draw, unused, depth=0):
     return program
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_random_routed_models_are_right_or_refused(tmp_path):
     """Every third model uses one layer twice, and only such a one may be refused."""

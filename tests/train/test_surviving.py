@@ -215,6 +215,7 @@ def fits_on_rank_1(step, ids):
     return trainkit.init().rank != 1 or len(ids) <= (3, 2, 2, 1, 1, 1)[step]
 
 
+@pytest.mark.slow
 @devices
 @pytest.mark.parametrize("norm", [True, False], ids=["BatchNorm", "no collectives"])
 @pytest.mark.parametrize("place", ["forward 0", "forward 2", "backward 2", "backward 1", "backward 0"])

@@ -28,6 +28,7 @@ class Lagging(Toy):
         return super().loss(model, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("part", "device"), [("data", "cpu"), ("compute", "cpu"), ("data", "cuda")])
 @on_ranks(2)
 def test_the_slowest_rank_is_named_once_with_its_cause(tmp_path, part, device):

@@ -70,6 +70,7 @@ def two_phases_by_hand(recipe, start, parts=lambda step: 1, clip_norm=math.inf):
     return dict(model.state_dict())
 
 
+@pytest.mark.slow
 @devices
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @on_ranks(3)
@@ -131,6 +132,7 @@ def test_a_list_of_optimisers_and_the_average(tmp_path, device, strategy):
     assert (metrics(out, "lr/0")[0][1], metrics(out, "lr/rest")[0][1]) == (0.1, 0.01)
 
 
+@pytest.mark.slow
 @devices
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @on_ranks(2)

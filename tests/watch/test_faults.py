@@ -54,7 +54,7 @@ def weights(job):
 
 @pytest.mark.parametrize(("fault", "script", "gpus"), CASES)
 def test_a_fault_ends_the_job_with_both_lines(tmp_path, fault, script, gpus):
-    job = watch(tmp_path, script, fault, gpus=gpus).finish(60)
+    job = watch(tmp_path, script, fault, gpus=gpus).finish(60, launches_in_order=fault != "subgroups")
     assert job.code != 0 and len(re.findall(with_lines(REPORTS[fault], script), job.output)) == 1, job.output
     assert since_fault(job) < 15 and "EnforceNotMet" not in job.output
 

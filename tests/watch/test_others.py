@@ -72,3 +72,6 @@ def test_gpus_that_queued_two_groups_in_opposite_orders_are_a_deadlock():
 
     assert deadlock({0: stalled("a", "b"), 1: stalled("b", "a")})
     assert not deadlock({0: stalled("a", "b"), 1: stalled("a", "b")})
+    behind = Status("gpu", standing=Standing({"a": 4, "b": 5}, [Wait("b", 5)], [Wait("a", 4), Wait("b", 5)]))
+    assert deadlock({0: stalled("a", "b"), 1: behind})
+    assert not deadlock({0: stalled("b", "a"), 1: behind})

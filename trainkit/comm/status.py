@@ -89,8 +89,15 @@ def _is_held(wait: Wait, blocked: dict[int, Standing], least: dict[str, int]) ->
 
 
 def _have_crossed(standings: list[Standing]) -> bool:
-    """On NCCL the hosts run ahead, so ranks that wait for each other may all have begun both collectives."""
+    """On NCCL the hosts run ahead, so ranks that wait for each other may have begun what the others wait for.
+
+    A rank's GPU runs its collectives in the order of their launch, and those that it hasn't begun come last.
+    """
     orders = {pair for standing in standings for pair in itertools.combinations(standing.blocking, 2)}
+    begun_by_some = {wait for standing in standings for wait in standing.blocking if wait.peer is None}
+    for standing in standings:
+        to_come = [wait for wait in begun_by_some if standing.begun.get(wait.channel, wait.number) < wait.number]
+        orders.update(itertools.product(standing.blocking, to_come))
     return any((second, first) in orders for first, second in orders)
 
 

@@ -203,6 +203,8 @@ class Batches:
 
     def blame_a_dead_worker(self, error: Exception) -> None:
         """torch raises for one wherever the rank happens to be, in words that may be those of a lost peer."""
+        if isinstance(error, (OSError, EOFError)):
+            self._whereabouts.await_a_death()
         dead = self._whereabouts.dead() if isinstance(error, (RuntimeError, OSError, EOFError)) else ""
         if dead:
             self._whereabouts.forget()

@@ -1,13 +1,15 @@
 """torch's DataLoader, set up to run a fetcher: it only provides the workers, the prefetching and the pinning."""
 
+import contextlib
 import functools
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -47,6 +49,14 @@ class Whereabouts:
             for worker, (pid, position) in enumerate(zip(self._pids, self._positions))
             if pid and position != _NO_SAMPLE
         )
+
+    def await_a_death(self) -> None:
+        """A worker's connections break a moment before it has gone."""
+        workers = [child for child in multiprocessing.active_children() if child.pid in self._pids]
+        sentinels = {worker.sentinel: worker for worker in workers}
+        with contextlib.suppress(RuntimeError):  # from torch's handler of SIGCHLD
+            for sentinel in multiprocessing.connection.wait(sentinels, _TICK) if workers else ():
+                sentinels[cast(int, sentinel)].join(_TICK)
 
     def dead(self) -> str:
         """A sentence on the first worker that has gone, if any."""

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <tuple>
 #include <vector>
 
 #include "device.h"
@@ -18,6 +19,7 @@ struct ncclComm {
   int device;
   std::vector<long> sent;  // messages so far, by peer
   std::vector<long> received;
+  int splits = 0;
 };
 
 namespace {
@@ -213,6 +215,32 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
 
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* made, int size, int rank, int, ncclUniqueId* ids, ncclConfig_t*) {
   return ncclCommInitRank(made, size, ids[0], rank);
+}
+
+// torch makes its groups this way once init_process_group has had a device_id. All of the parent's ranks call it.
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* made, ncclConfig_t*) {
+  struct Wish {
+    int color;
+    int key;
+    int rank;
+  };
+  cudaDeviceSynchronize();  // the parent's earlier messages come first
+  Wish own{color, key, parent->rank};
+  Bytes parts = swap(parent, {"split", 3, ncclInt32}, &own, 0);
+  ncclUniqueId id{};
+  snprintf(id.internal, sizeof id.internal, "%s.%d.%d", parent->name.c_str(), parent->splits++, color);
+  *made = nullptr;
+  if (color == NCCL_SPLIT_NOCOLOR) return ncclSuccess;
+
+  int size = 0;
+  int rank = 0;
+  for (int peer = 0; peer < parent->size; peer++) {
+    Wish other = reinterpret_cast<const Wish*>(parts.data())[peer];
+    if (other.color != color) continue;
+    size++;
+    if (std::tie(other.key, other.rank) < std::tie(own.key, own.rank)) rank++;
+  }
+  return ncclCommInitRank(made, size, id, rank);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) {
