@@ -91,6 +91,7 @@ class Outlook:
 
     def _standing(self, status: Status, frame: FrameType | None) -> Standing:
         begun = {"ours": self.group.exchanges_begun, "new groups": dist.get_pg_count()}
+        described = []
         if self.recorder is None:
             begun["raw"] = compat.raw_collectives(self.group.torch_group)
             waits, blocking = [Wait("raw", begun["raw"])], []
@@ -99,11 +100,12 @@ class Outlook:
             trail = self.recorder.trail
             begun |= trail.lengths()
             waits, blocking = trail.waits(), trail.blocking()
+            described = [trail.describe(wait) for wait in blocking]
         if status.state == "waiting":
             waits = [Wait("ours", begun["ours"])]
         elif _in_new_group(frame):
             waits = [Wait("new groups", begun["new groups"])]
-        return Standing(begun, waits, blocking)
+        return Standing(begun, waits, blocking, described)
 
     def _gpu_is_stalled(self, frame: FrameType | None, now: float) -> bool:
         try:

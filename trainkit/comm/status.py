@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from trainkit.comm.calls import Call
 from trainkit.comm.network import CHOOSE_INTERFACE
 from trainkit.comm.trail import Wait
 from trainkit.errors import at_step, name_ranks, rank_table
@@ -31,6 +32,7 @@ class Standing(NamedTuple):
     begun: Mapping[str, int] = {}
     waits: Sequence[Wait] = ()
     blocking: Sequence[Wait] = ()  # in the order of their launch
+    described: Sequence[str] = ()  # each of those, with its line
 
 
 class Status(NamedTuple):
@@ -45,9 +47,9 @@ class Status(NamedTuple):
     @staticmethod
     def from_json(fields: list[Any]) -> "Status":
         status = Status(*fields)
-        begun, *lists = fields[Status._fields.index("standing")]
+        begun, *lists, described = fields[Status._fields.index("standing")]
         waits, blocking = ([Wait(*wait) for wait in each] for each in lists)
-        return status._replace(standing=Standing(begun, waits, blocking))
+        return status._replace(standing=Standing(begun, waits, blocking, described))
 
     def __str__(self) -> str:
         return _WORDS[self.state].format(what=self.what, site=self.site)
@@ -71,15 +73,20 @@ def deadlock(statuses: Statuses) -> bool:
 def _wait_in_a_ring(blocked: dict[int, Standing]) -> bool:
     """Ranks that wait for none of the rest are set aside, until none is left or all wait for one another."""
     while blocked:
-        least: dict[str, int] = {}
-        for standing in blocked.values():
-            for channel, count in standing.begun.items():
-                least[channel] = min(count, least.get(channel, count))
+        least = _least_begun(blocked)
         stuck = {rank: own for rank, own in blocked.items() if any(_is_held(w, blocked, least) for w in own.waits)}
         if len(stuck) == len(blocked):
             return True
         blocked = stuck
     return False
+
+
+def _least_begun(standings: dict[int, Standing]) -> dict[str, int]:
+    least: dict[str, int] = {}
+    for standing in standings.values():
+        for channel, count in standing.begun.items():
+            least[channel] = min(count, least.get(channel, count))
+    return least
 
 
 def _is_held(wait: Wait, blocked: dict[int, Standing], least: dict[str, int]) -> bool:
@@ -99,6 +106,18 @@ def _have_crossed(standings: list[Standing]) -> bool:
         to_come = [wait for wait in begun_by_some if standing.begun.get(wait.channel, wait.number) < wait.number]
         orders.update(itertools.product(standing.blocking, to_come))
     return any((second, first) in orders for first, second in orders)
+
+
+def deadlocked_calls(statuses: Statuses) -> dict[int, Call]:
+    """A GPU is stuck in the first collective that another rank hasn't begun, whatever its host has queued since."""
+    blocked = {rank: statuses[rank].standing for rank in ranks_in(statuses, *BLOCKED)}
+    least = _least_begun(blocked)
+    calls = {}
+    for rank, status in statuses.items():
+        queued = zip(status.standing.blocking, status.standing.described) if status.state == "gpu" else ()
+        held = next((f"{RAW}: {text}" for wait, text in queued if text and _is_held(wait, blocked, least)), "")
+        calls[rank] = Call(held or status.what or str(status), status.site, remedy=status.remedy)
+    return calls
 
 
 def cannot_connect(statuses: Statuses) -> bool:

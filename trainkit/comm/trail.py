@@ -84,6 +84,10 @@ class Trail:
         """In the order of their launch."""
         return list(self._blocking.copy().values())
 
+    def describe(self, wait: Wait) -> str:
+        recent = (self.groups | self.transfers)[wait.channel].recent.copy()
+        return next((str(entry) for head, entry in recent if head.length == wait.number), "")
+
     def waits(self) -> list[Wait]:
         """An asynchronous operation counts only if it is the last, since a sound program may leave one open."""
         return [*self.blocking(), self._wait_in(self.latest[0])] if self.latest else []

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from trainkit import device as devices
 from trainkit.comm import compat, failure, launcher
-from trainkit.comm.calls import Call, mismatch_report, script_line
+from trainkit.comm.calls import mismatch_report, script_line
 from trainkit.comm.cover import Cover
 from trainkit.comm.group import Group
 from trainkit.comm.outlook import GpuFailure, Outlook, stack_of
@@ -29,6 +29,7 @@ from trainkit.comm.status import (
     cannot_connect,
     cause,
     deadlock,
+    deadlocked_calls,
     frozen_ranks,
     ranks_in,
     waiting_report,
@@ -204,11 +205,7 @@ class Watchdog:
         if not (is_deadlock or cannot_connect(statuses)):
             self._sound_until = now
         if is_deadlock and now - self._sound_until >= DEADLOCK:
-            calls = {
-                rank: Call(status.what or str(status), status.site, remedy=status.remedy)
-                for rank, status in statuses.items()
-            }
-            self._end(f"RankMismatch: {mismatch_report(calls, scope.step)}")
+            self._end(f"RankMismatch: {mismatch_report(deadlocked_calls(statuses), scope.step)}")
 
         waited = now - self._blocked_since
         report = waiting_report(statuses, waited, scope.step)
