@@ -182,6 +182,13 @@ def test_an_example_under_fsdp(tmp_path, prepared, name):
     assert_expected(name, folder, tmp_path)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_an_example_can_be_built_before_fit_joins_the_ranks(prepared, monkeypatch, name):
+    folder = prepared(name)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert isinstance(recipe_of(name, folder), trainkit.Recipe)
+
+
 def export_and_compare(folder, out):
     import transformers
 

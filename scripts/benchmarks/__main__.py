@@ -11,10 +11,10 @@ import trainkit
 from trainkit.comm import watchdog
 from trainkit.comm.world import set_cover
 
-from . import collectives, data, loops, scaling, simulated, watching, whole
+from . import checking, collectives, data, loops, scaling, simulated, watching, whole
 from .measure import Row
 
-ALL = [whole.command, loops.fpn, loops.tiny, loops.skewed, watching.watch, simulated.gpus]
+ALL = [whole.command, loops.fpn, loops.tiny, loops.skewed, checking.checks, watching.watch, simulated.gpus]
 ALL += [scaling.layers, scaling.saving, scaling.stream, collectives.gather, collectives.scale]
 ALL += [data.graphs, data.sampler, data.shared, data.coco, data.imports]
 

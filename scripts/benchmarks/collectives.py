@@ -52,5 +52,5 @@ def scale() -> Iterator[Row]:
     """Calculated from the exchange's own schedule. DDP's all-reduce comes on top."""
     for ranks in (2, 8, 64, 256, 1024):
         sent = sum(frames for _, frames in hops(ranks)) * frame_size(ranks)
-        figure = f"{len(hops(ranks))} messages, {sent / 1024:,.0f} KiB"
+        figure = f"messages: {len(hops(ranks))}, KiB: {sent / 1024:,.0f}"
         yield Row("what a rank sends in one exchange (calculated)", f"{ranks:,} ranks", figure)

@@ -48,7 +48,7 @@ def sampler() -> Iterator[Row]:
             name,
             shown(seconds),
             "",
-            judged(statistics.median(seconds), most=2) + " (s)",
+            judged(statistics.median(seconds), most=2, unit=" s"),
         )
 
 
@@ -117,7 +117,7 @@ def coco() -> Iterator[Row]:
             f"{boxes:,} boxes, {size / 1e6:.0f} MB",
             f"{seconds:.1f} s, {megabytes:,.0f} MB",
             growth,
-            judged(seconds, most=30) + " (s)",
+            judged(seconds, most=30, unit=" s"),
         )
 
 
@@ -130,5 +130,5 @@ def imports() -> Iterator[Row]:
             "trainkit",
             shown(seconds),
             "",
-            judged(statistics.median(seconds), most=0.15) + " (s)",
+            judged(statistics.median(seconds), most=0.15, unit=" s"),
         )

@@ -50,10 +50,10 @@ def shown(seconds: list[float]) -> str:
     return f"{median:,.{2 if median < 100 else 0}f} ms ± {(high - low) / 2 / median:.0%}"
 
 
-def judged(ratio: float, most: float | None = None, least: float | None = None) -> str:
+def judged(ratio: float, most: float | None = None, least: float | None = None, unit: str = "") -> str:
     if most is not None:
-        return f"≤ {most}: {'met' if ratio <= most else 'MISSED'}"
-    return "" if least is None else f"≥ {least}: {'met' if ratio >= least else 'MISSED'}"
+        return f"≤ {most}{unit}: {'met' if ratio <= most else 'MISSED'}"
+    return "" if least is None else f"≥ {least}{unit}: {'met' if ratio >= least else 'MISSED'}"
 
 
 def compare(

@@ -60,7 +60,7 @@ def layers() -> Iterator[Row]:
     times = in_turn(steps, rounds=40, together=False)
     few, many = (statistics.median(seconds) for seconds in times.values())
     work = "host time of 20 synchronised layers"
-    yield Row(work, "8 ranks", shown(times["8 ranks"]), "", judged(1e3 * few, most=8).replace(":", " ms:"))
+    yield Row(work, "8 ranks", shown(times["8 ranks"]), "", judged(1e3 * few, most=8, unit=" ms"))
     yield Row(
         work, "1,024 ranks", shown(times["1,024 ranks"]), f"{many / few:.2f}x as long", judged(many / few, most=3)
     )
