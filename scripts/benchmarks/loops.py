@@ -244,7 +244,7 @@ def _against_the_best(work: str, times: dict[str, list[float]], peers: list[str]
 
 def tiny() -> Iterator[Row]:
     for name, work in (("tiny MLP step", Tiny()), ("tiny MLP step, from a Dataset class", TinyFromAClass())):
-        times = race(work, {"trainkit": {}}, steps=300, rounds=5)
+        times = race(work, {"trainkit": {}}, steps=300, rounds=9)
         yield from compare(name, times, "by hand", {"trainkit": 1.2})
         yield _against_the_best(name, times, ["Fabric", "Accelerate"], 1)
 
