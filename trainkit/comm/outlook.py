@@ -100,7 +100,8 @@ class Outlook:
             trail = self.recorder.trail
             begun |= trail.lengths()
             waits, blocking = trail.waits(), trail.blocking()
-            described = [trail.describe(wait) for wait in blocking]
+            if status.state == "gpu":
+                described = [trail.describe(wait) for wait in blocking]
         if status.state == "waiting":
             waits = [Wait("ours", begun["ours"])]
         elif _in_new_group(frame):

@@ -32,7 +32,7 @@ class Standing(NamedTuple):
     begun: Mapping[str, int] = {}
     waits: Sequence[Wait] = ()
     blocking: Sequence[Wait] = ()  # in the order of their launch
-    described: Sequence[str] = ()  # each of those, with its line
+    described: Sequence[str] = ()  # each of those with its line, where the GPU is stalled
 
 
 class Status(NamedTuple):
@@ -114,7 +114,7 @@ def deadlocked_calls(statuses: Statuses) -> dict[int, Call]:
     least = _least_begun(blocked)
     calls = {}
     for rank, status in statuses.items():
-        queued = zip(status.standing.blocking, status.standing.described) if status.state == "gpu" else ()
+        queued = zip(status.standing.blocking, status.standing.described)
         held = next((f"{RAW}: {text}" for wait, text in queued if text and _is_held(wait, blocked, least)), "")
         calls[rank] = Call(held or status.what or str(status), status.site, remedy=status.remedy)
     return calls
