@@ -1,5 +1,6 @@
 """What the recipes share: data read once per machine, a split where it has none, and classes known by name."""
 
+import contextvars
 import gc
 import hashlib
 import logging
@@ -9,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -141,14 +143,24 @@ class Labelled(trainkit.Recipe):
     def _shared(self) -> trainkit.SharedDataset:
         return trainkit.SharedDataset(self._build)
 
+    def _read_in_its_encoding(self, found: dict[str, Path]) -> Reading:
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            remedy = "Give one of Python's names, such as cp1251 or gbk."
+            raise trainkit.InputError(f"recipe.encoding can't be {self.encoding!r}. {remedy}") from None
+        decoding.chosen.set(self.encoding)
+        decoding.found.set(found)
+        return self.read()
+
     def _build(self) -> Iterator[Any]:
+        found: dict[str, Path] = {}
         gc.disable()  # reading makes millions of objects and no cycles, so collections would only take time
         try:
-            with decoding.encodings(self.encoding) as encodings:
-                reading = self.read()
+            reading = contextvars.copy_context().run(self._read_in_its_encoding, found)
         finally:
             gc.enable()
-        for encoding, path in encodings.found.items():
+        for encoding, path in found.items():
             reading.notes.append(f"{path} is read as {encoding}. If that is wrong, set recipe.encoding.")
         described = repr([(record.name, record.cost, record.classes) for record in reading.train])
         source = hashlib.sha256(described.encode()).hexdigest()[:16]

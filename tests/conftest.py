@@ -8,6 +8,27 @@ from tests import ranks
 os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, transformers would download kernels
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked exhaustive")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: starts whole jobs, needs a GPU or takes seconds; left out by --quick")
+    config.addinivalue_line("markers", "exhaustive(but=ids): further cases of a mechanism, which run only with --all")
+
+
+def is_left_to_all(item):
+    marker = item.get_closest_marker("exhaustive")
+    case = item.callspec.id if hasattr(item, "callspec") else None
+    return marker is not None and case not in marker.kwargs.get("but", ())
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=list(filter(is_left_to_all, items)))
+        items[:] = [item for item in items if not is_left_to_all(item)]
+
+
 def pytest_itemcollected(item):
     """Starting ranks on the simulated GPU takes long."""
     if item.path.parent.name == "gpu" or "cuda" in item.name:

@@ -22,9 +22,11 @@ IMPORTED += ["torchvision", "hydra", "psutil", "pytest"]
 
 
 class Nursery:
-    def __init__(self, environment):
+    def __init__(self, environment, wrapper=()):
+        """`wrapper` is a command that becomes the rest of its command line, as `unshare` does."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._server = subprocess.Popen([sys.executable, __file__], env=environment, text=True, **pipes)
+        self._server = subprocess.Popen([*wrapper, sys.executable, __file__], env=environment, text=True, **pipes)
+        self.pid = self._server.pid
 
     def ask(self, *request):
         print(json.dumps(request), file=self._server.stdin, flush=True)

@@ -64,8 +64,10 @@ def start(command, folder, environment, log, fresh=False):
 def serve(address, device):
     """One rank of a pool."""
     import trainkit
+    from trainkit.cli import tuning
     from trainkit.comm import notices
 
+    tuning.preload_for_workers()
     pipe = Client(address)
     pipe.send(int(os.environ["RANK"]))
     trainkit.init(device)
@@ -162,7 +164,7 @@ def on_ranks(*sizes, device="cpu", deadline=120):
 class Job:
     """A command in the background, with its output in a file. It sees `gpus` GPUs, real or simulated."""
 
-    def __init__(self, folder, *command, name="output", env=None, gpus=0, simulated=False, fresh=False):
+    def __init__(self, folder, *command, name="output", env=None, gpus=0, simulated=False, fresh=False, start=start):
         self.log = Path(folder) / f"{name}.txt"
         self.log.write_text("")
         self.journals = Path(folder) / f"{name}-journals"

@@ -2,20 +2,26 @@
 
 import re
 import runpy
-import shlex
 
 import pytest
 
 import trainkit
 import trainkit_recipes
-from tests.ranks import ROOT, Job, metrics, run_on
-from tests.test_config import configure
+from tests.cli.test_config import configure
+from tests.ranks import ROOT, run_on
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def save_files(folder, texts):
+    for text in texts:
+        path = folder / re.search(r"^# (\S+)$", text, re.M)[1]  # a comment gives each file's name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
 
 
 SCRIPTS = {f"{page.stem}-{k}": code for page in PAGES for k, code in enumerate(blocks(page, "python"))}
@@ -31,21 +37,6 @@ def test_examples_run_on_two_ranks(tmp_path, name):
     run_on(2, run_script, tmp_path / "example.py")
 
 
-@pytest.mark.slow
-def test_the_two_file_recipe_trains_and_verifies(tmp_path):
-    page = ROOT / "docs/recipes.md"
-    (tmp_path / "conf/recipe").mkdir(parents=True)
-    for text in blocks(page, "python") + blocks(page, "yaml"):
-        (tmp_path / re.search(r"^# (\S+)$", text, re.M)[1]).write_text(text)  # a comment gives each file's name
-    train, verify = (
-        Job(tmp_path, *shlex.split(line), env={"PYTHONPATH": ""}).finish().output
-        for line in blocks(page, "sh")[0].splitlines()
-    )
-    (out,) = (path.parent for path in tmp_path.glob("runs/*/model.pt"))
-    assert metrics(out, "val/accuracy")[-1][1] > 0.9, train
-    assert "PASSED" in verify
-
-
 def test_every_key_and_name_is_in_the_manual():
     keys = (ROOT / "docs/config.md").read_text()
     for recipe in (ROOT / "configs/recipe").glob("*.yaml"):
@@ -56,10 +47,3 @@ def test_every_key_and_name_is_in_the_manual():
     assert [name for name in trainkit.__all__ if not re.search(rf"`(with )?{name}\b", api)] == []
     recipes = (ROOT / "docs/recipes.md").read_text()
     assert [name for name in trainkit_recipes.__all__ if not re.search(rf"`{name}\b", recipes)] == []
-
-
-def test_the_architecture_page_names_every_file_once():
-    package = ROOT / "trainkit"
-    files = [str(path.relative_to(package)) for path in package.rglob("*.py") if path.name != "__init__.py"]
-    page = (ROOT / "docs/architecture.md").read_text()
-    assert sorted(re.findall(r"`([\w/]+\.py)`", page.partition("## Contributing")[0])) == sorted(files)

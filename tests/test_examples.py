@@ -14,17 +14,22 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import trainkit
 from tests.ranks import ROOT, metrics, run_on
 from tests.test_docs import blocks
-from tests.train.test_loop import halving
+from tests.train.test_trainer import halving
+from tests.train.test_virtual_ranks import assert_same_run
 from trainkit import tree
-from trainkit.data import seeds
+from trainkit.data import rng
 from trainkit.modes.export import run_export
+from trainkit.train.config import Settings
 from trainkit.train.job import Job
-from trainkit.train.settings import Settings
 
 CODE = {re.match(r"# (\w+)", code)[1]: code for code in blocks(ROOT / "docs/examples.md", "python")}
 BATCH, EPOCHS = 6, 2
 ADAMW = functools.partial(torch.optim.AdamW, lr=0.003, eps=1e-4)
-SETTINGS = {"classifier": {"ema": 0.8, "patience": 5, "drop_last": True}}
+# One virtual rank draws as the loop by hand does.
+SETTINGS = {
+    "classifier": {"ema": 0.8, "patience": 5, "drop_last": True, "virtual_ranks": 1},
+    "gan": {"virtual_ranks": 1},
+}
 
 
 def recipe_of(name, folder):
@@ -69,7 +74,7 @@ def write_images(folder):
 
 def global_batches(recipe, drop_last):
     """Only the order of samples and the seeds are trainkit's."""
-    seeds.seed_cpu(seeds.derive(0, "dataset", "train"))
+    rng.seed_cpu(rng.derive(0, "dataset", "train"))
     dataset = recipe.dataset("train")
     sampler = trainkit.RankSampler(dataset, BATCH, drop_last=drop_last, rank=0, world_size=1)
     for epoch in range(EPOCHS):
@@ -77,7 +82,7 @@ def global_batches(recipe, drop_last):
         for positions in sampler:
             samples = []
             for position in positions:
-                seeds.seed_cpu(seeds.derive(0, epoch, position))
+                rng.seed_cpu(rng.derive(0, epoch, position))
                 samples.append(dataset[position])
             yield tree.map_tensors(lambda x: x.double() if x.is_floating_point() else x, recipe.collate(samples))
 
@@ -92,12 +97,13 @@ def classifier_losses(recipe, model, batch):
     yield cross_entropy(model(images), targets)
 
 
-def gan_losses(recipe, model, batch):
-    fake = model.generator(batch["noise"]).detach()
-    between = (batch["blend"] * batch["real"] + (1 - batch["blend"]) * fake).requires_grad_()
+def gan_losses(recipe, model, real):
+    fake = model.generator(torch.randn(len(real), 4).double()).detach()
+    blend = torch.rand(len(real), 1).double()
+    between = (blend * real + (1 - blend) * fake).requires_grad_()
     (slope,) = torch.autograd.grad(model.critic(between).sum(), between, create_graph=True)
-    yield model.critic(fake).mean() - model.critic(batch["real"]).mean() + 10 * ((slope.norm(dim=1) - 1) ** 2).mean()
-    yield -model.critic(model.generator(batch["noise"])).mean()
+    yield model.critic(fake).mean() - model.critic(real).mean() + 10 * ((slope.norm(dim=1) - 1) ** 2).mean()
+    yield -model.critic(model.generator(torch.randn(len(real), 4).double())).mean()
 
 
 def contrastive_losses(recipe, model, batch):
@@ -121,7 +127,7 @@ def by_hand(name, folder):
     schedulers = [halving(optimizer) for optimizer in optimizers]
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.8), use_buffers=True)
     for step, batch in enumerate(global_batches(recipe, drop_last=name == "classifier")):
-        seeds.seed_cpu(seeds.derive(0, "step", step))
+        rng.seed_cpu(rng.derive(0, "step", step))
         for phase, loss in enumerate(LOSSES[name](recipe, model, batch)):
             model.zero_grad()
             loss.backward()
@@ -163,6 +169,7 @@ def assert_expected(name, folder, out):
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("lora", "classifier"))) for name in CODE]
 
 
+@pytest.mark.exhaustive(but=["lora-cpu", "classifier-cpu", "gan-cuda", "contrastive-cpu"])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_equals_its_loop_across_a_resume_on_other_ranks(tmp_path, prepared, name, device):
@@ -174,12 +181,28 @@ def test_an_example_equals_its_loop_across_a_resume_on_other_ranks(tmp_path, pre
     assert scores and all(np.isfinite(list(scores.values())))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.values != ("gan",)])
+@pytest.mark.exhaustive(but=["lora"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name.values[0] not in SETTINGS])
 def test_an_example_under_fsdp(tmp_path, prepared, name):
     folder = prepared(name)
     run_on(3, train, name, folder, tmp_path, stop_at=3, strategy="fsdp")
     run_on(2, train, name, folder, tmp_path, strategy="fsdp")
     assert_expected(name, folder, tmp_path)
+
+
+@pytest.mark.exhaustive(but=["gan"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name.values[0] in SETTINGS])
+def test_an_example_that_draws_gives_the_run_of_three_ranks_on_two(tmp_path, prepared, name):
+    run_on(3, train, name, prepared(name), tmp_path / "real", virtual_ranks=None)
+    run_on(2, train, name, prepared(name), tmp_path / "virtual", virtual_ranks=3)
+    assert_same_run(tmp_path / "virtual", tmp_path / "real", atol=1e-8)
+
+
+@pytest.mark.exhaustive
+def test_the_classifier_under_fsdp(tmp_path, prepared):
+    for strategy in ("ddp", "fsdp"):
+        run_on(3, train, "classifier", prepared("classifier"), tmp_path / strategy, virtual_ranks=3, strategy=strategy)
+    assert_same_run(tmp_path / "fsdp", tmp_path / "ddp", atol=1e-8)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -202,7 +225,7 @@ def export_and_compare(folder, out):
 
 
 @pytest.mark.slow
-def test_the_language_model_in_minibatches_and_its_export(tmp_path, prepared):
+def test_the_language_model_in_microbatches_and_its_export(tmp_path, prepared):
     folder = prepared("lora")
     run_on(2, train, "lora", folder, tmp_path, accumulate=2)
     assert_expected("lora", folder, tmp_path)

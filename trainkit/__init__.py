@@ -1,10 +1,10 @@
 """Distributed training on torch.distributed: N ranks give the one-process answer, or stop and say why."""
 
+from trainkit import moved
 from trainkit.cli.stored import load
-from trainkit.comm.gather import gather
-from trainkit.comm.objects import all_gather_object, barrier, broadcast, main_first
-from trainkit.comm.reduce import Mean, all_index_add, all_index_reduce, all_reduce
-from trainkit.comm.world import World, init
+from trainkit.collectives.gather import gather
+from trainkit.collectives.objects import all_gather_object, barrier, broadcast, main_first
+from trainkit.collectives.reduce import Mean, all_index_add, all_index_reduce, all_reduce
 from trainkit.data.collate import collate
 from trainkit.data.loader import Loader
 from trainkit.data.ragged import graph_collate, minibatch_collate, sparse_collate
@@ -14,9 +14,10 @@ from trainkit.errors import InputError, RankMismatch
 from trainkit.modes.evaluate import evaluate
 from trainkit.nn.batchnorm import SyncBatchNorm, sync_batchnorm
 from trainkit.nn.capture import Extractor, capture, layer_names
-from trainkit.nn.replicas import check_replicas
-from trainkit.train.loop import fit
+from trainkit.parallel.replica_check import check_replicas
 from trainkit.train.recipe import Recipe
+from trainkit.train.trainer import fit
+from trainkit.world import World, init
 
 __all__ = [
     "Extractor",
@@ -50,3 +51,5 @@ __all__ = [
     "sparse_collate",
     "sync_batchnorm",
 ]
+
+moved.register_old_names()

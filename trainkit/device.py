@@ -1,7 +1,9 @@
-"""What differs between a CPU and a GPU."""
+"""Everything that differs between a CPU and a GPU, so that the rest of trainkit needn't ask which it is on."""
 
 import contextlib
 import gc
+import os
+import re
 import resource
 import sys
 import threading
@@ -9,11 +11,18 @@ import time
 from collections.abc import Iterator
 
 import torch
+from torch.utils import deterministic as determinism
 
 from trainkit import tree
 from trainkit.errors import InputError
 
 CPU = torch.device("cpu")
+
+# torch's CPU allocator, CUDA itself, cuBLAS, cuDNN and their like raise a plain RuntimeError, so only its words tell.
+_OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|CUDA (driver )?error: out of memory"
+    r"|\bCU[A-Z_]+_ALLOC(ATION)?_FAILED"
+)
 
 
 def choose(wanted: str | torch.device, local_rank: int | None) -> torch.device:
@@ -69,6 +78,28 @@ def random_state(device: torch.device) -> torch.Tensor | None:
     return torch.cuda.get_rng_state(device) if is_gpu(device) else None
 
 
+def set_random_state(device: torch.device, state: torch.Tensor | None) -> None:
+    if state is not None:
+        torch.cuda.set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def deterministic() -> Iterator[None]:
+    """In here, equal inputs give equal bits. The number of threads decides how a CPU splits its sums."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch asks for it before cuBLAS's first call
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        was_on = torch.are_deterministic_algorithms_enabled()
+        only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+        undo.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
+        torch.use_deterministic_algorithms(True)
+        for module, name in ((torch.backends.cudnn, "benchmark"), (determinism, "fill_uninitialized_memory")):
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, False)
+        yield
+
+
 def move(batch: tree.Tree, device: torch.device) -> tree.Tree:
     """Tensors, and whatever else has a `.to`, on `device`."""
 
@@ -112,6 +143,12 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
 def free_memory(device: torch.device) -> None:
     gc.collect()
     if is_gpu(device):
@@ -127,20 +164,20 @@ def keep_backward_on_this_thread() -> None:
         torch.autograd.set_multithreading_enabled(False)
 
 
-class Mark:
-    """A point in the device's queue of work. A CPU is always past it."""
+class Event:
+    """A CUDA event: a point in the device's queue of work. A CPU is always past it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._event = torch.cuda.Event() if is_gpu(device) else None
 
-    def set(self) -> None:
+    def record(self) -> None:
         if self._event is not None:
             self._event.record(torch.cuda.current_stream(self.device))
 
     @contextlib.contextmanager
-    def from_there(self, patience: float) -> Iterator[None]:
-        """Work in here follows the mark, but not what came after it, which may be stuck in a collective."""
+    def side_stream(self, patience: float) -> Iterator[None]:
+        """Work in here follows the event, but not what came after it, which may be stuck in a collective."""
         if self._event is None:
             yield
             return

@@ -1,7 +1,8 @@
-"""The errors that trainkit raises, and the wording that they share."""
+"""The exceptions that trainkit raises, and helpers that word all its messages alike."""
 
 import difflib
 import os
+import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -113,3 +114,16 @@ def rank_table(texts: Mapping[int, str]) -> str:
 
 def at_step(step: int | None) -> str:
     return "" if step is None else f" at step {step}"
+
+
+def traceback_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+def headline_of(error: BaseException, rank: int, step: int | None) -> str:
+    """What a job prints if this is its first error."""
+    if isinstance(error, (InputError, RankMismatch)):
+        return f"{type(error).__name__}: {error}"
+    if isinstance(error, RemoteError):
+        return error.headline
+    return f"Rank {rank} failed{at_step(step)}:\n{traceback_of(error).rstrip()}"

@@ -1,12 +1,14 @@
-"""Nested data. Dicts, tuples and dataclasses are structures, with fields; a list holds samples."""
+"""Walks the nested data that users pass around: batches, predictions and state dicts.
+
+Dicts, tuples and dataclasses are structures, whose parts are called fields. A list holds samples. Anything else is a
+leaf. torch's pytree doesn't make the distinction between a tuple and a list, on which `gather` and `collate` depend.
+"""
 
 import copy
 import dataclasses
-import hashlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
 Tree: TypeAlias = Any  # whatever a user nests: structures, lists and leaves
@@ -108,17 +110,3 @@ def leaves(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def tensors(node: Tree) -> list[torch.Tensor]:
     return [leaf for _, leaf in leaves(node) if isinstance(leaf, torch.Tensor)]
-
-
-def digest(node: Tree) -> str:
-    """A hash of a tree's tensors, arrays, text and numbers. Other objects may differ by address alone."""
-    hashed = hashlib.blake2b(digest_size=8)
-    for _, leaf in leaves(node):
-        if isinstance(leaf, torch.Tensor):
-            wide = torch.promote_types(leaf.dtype, torch.float64)  # NumPy lacks some of torch's dtypes
-            leaf = leaf.detach().to_dense().to("cpu", wide).numpy()
-        if hasattr(leaf, "__array_interface__") and not np.asarray(leaf).dtype.hasobject:
-            hashed.update(np.asarray(leaf).tobytes())
-        elif isinstance(leaf, (str, bytes, int, float)):
-            hashed.update(repr(leaf).encode())
-    return hashed.hexdigest()

@@ -2,7 +2,7 @@
 recipe:
   _target_: trainkit_recipes.graph.Graph
   data: null  # a folder in the TU format; null: generated graphs
-  encoding: null  # of its files; null: find out
+  encoding: null  # its files' encoding; null: detect it
   width: 32
   depth: 3    # rounds of message passing
 

@@ -1,3 +1,3 @@
 _target_: trainkit.train.schedules.cosine
-warmup: 0.05  # a share of the run if below 1, else steps
-final: 0.0    # the last rate, as a share of optimizer.lr
+warmup: 0.05  # a fraction of the run if below 1, else a number of steps
+final: 0.0    # the last learning rate, as a fraction of optimizer.lr

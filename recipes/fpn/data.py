@@ -12,7 +12,7 @@ import numpy as np
 from trainkit import InputError
 from trainkit_recipes import Reading, Record, by_split, find, read_text, require_size, split_named, split_of
 
-from . import yolo
+from . import data_yaml, yolo
 from .annotations import Photo, read_coco, read_voc
 from .images import ImageIndex, upright_size
 
@@ -38,10 +38,10 @@ class Scene(NamedTuple):
 def read(
     data: Path, train_file: str | None, val_file: str | None, skip_missing: bool, only_val: bool, wanted: str = "val"
 ) -> Reading:
-    description = data if data.is_file() and yolo.is_description(data) else None
+    description = data_yaml.DataYaml(data) if data.is_file() and data.suffix.lower() in data_yaml.SUFFIXES else None
     root = data
     if data.is_file():
-        root = yolo.home_of(data) if description else _home(data)
+        root = description.home() if description else _home(data)
     reading = Reading([], split=wanted)
     images = ImageIndex(root)
     reader = _Reader(images, skip_missing, reading)
@@ -94,7 +94,11 @@ def _yolo_splits(labels: yolo.Yolo, reading: Reading) -> Splits:
     """Of images, since one without objects needs no file."""
     train, val = by_split(labels.splits(reading.dropped), reading.dropped, reading.split)
     if not train:
-        raise InputError(f"{labels.description} leads to no images under {labels.root}.")
+        where = labels.description.path if labels.description else "the list of training images"
+        raise InputError(
+            f"{where} leads to no images under {labels.root}. If they are elsewhere, name a folder that holds them "
+            "all as `path` in a data.yaml, and give that file as recipe.data."
+        )
     reading.dropped["validation images that are training images too"] += len(set(train) & set(val or ()))
     return train, val
 
@@ -203,9 +207,12 @@ class _Reader:
                 f"none of the {len(images)} images such as {images[0]} has a YOLO label file. Each should lie beside "
                 "its image, or in the same place under labels/ as the image is under images/."
             )
-        missing = [path.name for path in labels.without_images(images)]
-        self._refuse_missing(missing, len(images), str(files[0].parent), self.images.root)
-        records = [_record(labels.photo(image, names), self.reading.dropped) for image in images]
+        strays, dropped = labels.without_images(images), self.reading.dropped
+        if not self.skip_missing:
+            labels.refuse_unread_formats(strays)
+        self._refuse_missing([path.name for path in strays], len(images), str(files[0].parent), self.images.root)
+        labels.count_unlabelled_folders(images, dropped)
+        records = [_record(labels.photo(image, names, dropped), dropped) for image in images]
         found = {int(name): name for record in records for name in record.classes} if names is None else names
         self.reading.facts["ids"] = {name: number for number, name in found.items()}
         self.reading.notes.append(

@@ -4,66 +4,90 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from trainkit import InputError
 from trainkit_recipes import find, read_text, split_named, split_of
 
+from . import data_yaml
 from .annotations import Box, Photo, number_of
 from .images import SUFFIXES, ImageIndex, upright_size
 
-_YAML = (".yaml", ".yml")
 _NAMES_FILES = ("classes.txt", "labels.txt", "names.txt", "classes.names", "obj.names", "_darknet.labels")
 _LINE = re.compile(r"\s*\d+(\.0*)?([ \t,;]+[-+\d.,eE]+){4}")
-_MAX_YAML_BYTES = 2**20
-
-
-def is_description(path: Path) -> bool:
-    return path.suffix.lower() in _YAML
-
-
-def home_of(description: Path) -> Path:
-    """The data's folder: beside the file where that has images, and else where its `path` says."""
-    beside = description.absolute().parent
-    given = _read_yaml(description)
-    elsewhere = beside / Path(str(given.get("path", ""))).expanduser()
-    is_beside = any(_resolved(beside, beside, entry) for key in ("train", "val") for entry in _entries(given, key))
-    return Path(os.path.normpath(elsewhere)) if elsewhere.is_dir() and not is_beside else beside
+_UNREAD_SUFFIXES = {".heic", ".heif", ".dng", ".jp2", ".mpo"}  # of images that Ultralytics reads
 
 
 class Yolo:
-    def __init__(self, images: ImageIndex, description: Path | None) -> None:
+    def __init__(self, images: ImageIndex, description: data_yaml.DataYaml | None) -> None:
         self.images = images
         self.root = images.root
-        self._texts = {_key(path): path for path in find(self.root, {".txt"})}
-        self.description = description or self._find_description()
-        self._given = _read_yaml(self.description) if self.description else {}
+        self.description = description or data_yaml.find_under(self.root)
+        self._texts = find(self.root, {".txt"})
+        self._by_key: dict[str, list[Path]] = {}
+        for path in self._texts:
+            self._by_key.setdefault(_key(path), []).append(path)
+        self._label_files = self._pair_with_label_files()
+        self._refuse_long_names()
         self._is_listed = False  # whether lists of images choose the splits
 
     def label_file(self, image: Path) -> Path | None:
-        """In the same place under labels/ as the image is under images/, or else beside it."""
-        parts = list(image.relative_to(self.root).parts)
-        for place in reversed(range(len(parts) - 1)):
-            if parts[place].lower() in ("images", "jpegimages", "imgs"):
-                found = self._texts.get(_key(self.root.joinpath(*parts[:place], "labels", *parts[place + 1 :])))
-                if found:
-                    return found
-        return self._texts.get(_key(image)) or self._texts.get(_key(image.parent / "labels" / image.name))
+        return self._label_files.get(image)
+
+    def _pair_with_label_files(self) -> dict[Path, Path]:
+        """Letter case counts only among namesakes: a.txt serves A.png, unless there is an a.png or an A.txt."""
+        claims: dict[Path, dict[Path, list[bool]]] = {}
+        for image in self.images.paths:
+            if options := self._texts_for(image.with_suffix(".txt")):
+                file = max(options, key=options.__getitem__)
+                claims.setdefault(file, {})[image] = options[file]
+        return {image: file for file, fits in claims.items() for image in fits if fits[image] == max(fits.values())}
+
+    def _texts_for(self, beside: Path) -> dict[Path, list[bool]]:
+        """The text files for a path among the images, each with which of its parts match in case, last part first.
+
+        They are in the same place under labels/ as the path is under images/, or else at the path itself.
+        """
+        parts = beside.parts
+        places = [
+            Path(*parts[:place], "labels", *parts[place + 1 :])
+            for place in reversed(range(len(self.root.parts), len(parts) - 1))
+            if parts[place].lower() in ("images", "jpegimages", "imgs")
+        ]
+        for place in (*places, beside, beside.parent / "labels" / beside.name):
+            if files := self._by_key.get(_key(place)):
+                return {file: _same_case(file, place) for file in files}
+        return {}
 
     def is_present(self) -> bool:
         """Text files beside images may also be captions."""
-        files = filter(None, map(self.label_file, self.images.paths))
-        return bool(self.description) or any(_LINE.match(read_text(path)) for path in files)
+        if self.description and self.description.is_of_yolo:
+            return True
+        return any(map(_has_labels, self._label_files.values()))
+
+    def _refuse_long_names(self) -> None:
+        """An image whose labels are in x.jpg.txt would train as background."""
+        claimed = set(self._label_files.values())
+        for image in self.images.paths:
+            for file in () if self.label_file(image) else self._texts_for(image.with_name(f"{image.name}.txt")):
+                if file not in claimed and _has_labels(file):
+                    raise InputError(
+                        f"{file} keeps its image's suffix in its name, so it isn't taken for the labels of "
+                        f"{image.name}. Rename it to {image.stem}.txt, and the other label files likewise."
+                    )
+
+    def refuse_unread_formats(self, label_files: list[Path]) -> None:
+        """For label files that seem to have no image."""
+        for image in find(self.root, _UNREAD_SUFFIXES) if label_files else ():
+            if not self._texts_for(image.with_suffix(".txt")).keys().isdisjoint(label_files):
+                raise InputError(
+                    f"{image} has labels, but its format isn't read. Convert such images to JPEG or PNG, "
+                    "or set recipe.skip_missing=true to go on without them."
+                )
 
     def names(self) -> tuple[dict[int, str] | None, Path | None]:
         """By number, with the file that gave them."""
-        given = self._given.get("names")
-        if isinstance(given, list):
-            return {number: str(name).strip() for number, name in enumerate(given)}, self.description
-        if isinstance(given, dict) and all(str(number).isdigit() for number in given):
-            return {int(number): str(name).strip() for number, name in given.items()}, self.description
+        if self.description and (given := self.description.names()) is not None:
+            return given, self.description.path
         files = [
             path
             for path in find(self.root, {".txt", ".names", ".labels"})
@@ -78,18 +102,11 @@ class Yolo:
     def splits(self, dropped: Counter[str]) -> list[tuple[Path, str | None]]:
         """Each image with its split: as data.yaml says, or lists such as train.txt, or else the folders' names."""
         sources: list[tuple[Path, str | None]] = []
-        for key in self._given:
-            for entry in _entries(self._given, key) if key.lower() in ("train", "val", "valid", "test") else ():
-                assert self.description
-                path = _resolved(self.root, self.description.absolute().parent, entry)
-                if path:
-                    sources.append((path, split_named(key)))
-                elif key != "test":
-                    dropped[f"entries of {self.description.name} that lead nowhere, such as {entry}"] += 1
-        if not any(split == "train" for _, split in sources) and _entries(self._given, "train"):
-            sources = []
+        if self.description:
+            self.description.check_names(dropped)
+            sources = self.description.sources(self.root, dropped)
         if not sources:
-            sources = [(path, split_named(path.stem)) for path in self._texts.values() if _lists_images(path)]
+            sources = [(path, split_named(path.stem)) for path in self._texts if _lists_images(path)]
         pairs = [(image, split) for path, split in sources for image in self._images_in(path, dropped)]
         listed = {image for image, _ in pairs}
         given = {split for _, split in pairs}
@@ -103,79 +120,63 @@ class Yolo:
     def without_images(self, images: list[Path]) -> list[Path]:
         """The label files that lie among those of these images, and have none."""
         folders = {file.parent for file in map(self.label_file, images) if file}
-        claimed = set(map(self.label_file, self.images.paths))
-        strays = [path for path in self._texts.values() if path.parent in folders and path not in claimed]
-        return [] if self._is_listed else [path for path in strays if _LINE.match(read_text(path))]
+        claimed = set(self._label_files.values())
+        strays = [path for path in self._texts if path.parent in folders and path not in claimed]
+        return [] if self._is_listed else list(filter(_has_labels, strays))
 
-    def photo(self, image: Path, names: dict[int, str] | None) -> Photo:
+    def count_unlabelled_folders(self, images: list[Path], dropped: Counter[str]) -> None:
+        """One image may lack a label file. If a whole folder does, its labels have more likely been left behind."""
+        labelled = {image.parent for image in self._label_files}
+        bare = Counter(image.parent for image in images if image.parent not in labelled)
+        folders = [str(folder) for folder in bare]
+        listed = ", ".join(folders[:3]) + (f" and {len(folders) - 3} more folders" if folders[3:] else "")
+        dropped[f"images taken to have no objects, since there are no label files for {listed}"] += bare.total()
+
+    def photo(self, image: Path, names: dict[int, str] | None, dropped: Counter[str]) -> Photo:
         name = image.relative_to(self.root).as_posix()
         photo = Photo(name, name, upright_size(image), path=image)
         file = self.label_file(image)
+        has_keypoints = bool(self.description and self.description.has_keypoints)
+        seen = set()
         for number, line in enumerate(read_text(file).split("\n") if file else (), 1):
             cells = line.split() if len(line.split()) > 1 else re.split("[,;]", line.strip())
+            if not any(cells) or line.lstrip().startswith("#"):
+                continue
             try:
-                if any(cells) and not line.lstrip().startswith("#"):
-                    values = [number_of(cell.rstrip(",;")) for cell in cells]
-                    photo.boxes.append(_box(values, photo, names, has_keypoints="kpt_shape" in self._given))
+                values = tuple(number_of(cell.rstrip(",;")) for cell in cells)
+                if values in seen:
+                    dropped["repeated rows of label files dropped"] += 1
+                else:
+                    seen.add(values)
+                    photo.boxes.append(_box(values, photo, names, has_keypoints))
             except ValueError as error:
                 raise InputError(f"{file}, line {number}: {error}.") from None
         return photo
-
-    def _find_description(self) -> Path | None:
-        files = [path for path in find(self.root, _YAML) if re.search(r"^\W?names\W? *:", read_text(path), re.M)]
-        nearest = [path for path in files if len(path.parts) == min(len(other.parts) for other in files)]
-        usual = [path for path in nearest if path.stem.lower() in ("data", "dataset")] or nearest
-        if len(usual) > 1:
-            raise InputError(f"{self.root} has both {usual[0].name} and {usual[1].name}. Give one as recipe.data.")
-        return usual[0] if usual else None
 
     def _images_in(self, source: Path, dropped: Counter[str]) -> list[Path]:
         if source.is_dir():
             return [image for image in self.images.paths if source in image.parents]
         self._is_listed = True
         lines = list(filter(None, map(str.strip, read_text(source).split("\n"))))
-        found = self.images.locate([(source, [line]) for line in lines])
+        # A line that is an image's whole path means that image, even in the folder of another split.
+        known = {os.path.abspath(image): image for image in self.images.paths}
+        exact = [known.get(os.path.abspath(source.parent / line.replace("\\", "/"))) for line in lines]
+        located = self.images.locate([(source, [line]) for line in lines])
+        found = [image or guess for image, guess in zip(exact, located)]
         dropped[f"entries of {source.name} dropped because they have no image"] += found.count(None)
         return [image for image in found if image]
 
 
 def _key(path: Path) -> str:
-    return str(path.with_suffix("")).casefold()
+    return str(path).casefold()
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    """Every value is text, so that a class called `no` or `007` stays that."""
-    if path.stat().st_size > _MAX_YAML_BYTES:
-        raise InputError(f"{path} is over the limit of 1 MiB for a data.yaml.")
-    try:
-        content = yaml.load(read_text(path), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} isn't valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} is no data.yaml: it has no keys such as names, train and val.")
-    names = content.get("names", [])
-    if not all(isinstance(name, str) for name in (names.values() if isinstance(names, dict) else names)):
-        raise InputError(f"{path}: each of the names must be one text. Put quotes around a name with a colon.")
-    return content
+def _same_case(one: Path, other: Path) -> list[bool]:
+    return [a == b for a, b in zip((one.stem, *one.parts[::-1]), (other.stem, *other.parts[::-1]))]
 
 
-def _entries(given: dict[str, Any], key: str) -> list[str]:
-    value = given.get(key) or []
-    entries = value if isinstance(value, list) else [value]
-    return [entry for entry in entries if isinstance(entry, str) and entry not in ("null", "~")]
-
-
-def _resolved(root: Path, beside: Path, entry: str) -> Path | None:
-    """The longest end of the path that exists, since its start is usually of the machine that it was written on."""
-    parts = [part for part in re.split(r"[\\/]", entry) if part not in ("", ".", "..")]
-    folders = [root / os.path.relpath(beside, root), root] if beside.is_relative_to(root.absolute()) else [root]
-    is_named = split_named(*parts) is not None
-    for start in range(len(parts) or 1):
-        end = parts[start:]
-        for folder in folders if not is_named or split_named(*end) else ():  # images/ can't stand for val/images
-            if folder.joinpath(*end).exists():
-                return folder.joinpath(*end)
-    return None
+def _has_labels(path: Path) -> bool:
+    return bool(_LINE.match(read_text(path)))
 
 
 def _lists_images(path: Path) -> bool:
@@ -185,7 +186,7 @@ def _lists_images(path: Path) -> bool:
     return os.path.splitext(first_line.strip())[1].lower() in SUFFIXES
 
 
-def _box(values: list[float], photo: Photo, names: dict[int, str] | None, has_keypoints: bool) -> Box:
+def _box(values: tuple[float, ...], photo: Photo, names: dict[int, str] | None, has_keypoints: bool) -> Box:
     """A sixth number is a confidence or a track. More are a polygon's corners, which give the box around them."""
     label, *numbers = values
     if len(numbers) < 4:
@@ -200,6 +201,8 @@ def _box(values: list[float], photo: Photo, names: dict[int, str] | None, has_ke
         xs, ys = numbers[0 : len(numbers) - 1 : 2], numbers[1::2]
     if max(xs + ys) > 2:
         raise ValueError("its numbers must be shares of the image's size, from 0 to 1, and these seem to be pixels")
+    if len(xs) > 2 and 2 in xs + ys:  # the mark of a visible keypoint
+        raise ValueError("it seems to hold keypoints. Give their kpt_shape in data.yaml, as in `kpt_shape: [17, 3]`")
     assert photo.size
     width, height = photo.size
     name = (names and names[int(label)]) or str(int(label))

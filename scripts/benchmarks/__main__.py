@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 
 import trainkit
-from trainkit.comm import watchdog
-from trainkit.comm.world import set_cover
+from trainkit.comm import network
+from trainkit.monitor import watchdog
 
-from . import checking, collectives, data, loops, scaling, simulated, watching, whole
-from .measure import Row
+from . import checking, collectives, data, loops, scaling, simulated, virtual, watching, whole
+from .measure import Row, set_monitor
 
 ALL = [whole.command, loops.fpn, loops.tiny, loops.skewed, checking.checks, watching.watch, simulated.gpus]
-ALL += [scaling.layers, scaling.saving, scaling.stream, collectives.gather, collectives.scale]
+ALL += [virtual.virtual, scaling.layers, scaling.saving, scaling.stream, collectives.gather, collectives.scale]
 ALL += [data.graphs, data.sampler, data.shared, data.coco, data.imports]
 
 
@@ -33,12 +33,13 @@ def main() -> None:
     watchdog.NOTICE = 3600  # some benchmarks run on rank 0 alone
     if args.stock_gloo:
         dist.init_process_group("gloo")
-    world = trainkit.init("cpu", timeout=3600)
+    with network.batch_scheduled_threads():  # as the `trainkit` command does
+        world = trainkit.init("cpu", timeout=3600)
     rows = [Row("Work", "Contender", "Median ± half the interquartile range", "Ratio", "Target")]
     for name in args.names or known:
         print(f"{name} ...\n" * world.is_main, end="", file=sys.stderr)
         rows += known[name]()
-        set_cover(True)
+        set_monitor(True)
         trainkit.barrier()
     if world.is_main:
         print(f"\n{world.size} ranks on gloo, {torch.get_num_threads()} thread each, torch {torch.__version__}\n")

@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import trainkit
-from trainkit.train import finite
+from trainkit.parallel import finite
 from trainkit.train.checks import EVERY, Checks
 
 from . import loops
@@ -35,7 +35,7 @@ def checks() -> Iterator[Row]:
         with (
             tempfile.TemporaryDirectory() as folder,
             mock.patch.object(Checks, "after_step", _clocked(Checks.after_step, calls)),
-            mock.patch.object(finite, "norms", _clocked(finite.norms, calls)),
+            mock.patch.object(finite, "norms", _clocked(checks.norms, calls)),
         ):
             loops.with_trainkit(work, loops.WARM_UP + periods * EVERY, Path(trainkit.broadcast(folder)))
         start, end = work.stamps[loops.WARM_UP - 1], work.stamps[-1]

@@ -1,4 +1,4 @@
-"""Gathering against torch's own, and what a step's exchanges come to on many ranks."""
+"""Gathering against torch's own, and what a step's handshakes come to on many ranks."""
 
 import statistics
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import trainkit
-from trainkit.comm.group import frame_size, hops
+from trainkit.comm.group import hops, message_size
 
 from .measure import Row, compare, in_turn, judged, peak_bytes, shown
 
@@ -49,8 +49,8 @@ def gather() -> Iterator[Row]:
 
 
 def scale() -> Iterator[Row]:
-    """Calculated from the exchange's own schedule. DDP's all-reduce comes on top."""
+    """Calculated from the handshake's own schedule. DDP's all-reduce comes on top."""
     for ranks in (2, 8, 64, 256, 1024):
-        sent = sum(frames for _, frames in hops(ranks)) * frame_size(ranks)
+        sent = sum(frames for _, frames in hops(ranks)) * message_size(ranks)
         figure = f"messages: {len(hops(ranks))}, KiB: {sent / 1024:,.0f}"
-        yield Row("what a rank sends in one exchange (calculated)", f"{ranks:,} ranks", figure)
+        yield Row("what a rank sends in one handshake (calculated)", f"{ranks:,} ranks", figure)

@@ -19,10 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import trainkit
-from trainkit.comm.world import set_cover
 from trainkit_recipes.fpn import FPN
 
-from .measure import Row, compare, judged, slowest
+from .measure import Row, compare, judged, set_monitor, slowest
 
 ADAMW = functools.partial(torch.optim.AdamW, lr=1e-3, fused=True)
 PLAIN_SYNC = "by hand, with a plain synchronised layer"
@@ -222,7 +221,7 @@ def race(
     logging.disable(logging.INFO)
     for _, (name, contender) in itertools.product(range(rounds), contenders.items()):
         with tempfile.TemporaryDirectory() as folder:
-            set_cover(name in ours)  # the others' scripts wouldn't call trainkit.init()
+            set_monitor(name in ours)  # the others' scripts wouldn't call trainkit.init()
             work.stamps = []
             torch.manual_seed(0)
             contender(work, WARM_UP + steps, Path(trainkit.broadcast(folder)))

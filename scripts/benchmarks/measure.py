@@ -86,3 +86,12 @@ def peak_bytes(work: Callable[[], Any]) -> int:
     thread.join()
     del result
     return max(samples) - samples[0]
+
+
+def set_monitor(is_on: bool) -> None:
+    """Put the hooks on raw collectives on or off. Every rank must call it, with no such collective under way."""
+    monitor = trainkit.world.monitor()
+    monitor.unhook()
+    if is_on:
+        monitor.recorder.open()
+        monitor.compare_raw_collectives()

@@ -14,27 +14,28 @@ import torch
 from torch import Tensor, nn
 
 import trainkit
-from trainkit.comm import rows, world
+from trainkit import world
+from trainkit.checkpoint.manager import CheckpointManager
+from trainkit.comm import rows
 from trainkit.comm.calls import Call
-from trainkit.comm.group import Group, Reduction, Transfer
-from trainkit.train.checkpoints import Checkpoints
-from trainkit.train.fsdp import whole
+from trainkit.comm.group import Group, PeerBuffer, Reduction
+from trainkit.parallel.fsdp import whole
 
 from .measure import Row, in_turn, judged, shown
 
 
 class StoodIn(Group):
-    """A rank whose peers all send what it does. Their frames are copied in, and NCCL's work takes the host no time."""
+    """A rank whose peers all send what it does. Their messages are copied in, and NCCL takes the host no time."""
 
     has_nccl = True
 
-    def _swap(self, send: Transfer, receive: Transfer, tag: int) -> None:
+    def _swap(self, send: PeerBuffer, receive: PeerBuffer, tag: int) -> None:
         pass
 
-    def swap_frames(self, call: Call, frame: bytes) -> list[memoryview]:
-        frames = super().swap_frames(call, frame)
+    def swap_messages(self, call: Call, message: bytes) -> list[memoryview]:
+        messages = super().swap_messages(call, message)
         self._table[1:] = self._table[0]
-        return frames
+        return messages
 
     def open_nccl(self, device: torch.device) -> None:
         pass
@@ -76,20 +77,17 @@ class _Gigabyte:
     def state_dict(self) -> dict[str, Any]:
         return {"step": 1, "recipe": {}, "best": None, **whole(Group(), self.tensors)}
 
-    def load_state_dict(self, state: Any) -> None:
-        raise NotImplementedError
-
 
 def saving() -> Iterator[Row]:
     if not trainkit.init().is_main:
         return
     held, entire = [], []
     with tempfile.TemporaryDirectory() as folder, world.alone():
-        checkpoints = Checkpoints(Group(), Path(folder))
-        checkpoints.register(_Gigabyte())
+        checkpoints = CheckpointManager(Group(), Path(folder))
+        state = _Gigabyte()
         for _ in range(3):
             began = time.perf_counter()
-            checkpoints.save()
+            checkpoints.save(state.state_dict)
             held.append(time.perf_counter() - began)
             checkpoints.finish()
             entire.append(time.perf_counter() - began)

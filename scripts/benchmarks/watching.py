@@ -1,4 +1,4 @@
-"""What `trainkit watch` adds to a hand-written step. The cover is put on and taken off by turns."""
+"""What `trainkit watch` adds to a hand-written step. Its hooks are put on and taken off by turns."""
 
 import logging
 import statistics
@@ -8,10 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trainkit.comm import world
-
 from . import loops
-from .measure import Row, compare, slowest
+from .measure import Row, compare, set_monitor, slowest
 
 
 def watch() -> Iterator[Row]:
@@ -21,7 +19,7 @@ def watch() -> Iterator[Row]:
         times: dict[str, list[float]] = {"by hand": [], "watched": []}
         for _ in range(rounds):
             for contender, seconds in times.items():
-                world.set_cover(contender == "watched")
+                set_monitor(contender == "watched")
                 work.stamps = []
                 torch.manual_seed(0)
                 loops.with_peer("by hand", work, loops.WARM_UP + steps, Path())

@@ -23,15 +23,15 @@ for link in lo link0; do ip link set $link up; done
 for link in lo link1; do ip -n second link set $link up; done
 hostname localhost
 export WORLD_SIZE=2 MASTER_ADDR=192.0.2.1 MASTER_PORT=29500
-RANK=1 {second} ip netns exec second {python} -m tests.comm.scripts meet &
-RANK=0 {first} {python} -m tests.comm.scripts meet || code=$?
+RANK=1 {second} ip netns exec second {python} -m tests.monitor.own_loops meet &
+RANK=0 {first} {python} -m tests.monitor.own_loops meet || code=$?
 wait $! && exit ${{code:-0}}
 """
 
 
 def test_a_pair_of_ranks_connects_when_it_first_talks(tmp_path):
     """Of its five peers, a rank exchanges frames with those 1, 2 and 4 away, which leaves out the one opposite."""
-    job = torchrun(tmp_path, 6, "-m", "tests.comm.scripts", "count_connections").finish()
+    job = torchrun(tmp_path, 6, "-m", "tests.monitor.own_loops", "count_connections").finish()
     assert job.code == 0 and "connections {(4, 5)}" in job.output, job.output
 
 

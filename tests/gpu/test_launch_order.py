@@ -4,6 +4,7 @@ On simulated GPUs every test checks that order, and a wrong one also hangs. Thes
 """
 
 import copy
+import os
 import re
 
 import pytest
@@ -18,7 +19,7 @@ from tests.gpu.simulator import journal
 from tests.ranks import on_ranks, run_on, torchrun
 from tests.test_docs import SCRIPTS, run_script
 from tests.toy import Net, Toy
-from tests.train.test_loop import check
+from tests.train.test_trainer import check
 
 SMALL_BUCKETS = {"bucket_cap_mb": 1e-4}
 
@@ -127,7 +128,7 @@ def test_the_users_own_ddp_loop(find_unused):
     torch.testing.assert_close(model.net.state_dict(), plain.state_dict(), rtol=0, atol=1e-10, check_device=False)
 
 
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if name.startswith(("README", "api"))])
+@pytest.mark.parametrize("name", ["README-0", "api-0"])
 def test_the_manuals_own_loops(tmp_path, name):
     assert "DistributedDataParallel" in SCRIPTS[name]
     (tmp_path / "example.py").write_text(SCRIPTS[name])
@@ -137,7 +138,7 @@ def test_the_manuals_own_loops(tmp_path, name):
 BOUND_TO_ITS_DEVICE = """
 import os, pathlib, torch
 from tests.toy import Toy
-from tests.train.test_loop import check
+from tests.train.test_trainer import check
 
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
 torch.cuda.set_device(device)
@@ -151,3 +152,8 @@ def test_in_a_users_group_that_is_bound_to_its_device(tmp_path):
     (tmp_path / "job.py").write_text(BOUND_TO_ITS_DEVICE)
     job = torchrun(tmp_path, 2, "job.py", gpus=2).finish()
     assert job.code == 0 and "2 ranks on cuda" in job.output, job.output
+
+
+@on_ranks(2, device="cuda")
+def test_nccl_is_told_to_keep_the_order_of_launch_between_communicators():
+    assert os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] == "1"

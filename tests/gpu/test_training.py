@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import trainkit
+from tests.checkpoint.test_resume import assert_same_weights, train
 from tests.gpu import simulator
 from tests.ranks import logged_warnings, metrics, on_ranks, run_on, torchrun
 from tests.toy import Toy
-from tests.train.test_loop import ADAMW, CASES, Contrastive, FewTargets, check
-from tests.train.test_resume import assert_same_weights, train
+from tests.train.test_trainer import ADAMW, CASES, Contrastive, FewTargets, check
 from trainkit.run import main
 
 slow = pytest.mark.slow
@@ -77,6 +77,7 @@ def test_a_run_moves_between_cpus_gpus_and_strategies(tmp_path):
     assert_same_weights(tmp_path / "whole", tmp_path / "parts", 1e-9)
 
 
+@pytest.mark.exhaustive(but=["sparse"])
 @slow
 @pytest.mark.parametrize("recipe", SMALL)
 def test_a_recipe_in_every_mode_gives_the_cpus_result(tmp_path, recipe):
@@ -97,6 +98,7 @@ def test_a_recipe_in_every_mode_gives_the_cpus_result(tmp_path, recipe):
         np.testing.assert_allclose(one, other, atol=1e-8)
 
 
+@pytest.mark.exhaustive(but=["graph"])
 @slow
 @pytest.mark.parametrize("recipe", SMALL)
 def test_a_recipe_in_every_precision_starts_at_the_same_loss(tmp_path, recipe):
@@ -109,6 +111,7 @@ def test_a_recipe_in_every_precision_starts_at_the_same_loss(tmp_path, recipe):
     assert losses == pytest.approx(dict.fromkeys(losses, losses["fp32"]), rel=0.05)
 
 
+@pytest.mark.exhaustive(but=["ddp"])
 @slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_fpn_through_torchrun_with_a_filler_gives_one_cpu_processs_weights(data, tmp_path, strategy):

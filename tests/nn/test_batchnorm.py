@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import trainkit
 from tests.ranks import on_ranks, uneven
 from trainkit import InputError, RankMismatch, SyncBatchNorm, sync_batchnorm
-from trainkit.nn.pooling import Tag
+from trainkit.nn.batchnorm_op import Tag
 
 SHAPES = {
     "rows": [(1, 3), (6, 3), (2, 3)],

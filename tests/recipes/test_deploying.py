@@ -65,6 +65,7 @@ def test_a_classifier_is_fine_tuned_on_other_classes_but_not_resumed_on_them(tmp
     assert torch.equal(after[1], before[0]) and not torch.equal(after[0], before[0])
 
 
+@pytest.mark.exhaustive(but=["fcos"])
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["fcos", "faster_rcnn"])
 @on_ranks(1)

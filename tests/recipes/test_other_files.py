@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from trainkit import InputError
-from trainkit.train.report import describe
+from trainkit.metrics.reporter import describe
 from trainkit_recipes.graph import Graph
 from trainkit_recipes.labelled import Record, hold_out
 from trainkit_recipes.sparse import Sparse

@@ -23,6 +23,7 @@ def assert_same_weights(outs):
         torch.testing.assert_close(other, first, rtol=0, atol=1e-9)
 
 
+@pytest.mark.exhaustive(but=["graph"])
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sparse", "graph", "text"])
 def test_the_same_weights_on_1_2_and_3_ranks(tmp_path, recipe):
@@ -36,10 +37,11 @@ def test_the_same_weights_on_1_2_and_3_ranks(tmp_path, recipe):
                 [*common, f"train.accumulate={accumulate}", f"train.workers={2 * (ranks == 2)}", f"out={out}"],
             )
         assert_same_weights(outs)
-    if recipe == "text":  # it has no BatchNorm, so minibatches change nothing
+    if recipe == "text":  # it has no BatchNorm, so microbatches change nothing
         assert_same_weights([tmp_path / "1-1", tmp_path / "3-3"])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_fpn_on_images_of_four_sizes_trains_and_extracts_alike_on_any_ranks(data, tmp_path):
     common = ["+recipe=fpn", f"recipe.data={data / 'aquarium'}", "recipe.image_size=96", "train.batch_size=4"]

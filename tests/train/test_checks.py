@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 import trainkit
 from tests.ranks import logged_warnings, metrics, on_ranks, one_warning, torchrun
 from trainkit import InputError, Mean, RankMismatch, fit
+from trainkit.checkpoint import io
+from trainkit.metrics.best import is_lower_better
 from trainkit.run import main
-from trainkit.train import files
-from trainkit.train.direction import is_lower_better
 
 SGD = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
@@ -263,7 +263,9 @@ def test_numpy_values_in_a_schedule_or_group_resume(tmp_path):
     train_with_numpy(tmp_path / "parts", stop_at=4)
     if trainkit.init().is_main:
         (tmp_path / "stored/checkpoints").mkdir(parents=True)
-        shutil.copy(Path(__file__).parent / "format-1-numpy.pt", tmp_path / "stored/checkpoints/step-00000004.pt")
+        shutil.copy(
+            Path(__file__).parents[1] / "checkpoint/format-1-numpy.pt", tmp_path / "stored/checkpoints/step-00000004.pt"
+        )
     for name in ("parts", "stored"):
         train_with_numpy(tmp_path / name)
         assert "Resuming after step 4" in (tmp_path / name / "train.log").read_text()
@@ -289,12 +291,12 @@ def test_numpys_pickles_are_read_as_data_alone(tmp_path, monkeypatch):
         np.array(2),
     ]
     torch.save({"arrays": arrays, "numbers": [np.float32(0.5), np.int8(-3), np.bool_(True)]}, "plain.pt")
-    loaded = files.load(Path("plain.pt"))
+    loaded = io.load(Path("plain.pt"))
     np.testing.assert_equal(loaded, {"arrays": arrays, "numbers": [0.5, -3, True]})
     for trap in (np.array([Trap()], dtype=object), ObjectScalar()):
         torch.save(trap, "trap.pt")
         with pytest.raises(InputError, match="more than tensors"):
-            files.load(Path("trap.pt"))
+            io.load(Path("trap.pt"))
     assert not Path("trap").exists()
 
 

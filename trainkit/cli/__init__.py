@@ -1,1 +1,1 @@
-"""The command line: the only code that knows torchrun's flags and Hydra."""
+"""The command line. It is the only code that knows torchrun's flags and Hydra."""

@@ -1,14 +1,19 @@
-"""The command line: Hydra's own flags, and its overrides as Hydra must get them."""
+"""Parses the command line with Hydra's own parser, and rewrites overrides so that users can leave some syntax out.
+
+A path needs no quotes for Hydra's grammar, and a new argument of a recipe, optimiser or scheduler needs no `+`.
+"""
 
 import argparse
 import re
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from hydra._internal.utils import get_args_parser
 
+from trainkit import compat
 from trainkit.cli.config import BUILT_IN, GROUPS, SECTIONS
-from trainkit.comm import compat
 from trainkit.errors import InputError, suggest
 
 # Their values are text, whatever Hydra's grammar would make of commas, brackets or accents.
@@ -35,7 +40,8 @@ The flags are Hydra's, and --hydra-help lists them all:
 
 class Parser(argparse.ArgumentParser):
     def __init__(self) -> None:
-        super().__init__(prog="trainkit", parents=[get_args_parser()], add_help=False, allow_abbrev=False)
+        hydras = compat.unchecked_parser(get_args_parser)
+        super().__init__(prog="trainkit", parents=[hydras], add_help=False, allow_abbrev=False)
         self.add_argument("--local-rank", "--local_rank", type=int, help="what torch.distributed.launch passes")
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
@@ -63,6 +69,12 @@ def help_text(options: dict[str, list[str]], recipe: str) -> str:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def to_resume(argv: Sequence[str], out: Path, launch: Sequence[str]) -> str:
+    """A command that can be pasted into a shell. `launch` is what comes before the arguments."""
+    kept = [word for word in argv if key_of(word) not in ("out", "train.stop_at", "--local-rank", "--local_rank")]
+    return shlex.join([*launch, *kept, f"out={out}"])
 
 
 def for_hydra(text: str, is_multirun: bool) -> str:

@@ -1,4 +1,4 @@
-"""Hydra itself, from the command line to each job's config, with its errors put briefly.
+"""Has Hydra compose each job's config from the command line, and shortens its errors to one message.
 
 `@hydra.main` would go on to make a folder, a log and an error message on every rank, so this calls the steps before it.
 """
@@ -29,7 +29,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from trainkit.cli import arguments, hydra_keys
 from trainkit.cli.config import BUILT_IN, GROUPS, HYDRAS_ERRORS, KEYS, SECTIONS, briefly, no_such_key
-from trainkit.data import seeds
+from trainkit.data import rng
 from trainkit.errors import InputError, missing_path, suggest
 
 _OWN_PRIMARY = "_own_config_"
@@ -93,7 +93,7 @@ class Composer:
 
         params = [f"{key}={value}" for key, value in (settings.sweeper.params or {}).items()]
         given = self._rewritten([*params, *self.args.overrides], is_multirun=True)
-        with briefly(), seeds.borrowed():
+        with briefly(), rng.borrowed():
             random.seed(0)  # so that all ranks shuffle() alike
             overrides = self._parsed(given)
             of_hydra = [text for text, override in zip(given, overrides) if override.is_hydra_override()]

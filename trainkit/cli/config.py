@@ -1,4 +1,7 @@
-"""From Hydra's config to a checked one of plain data, and from that to objects."""
+"""Turns Hydra's config into checked plain data, and builds the recipe, optimiser and scheduler from that.
+
+Every key is checked against the signature that takes it, so that a typing error stops the job before any work is done.
+"""
 
 import contextlib
 import copy
@@ -21,9 +24,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainkit import tree
 from trainkit.errors import InputError, missing_path, suggest
+from trainkit.train.config import Features, Settings, check_arguments, checked
 from trainkit.train.job import Config
-from trainkit.train.settings import Features, Settings
-from trainkit.train.validation import check_arguments, checked
 
 MODES = ("train", "eval", "export", "extract", "verify")
 # Each builds its `_target_`, whose arguments are its keys, apart from the first few, which the loop passes.

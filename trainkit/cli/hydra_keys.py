@@ -1,4 +1,4 @@
-"""The `hydra.*` keys: those that a job under torchrun honours, and the refusal of the others."""
+"""Honours the `hydra.*` keys that make sense when torchrun has started many ranks, and refuses the others by name."""
 
 import contextlib
 import os
@@ -12,10 +12,10 @@ from hydra.core.utils import env_override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from trainkit.checkpoint.run_folder import lasting_choice
 from trainkit.cli.config import briefly, without_hydra
 from trainkit.comm.group import Group
 from trainkit.errors import InputError
-from trainkit.train.folder import lasting_choice
 
 _ONE_LOG = "Rank 0 writes the job's one log, train.log, and shows it on the console."
 _IMPOSSIBLE = {

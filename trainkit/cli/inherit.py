@@ -1,4 +1,4 @@
-"""The settings that a job takes from the run that made its weights, so that nobody need repeat them."""
+"""Gives a job the settings of the run that made its weights, so that nobody has to repeat them."""
 
 import copy
 import dataclasses
@@ -6,14 +6,22 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from trainkit import tree
+from trainkit.checkpoint.run_folder import config_beside
 from trainkit.cli.config import defaults_of
-from trainkit.comm.exchange import on_main
 from trainkit.comm.group import Group
-from trainkit.train.folder import config_beside
+from trainkit.comm.handshake import on_main
+from trainkit.train.config import Settings
 from trainkit.train.job import Config
-from trainkit.train.settings import Settings
 
-_OF_TRAIN = ("batch_size", "accumulate", "max_cost", "precision", "seed")  # they bear on the scores
+_OF_TRAIN = (
+    "batch_size",
+    "accumulate",
+    "max_cost",
+    "precision",
+    "seed",
+    "virtual_ranks",
+    "exact",
+)  # they bear on the scores
 # These describe one data set's files, and so don't hold for another's.
 _OF_THE_DATA = ("train_file", "val_file", "encoding", "text_column", "label_column", "header")
 # These shape the built-in recipes' weights, and so hold for fine-tuning too.

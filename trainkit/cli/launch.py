@@ -1,4 +1,4 @@
-"""The `trainkit` command: count the devices, and hand over to torchrun."""
+"""The `trainkit` command. It works out how many ranks to start and where they meet, and hands over to torchrun."""
 
 import logging
 import os
@@ -9,8 +9,9 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from trainkit import compat
 from trainkit import device as devices
-from trainkit.comm import compat, launcher
+from trainkit.comm import launcher
 from trainkit.errors import InputError
 
 MAX_CPU_RANKS = 4

@@ -1,4 +1,4 @@
-"""One rank of the command line: a config in, a job out."""
+"""What each rank of `torchrun -m trainkit.run` does: compose the config, join the others, and run the mode."""
 
 import contextlib
 import os
@@ -9,24 +9,24 @@ from typing import NamedTuple, NoReturn
 
 from omegaconf import DictConfig, OmegaConf
 
-from trainkit.cli import arguments, composer, hydra_keys
+from trainkit import device as devices
+from trainkit import world
+from trainkit.checkpoint.run_folder import new_folder
+from trainkit.cli import arguments, composer, hydra_keys, tuning
 from trainkit.cli import config as configs
 from trainkit.cli.composer import Composer, Sweep
 from trainkit.cli.inherit import with_the_weights_settings
-from trainkit.comm import launcher, world
-from trainkit.comm.objects import barrier
-from trainkit.data import seeds
+from trainkit.collectives.objects import barrier
+from trainkit.comm import launcher, network
+from trainkit.data import rng
 from trainkit.errors import printable
 from trainkit.modes.evaluate import run_eval
 from trainkit.modes.export import run_export
 from trainkit.modes.extract import run_extract
 from trainkit.modes.verify import run_verify
-from trainkit.train import host
-from trainkit.train.folder import new_folder
+from trainkit.train.config import Features, Settings, checked
 from trainkit.train.job import Config, Job
-from trainkit.train.loop import run_train
-from trainkit.train.settings import Features, Settings
-from trainkit.train.validation import checked
+from trainkit.train.trainer import run_train
 
 MAX_COLUMNS = 4  # of scores, in the table of a multirun
 
@@ -39,7 +39,8 @@ class Result(NamedTuple):
 def run_as_rank() -> NoReturn:
     # Python's own handler can't interrupt a collective. Files are written whole, so dying at once is safe.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    host.keep_freed_memory()
+    tuning.keep_freed_memory()
+    tuning.preload_for_workers()
     try:
         sys.exit(main(sys.argv[1:]))
     except Exception as error:
@@ -62,7 +63,8 @@ def main(argv: list[str]) -> int:
         sweep = hydra.sweep()
         drafts = [hydra.compose(overrides) for overrides in sweep.jobs]
         _join(drafts[0])
-        exit_code = _run_each(hydra, sweep, drafts) if sweep.is_multirun else _run_one(hydra, drafts[0])
+        with contextlib.nullcontext() if devices.is_gpu(world.current().device) else tuning.own_cores():
+            exit_code = _run_each(hydra, sweep, drafts, argv) if sweep.is_multirun else _run_one(hydra, drafts[0], argv)
     barrier()  # torchrun ends all ranks once one exits with an error, so rank 0 must have finished writing
     return exit_code
 
@@ -86,7 +88,7 @@ def _join(draft: DictConfig) -> None:
     with configs.briefly():
         keys = {key: OmegaConf.select(draft, f"train.{key}") for key in ("device", "timeout")}
     settings = checked(Settings, {key: value for key, value in keys.items() if value is not None}, "train")
-    with hydra_keys.environment(draft):
+    with hydra_keys.environment(draft), network.batch_scheduled_threads():
         world.init(settings.device, settings.timeout)
     hydra_keys.fix_the_time(world.group())
 
@@ -111,20 +113,20 @@ def _chosen_folder(hydra: Composer, draft: DictConfig, config: Config, key: str)
     return Path(out).expanduser()
 
 
-def _run_one(hydra: Composer, draft: DictConfig) -> int:
+def _run_one(hydra: Composer, draft: DictConfig, argv: list[str]) -> int:
     hydra_keys.number(draft, None)
     config = _configured(hydra, draft)
     chosen = _chosen_folder(hydra, draft, config, "run.dir")
     out = chosen or new_folder(world.group(), config["recipe"]["_target_"].rpartition(".")[2].lower())
     try:
-        return _run_in(hydra, draft, out).exit_code
+        return _run_in(hydra, draft, out, _command(argv, out)).exit_code
     finally:
         if chosen is None and world.current().is_main:
             with contextlib.suppress(OSError):
                 out.rmdir()  # if the recipe couldn't even be built
 
 
-def _run_each(hydra: Composer, sweep: Sweep, drafts: list[DictConfig]) -> int:
+def _run_each(hydra: Composer, sweep: Sweep, drafts: list[DictConfig], argv: list[str]) -> int:
     """A multirun: the jobs in turn on all ranks, in one process group. All are checked before the first begins."""
     for number, draft in reversed(list(enumerate(drafts))):
         hydra_keys.number(draft, number)
@@ -133,7 +135,7 @@ def _run_each(hydra: Composer, sweep: Sweep, drafts: list[DictConfig]) -> int:
     results = []
     for number, draft in enumerate(drafts):
         hydra_keys.number(draft, number)
-        results.append(_run_in(hydra, draft, root / str(draft.hydra.sweep.subdir)))
+        results.append(_run_in(hydra, draft, root / str(draft.hydra.sweep.subdir), _command(argv, root)))
     if world.current().is_main:
         table = _table(sweep.jobs, results)
         (root / "scores.txt").write_text(table, encoding="utf-8")
@@ -141,19 +143,28 @@ def _run_each(hydra: Composer, sweep: Sweep, drafts: list[DictConfig]) -> int:
     return next((result.exit_code for result in results if result.exit_code), 0)
 
 
-def _run_in(hydra: Composer, draft: DictConfig, out: Path) -> Result:
+def _command(argv: list[str], out: Path) -> str:
+    """That resumes this job. Over several machines, the launcher's own flags are the user's to give again."""
+    ranks = world.current().size
+    is_on_one_machine = ranks in (1, launcher.local_size())
+    return arguments.to_resume(
+        argv, out, ["trainkit", f"--nproc-per-node={ranks}"] if is_on_one_machine else ["trainkit"]
+    )
+
+
+def _run_in(hydra: Composer, draft: DictConfig, out: Path, command: str) -> Result:
     hydra_keys.place(draft, out)
     config = _configured(hydra, draft)
     with hydra_keys.environment(draft), hydra_keys.working_folder(draft, out) as folder:
-        return _run(config, folder, hydra_keys.files(draft))
+        return _run(config, folder, hydra_keys.files(draft), command)
 
 
-def _run(config: Config, out: Path, files: dict[str, str]) -> Result:
+def _run(config: Config, out: Path, files: dict[str, str], command: str) -> Result:
     settings = Settings(**config["train"])
     device = world.init(settings.device, settings.timeout).device
-    seeds.seed_alike(device, settings.seed, "recipe")
+    rng.seed_alike(device, settings.seed, "recipe")
     recipe = configs.factory(config["recipe"])()
-    job = Job(recipe, settings, config["mode"], out, _path(config["weights"]), config, files)
+    job = Job(recipe, settings, config["mode"], out, _path(config["weights"]), config, files, command)
     optimizer = configs.factory(config["optimizer"])
     scheduler = configs.factory(config["scheduler"])
     if job.mode == "verify":

@@ -1,17 +1,17 @@
-"""`load`: a run's model, from its weights and the config.yaml beside them."""
+"""`trainkit.load` rebuilds a run's model from its weights and the config.yaml beside them."""
 
 import os
 from pathlib import Path
 
 from torch import nn
 
-from trainkit.comm import world
-from trainkit.data import seeds
+from trainkit import world
+from trainkit.checkpoint import weights as weights_files
+from trainkit.checkpoint.run_folder import config_beside
+from trainkit.data import rng
 from trainkit.device import CPU
 from trainkit.errors import InputError
 from trainkit.modes.export import trained_model
-from trainkit.train import weights as weights_files
-from trainkit.train.folder import config_beside
 from trainkit.train.recipe import Recipe
 
 
@@ -30,8 +30,8 @@ def load(path: str | os.PathLike[str], recipe: Recipe | None = None) -> nn.Modul
             )
         from trainkit.cli.config import factory  # `import trainkit` needn't wait for Hydra
 
-        with world.alone(), seeds.borrowed():
-            seeds.seed_alike(CPU, seed, "recipe")
+        with world.alone(), rng.borrowed():
+            rng.seed_alike(CPU, seed, "recipe")
             recipe = factory(config["recipe"])()
         recipe.run_mode = "export"
     if weights.recipe:

@@ -1,4 +1,4 @@
-"""One rank of `trainkit watch`: run a script as Python would, under the cover of `comm/cover.py`."""
+"""What each rank of `trainkit watch` does: run an unchanged script as Python would, with trainkit's monitor on."""
 
 import os
 import runpy
@@ -7,8 +7,9 @@ import traceback
 from pathlib import Path
 from types import TracebackType
 
-from trainkit.comm import compat, launcher, world
-from trainkit.comm.calls import script_line
+from trainkit import compat, world
+from trainkit.comm import launcher
+from trainkit.comm.callsite import script_line
 from trainkit.errors import missing_path
 
 USAGE = """usage: trainkit watch [torchrun's flags] SCRIPT [ARGS ...]

@@ -1,1 +1,1 @@
-"""The world, the checked exchange, and the collectives built on it."""
+"""How ranks talk: finding each other, the handshake that begins each collective, and the transport of tensors."""

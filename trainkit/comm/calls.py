@@ -1,23 +1,14 @@
-"""What a collective is and where it was called from, and the report for ranks that are in different ones."""
+"""Describes a collective call, so that ranks can check that they are all in the same one.
 
-import contextlib
-import functools
-import inspect
-import os
-import sysconfig
+A `Call` has a name that must be equal on all ranks, the user's line, and the remedy to offer if the ranks differ.
+`mismatch_report` turns differing calls into the table that the user reads.
+"""
+
 from collections.abc import Collection, Mapping
-from types import FrameType
 from typing import NamedTuple
 
-import torch
-
+from trainkit.comm.callsite import user_line
 from trainkit.errors import at_step, rank_table
-
-_TORCH = os.path.dirname(torch.__file__)
-_OURS = os.path.dirname(os.path.dirname(__file__))
-_LOOP = os.path.join(_OURS, "train", "")
-_LIBRARY = (_OURS + os.sep, _TORCH + os.sep, _TORCH + "vision" + os.sep, contextlib.__file__, "<frozen")
-_STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<string>")
 
 SAME_ORDER = "Every rank must make the same collective calls in the same order."
 SAME_LAYERS = (
@@ -56,57 +47,16 @@ class Call(NamedTuple):
         return Call(f"backward of {self.what}", self.site, f"{self.identity} {number}", REACH_LOSS)
 
     @property
+    def is_backward(self) -> bool:
+        return self.what.startswith("backward of ")
+
+    @property
     def label(self) -> str:
         """How a message about this call begins."""
         return f"{self.what} ({self.site})" if self.site else self.what
 
     def __str__(self) -> str:
         return f"{self.what}   {self.site}".rstrip()
-
-
-@functools.cache
-def _user_file(filename: str) -> str | None:
-    return None if filename.startswith(_LIBRARY) else os.path.basename(filename)
-
-
-def user_line(frame: FrameType | None = None) -> str:
-    """The innermost line outside torch and trainkit. It has no folder, since that may differ by machine."""
-    frame = frame or inspect.currentframe()
-    while frame is not None:
-        file = _user_file(frame.f_code.co_filename)
-        if file:
-            return f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
-        frame = frame.f_back
-    return "trainkit's loop"
-
-
-@functools.cache
-def _script_file(filename: str) -> str | None:
-    is_installed = filename.startswith(_STANDARD) or "site-packages" in filename or "dist-packages" in filename
-    return None if is_installed else _user_file(filename)
-
-
-def script_line(innermost: FrameType | None = None) -> str:
-    """As `user_line`, but outside all installed packages where there is such a line: Lightning's would say nothing."""
-    frame = innermost = innermost or inspect.currentframe()
-    while frame is not None:
-        file = _script_file(frame.f_code.co_filename)
-        if file:
-            return f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
-        frame = frame.f_back
-    return user_line(innermost)
-
-
-def user_lines() -> tuple[str, ...]:
-    """All of them, from the innermost to the one that the training loop called."""
-    lines = []
-    frame = inspect.currentframe()
-    while frame is not None and not frame.f_code.co_filename.startswith(_LOOP):
-        file = _user_file(frame.f_code.co_filename)
-        if file:
-            lines.append(f"{file}:{frame.f_lineno}")
-        frame = frame.f_back
-    return tuple(lines)
 
 
 def reduction(what: str, name: str | None) -> Call:

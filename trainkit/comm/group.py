@@ -1,11 +1,13 @@
-"""`Group`: the ranks that talk to each other, and trainkit's own connections between them.
+"""`Group`: a set of ranks, and trainkit's private connections between them.
 
-gloo carries signatures and CPU data, and NCCL carries GPU data. Both are private, so nothing sent here can pair with a
-collective of DDP's or the user's. Nothing here is checked: `exchange.py` makes sure that the ranks agree first.
+gloo carries handshakes and CPU tensors, and NCCL carries GPU tensors. Both are separate from torch's default process
+group, so nothing sent here can pair up with a collective of DDP's or the user's. These methods move bytes and check
+nothing: `handshake.py` makes sure that the ranks agree first.
 """
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,17 +19,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainkit import compat
 from trainkit import device as devices
-from trainkit.comm import compat, network
+from trainkit.comm import network
 from trainkit.comm.calls import ONE_THREAD, Call
+from trainkit.comm.trace import Trace
 from trainkit.errors import InputError
 
 Reduction = Literal["sum", "max", "min"]
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-_FRAMES, _DATA, _GREETING = range(3)  # gloo's tags
+_MESSAGES, _DATA, _GREETING = range(3)  # gloo's tags
+_wait = dist.Work.wait  # as it is before the monitor wraps it: `waiting_in` says more
 
 
-class Transfer(NamedTuple):
+class PeerBuffer(NamedTuple):
     peer: int
     data: Tensor  # flat, of bytes
 
@@ -45,8 +50,8 @@ def hops(ranks: int) -> list[Hop]:
     return [Hop(distance, min(distance, ranks - distance)) for distance in distances]
 
 
-def frame_size(ranks: int) -> int:
-    """Bytes in a rank's frame. 16 KiB travels as fast as 1 byte; frames shrink so that large jobs stay cheap."""
+def message_size(ranks: int) -> int:
+    """Bytes in a rank's message. 16 KiB travels as fast as 1 byte; messages shrink so that large jobs stay cheap."""
     return max(256, min(2**14 + 256, 2**18 // ranks))
 
 
@@ -64,8 +69,8 @@ class _Blocks:
         data = torch.frombuffer(memory, dtype=torch.uint8)
         self.transfers = []
         for distance, blocks in hops(size):
-            send = Transfer((rank - distance) % size, data[: starts[blocks]])
-            receive = Transfer((rank + distance) % size, data[starts[distance] : starts[distance + blocks]])
+            send = PeerBuffer((rank - distance) % size, data[: starts[blocks]])
+            receive = PeerBuffer((rank + distance) % size, data[starts[distance] : starts[distance + blocks]])
             self.transfers.append((send, receive))
 
 
@@ -79,28 +84,31 @@ class Group:
     ) -> None:
         self.rank = rank
         self.size = size
-        self.frame_size = frame_size(size)
+        self.message_size = message_size(size)
         self.device = device  # as `init` chose it
         self.torch_group = torch_group  # of the same ranks: the one that DDP and the user call
-        self.exchanges = 0  # so far; the same number on every rank
-        # Launches on `torch_group` that wait until all ranks have them ready. See buckets.py.
+        self.trace = Trace()
+        self.handshakes = self.trace.channel("trainkit", list(range(size)))  # its length is the same on every rank
+        # Launches on `torch_group` that wait until all ranks have them ready. See parallel/gradient_buckets.py.
         self.held: list[Callable[[], None]] = []
         # Asked on every rank when their calls differ. True: it has resolved something, and they try again.
         self.mediator: Callable[[Call], bool] | None = None
-        # Whether, at the last exchange, all ranks had launched equally many collectives on `torch_group`'s NCCL.
+        # Whether, at the last handshake, all ranks had launched equally many collectives on `torch_group`'s NCCL.
         self.launches_match = True
+        # Set from a handshake until its tensors have moved. The other ranks then wait for those, and for no handshake.
+        self.owes_tensors = False
 
         # For the watchdog.
         self.rounds = 0  # completed
-        self.exchanges_begun = 0
         self.seconds_waited = 0.0  # in all rounds
         self.waiting_in: Call | None = None
+        self.waiting_thread = 0
         self.connecting_to = ""
         self.last_on_gpu: Call | None = None
         self.raw_before_last_on_gpu = 0
 
-        self._frames = _Blocks(rank, [self.frame_size] * size)
-        self._table = np.frombuffer(self._frames.memory, np.uint8).reshape(size, -1)  # from this rank's frame on
+        self._messages = _Blocks(rank, [self.message_size] * size)
+        self._table = np.frombuffer(self._messages.memory, np.uint8).reshape(size, -1)  # from this rank's message on
         self._turn = threading.RLock()
         self._connected = {rank}
         self._nccl: dist.ProcessGroup | None = None
@@ -120,20 +128,29 @@ class Group:
         return self.size == 1 or len(self._connected) > 1
 
     def connect(self, store: dist.Store) -> None:
-        """Connect to this rank's partners in an exchange. Every rank must call it. Other pairs wait until they talk."""
+        """Connect to this rank's partners in a handshake. Every rank must call it. Other pairs wait until they talk."""
         self._store = store
         with self._round(Call("trainkit's first collective")):
             self._gloo: Any
             self._gloo, self._address = network.listen(dist.PrefixStore("gloo", store), self.rank, self.size)
             store.set(f"address/{self.rank}", self._address)
-            self._greet(transfer.peer for pair in self._frames.transfers for transfer in pair)
+            self._greet(transfer.peer for pair in self._messages.transfers for transfer in pair)
 
     def stand_beside(self, torch_group: dist.ProcessGroup, timeout: float) -> None:
         """Where torch's group uses NCCL, make one of our own. Every rank must call it."""
         self.torch_group = torch_group
         if self.size > 1 and compat.uses_nccl():
+            # Without it, NCCL may run the kernels of two communicators in another order than that of their launch.
+            os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
             self._their_nccl = compat.nccl_backend(torch_group)
             self._nccl = cast(dist.ProcessGroup, dist.new_group(backend="nccl", timeout=timedelta(seconds=timeout)))
+
+    def owns(self, torch_group: dist.ProcessGroup) -> bool:
+        return torch_group is self._nccl
+
+    def close(self) -> None:
+        """Let go of the store, whose port the program may want again."""
+        self._store = self._gloo = self._nccl = self._their_nccl = self.torch_group = None  # type: ignore[assignment]
 
     def set_nccl_timeout(self, seconds: float) -> None:
         if self._nccl is not None:
@@ -156,7 +173,7 @@ class Group:
             self.connecting_to = self._store.get(f"address/{peer}").decode()
             sent, heard = torch.zeros(2, 1, dtype=torch.uint8, device=devices.CPU)
             try:
-                self._swap(Transfer(peer, sent), Transfer(peer, heard), _GREETING)
+                self._swap(PeerBuffer(peer, sent), PeerBuffer(peer, heard), _GREETING)
             except RuntimeError as error:
                 problem = f"{self._address} can't connect to {self.connecting_to}."
                 raise InputError(f"{problem}\n{network.CHOOSE_INTERFACE}\ngloo said: {error}") from None
@@ -175,42 +192,45 @@ class Group:
     @contextlib.contextmanager
     def _round(self, call: Call) -> Iterator[None]:
         self.take_turn(call)
+        self.waiting_thread = compat.responsible_thread()
         self.waiting_in = call
         began = time.perf_counter()
         try:
             yield
+            self.owes_tensors = False
         finally:
             self.seconds_waited += time.perf_counter() - began
             self.rounds += 1
             self.waiting_in = None
             self.end_turn()
 
-    def _swap(self, send: Transfer, receive: Transfer, tag: int) -> None:
+    def _swap(self, send: PeerBuffer, receive: PeerBuffer, tag: int) -> None:
         departure = self._gloo.send([send.data], send.peer, tag)
-        self._gloo.recv([receive.data], receive.peer, tag).wait()
-        departure.wait()
+        _wait(self._gloo.recv([receive.data], receive.peer, tag))
+        _wait(departure)
 
     def _all_gather_blocks(self, call: Call, blocks: _Blocks, mine: bytes) -> list[memoryview]:
         blocks.own[: len(mine)] = mine
         with self._round(call):
             for send, receive in blocks.transfers:
-                self._swap(send, receive, _FRAMES)
+                self._swap(send, receive, _MESSAGES)
         return blocks.by_rank
 
-    def swap_frames(self, call: Call, frame: bytes) -> list[memoryview]:
-        """Every rank's frame, valid until the next call. Its fixed size lets any two calls meet safely."""
-        return self._all_gather_blocks(call, self._frames, frame)
+    def swap_messages(self, call: Call, message: bytes) -> list[memoryview]:
+        """Every rank's message, valid until the next call. Its fixed size lets any two calls meet safely."""
+        self.trace.add(self.handshakes, compat.responsible_thread())
+        return self._all_gather_blocks(call, self._messages, message)
 
-    def all_frames_begin_with(self, start: bytes) -> bool:
+    def all_messages_begin_with(self, start: bytes) -> bool:
         return self._table[:, : len(start)].tobytes() == start * self.size
 
-    def part_of_each_frame(self, start: int, length: int) -> np.ndarray:
+    def part_of_each_message(self, start: int, length: int) -> np.ndarray:
         """A copy, with a row of bytes for each rank."""
         part, first = self._table[:, start : start + length], self.size - self.rank
         return np.concatenate([part[first:], part[:first]])
 
     def all_gather_bytes(self, call: Call, mine: bytes, lengths: list[int]) -> list[memoryview]:
-        """Every rank's bytes, by way of the same few partners as the frames."""
+        """Every rank's bytes, by way of the same few partners as the messages."""
         return self._all_gather_blocks(call, _Blocks(self.rank, lengths), mine)
 
     def note_gpu_call(self, call: Call) -> None:
@@ -223,7 +243,7 @@ class Group:
             dist.all_reduce(torch.zeros(1, device=device), group=self._nccl)
             self._nccl_is_open = True
 
-    def transfer(self, call: Call, sends: list[Transfer], receives: list[Transfer]) -> None:
+    def transfer(self, call: Call, sends: list[PeerBuffer], receives: list[PeerBuffer]) -> None:
         """Move buffers between pairs of ranks. Both ends list them in the same order."""
         with self._round(call):
             self._greet(peer for peer, data in [*sends, *receives] if data.is_cpu)

@@ -1,4 +1,4 @@
-"""What torchrun or srun tells a rank through its environment."""
+"""Reads this rank's place in the job from the environment variables that torchrun or SLURM's srun have set."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Opening gloo's sockets, and what to say where the ranks can't reach each other."""
+"""Opens gloo's sockets, and finds out where they listen, so that a failure to connect can name both addresses."""
 
 import contextlib
 import os
@@ -19,11 +19,11 @@ _FOREVER = timedelta(days=30)  # the watchdog keeps the time
 
 
 @contextlib.contextmanager
-def patient_threads() -> Iterator[None]:
+def batch_scheduled_threads() -> Iterator[None]:
     """Threads started in here don't preempt others when they wake.
 
     gloo's network thread spins on a lock that the sending thread holds. Where it has taken that thread's
-    core, both lose a time slice, which makes a small exchange several times slower on busy cores.
+    core, both lose a time slice, which makes a small handshake several times slower on busy cores.
     """
     changed = False
     with contextlib.suppress(AttributeError, OSError):  # Linux only
@@ -55,7 +55,7 @@ def listen(store: dist.Store, rank: int, size: int) -> tuple[dist.ProcessGroupGl
     host = socket.gethostname()
     before = _listening()
     try:
-        with patient_threads(), lazy_connections():
+        with batch_scheduled_threads(), lazy_connections():
             gloo = dist.ProcessGroupGloo(store, rank, size, _FOREVER)
     except RuntimeError as error:
         raise InputError(f"rank {rank} on host {host} can't join the network: {error}\n{CHOOSE_INTERFACE}") from None

@@ -1,4 +1,7 @@
-"""Finding the other ranks through the launcher's store, and making torch's process group with them."""
+"""Finds the other ranks through the launcher's key-value store, and makes torch's default process group with them.
+
+torchrun keeps its store when it restarts the ranks, so each attempt first agrees on a key prefix of its own.
+"""
 
 import contextlib
 import time
@@ -65,9 +68,5 @@ def make_torch_group(meeting: Meeting, device: torch.device, timeout: float) -> 
     store.set(f"gpu/{rank}", devices.identity(device))
     gpus = store.multi_get([f"gpu/{other}" for other in range(size)])
     backend = "nccl" if all(gpus) and len(set(gpus)) == size else "gloo"
-    with contextlib.ExitStack() as stack:
-        if backend == "gloo":
-            stack.enter_context(network.patient_threads())
-        if size > MAX_RANKS_IN_FULL_MESH:
-            stack.enter_context(network.lazy_connections())
+    with network.lazy_connections() if size > MAX_RANKS_IN_FULL_MESH else contextlib.nullcontext():
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))

@@ -1,6 +1,7 @@
-"""One short row of floats from each rank, stacked or summed, with no work in Python for each rank.
+"""A fast all-gather or all-reduce of one short row of floats from each rank, for BatchNorm's statistics.
 
-BatchNorm does this twice for each layer. The call's signature must fix the row's length.
+BatchNorm needs two of these for each layer and step, so unlike `transport.py` this does no work in Python for each
+rank. In return, the call's signature must fix the row's length.
 """
 
 import struct
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import exchange_records, require_equal, room
 from trainkit.comm.group import Group
+from trainkit.comm.handshake import handshake_rows, require_equal, room
 
 _RECORD = struct.Struct("<4q")  # a count, and whether the flag is set, the row is float64, and it is for NCCL
 
@@ -20,8 +21,13 @@ def _is_for_nccl(group: Group, row: Tensor) -> bool:
     return row.is_cuda and group.has_nccl
 
 
+def _bytes_of(row: Tensor) -> bytes:
+    """`numpy(force=True)` alone would wait for a GPU while it holds the GIL, and the watchdog couldn't run."""
+    return row.cpu().numpy(force=True).tobytes()
+
+
 class Rows:
-    """Making it is the checked exchange. Every rank must then call the same one of its methods, or none."""
+    """Making it is the checked handshake. Every rank must then call the same one of its methods."""
 
     def __init__(self, group: Group, call: Call, row: Tensor, count: int, flag: bool) -> None:
         """`row` is flat, in float32 or float64."""
@@ -32,11 +38,11 @@ class Rows:
         is_for_nccl = _is_for_nccl(group, row)
         payload = _RECORD.pack(count, flag, row.dtype == torch.float64, is_for_nccl)
         if not is_for_nccl and _RECORD.size + row.nbytes <= room(group):
-            payload += row.numpy(force=True).tobytes()
+            payload += _bytes_of(row)
         if row.is_cuda:
             group.note_gpu_call(call)
 
-        self._records = exchange_records(group, call, payload, len(payload))
+        self._records = handshake_rows(group, call, payload, len(payload))
         numbers = self._records[:, : _RECORD.size].view(np.int64)
         self._counts = numbers[:, 0]
         self.total, flags, doubles, for_nccl = numbers.sum(0).tolist()
@@ -45,7 +51,8 @@ class Rows:
             require_equal(call, "the inputs' dtypes differ", dict(enumerate(dtypes)))
         self.any_flag = flags > 0
         self._has_arrived = len(payload) > _RECORD.size and not for_nccl
-        self._over_nccl = for_nccl == group.size and group.launches_match  # see wire.py
+        self._over_nccl = for_nccl == group.size and group.launches_match  # see transport.py
+        group.owes_tensors = not self._has_arrived
         if self._over_nccl:
             group.open_nccl(row.device)
 
@@ -59,8 +66,11 @@ class Rows:
         shares = (self._counts / total).astype(rows.dtype)[:, None]
         return torch.from_numpy(rows).to(row.device), torch.from_numpy(shares).to(row.device)
 
-    def summed(self) -> Tensor:
-        """With the same bits on all ranks."""
+    def sum_if_flagged(self) -> Tensor | None:
+        """With the same bits on all ranks; None if no rank has set its flag."""
+        if not self.any_flag:
+            self.group.owes_tensors = False
+            return None
         if self._has_arrived:
             return torch.from_numpy(self._on_the_host().sum(0)).to(self._row.device)
         total = self._row.clone() if self._over_nccl else self._row.to("cpu", copy=True)
@@ -71,6 +81,6 @@ class Rows:
         dtype = np.float64 if self._row.dtype == torch.float64 else np.float32
         if self._has_arrived:
             return self._records[:, _RECORD.size :].view(dtype)
-        own = self._row.numpy(force=True).tobytes()
+        own = _bytes_of(self._row)
         everyone = self.group.all_gather_bytes(self.call, own, [len(own)] * self.group.size)
         return np.frombuffer(bytearray().join(everyone), dtype).reshape(self.group.size, -1)

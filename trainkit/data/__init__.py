@@ -1,1 +1,1 @@
-"""Each rank builds its own batches: the sampler, the loader, the collates and the shared data set."""
+"""How each rank builds its own batches: the sampler, the loader and its workers, and the collate functions."""

@@ -1,18 +1,24 @@
-"""`Batches`: the run of global batches, and a position in it. `Loader` and the training loop both stand on it."""
+"""`Batches` steps through a data set's global batches, and gives this rank its part of each.
+
+It keeps the position, which is the same on all ranks and so can be resumed on any number of them. The sampler says what
+to read, and a fetcher reads it, under torch's DataLoader. Where ranks could fall out of step, as at the end of a stream
+or after a bad sample, they agree here on how to go on. `Loader` and the training loop both stand on this class.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
-from trainkit.comm import world
-from trainkit.comm.calls import Call, user_line
-from trainkit.comm.exchange import exchange_values
-from trainkit.comm.objects import broadcast
-from trainkit.comm.scope import scope
-from trainkit.data.bookmark import Bookmark
+from trainkit import world
+from trainkit.collectives.objects import broadcast_over
+from trainkit.comm.calls import Call
+from trainkit.comm.callsite import user_line
+from trainkit.comm.context import context
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import all_gather_values
 from trainkit.data.collate import Collate
 from trainkit.data.fetch import (
     ITEM,
@@ -20,16 +26,17 @@ from trainkit.data.fetch import (
     SECOND_LOOKS,
     AnyDataset,
     Fetched,
+    LocalBatch,
     MapFetcher,
-    Minibatch,
+    Microbatch,
     Request,
-    Share,
     unwrap,
 )
-from trainkit.data.sampler import Costs, RankSampler, cut, global_batches, own_share, require_count, steps_in
+from trainkit.data.sampler import Costs, RankSampler, Turns, cut, global_batches, local_batch, require_count, steps_in
 from trainkit.data.skips import BadSample
 from trainkit.data.stream import StreamFetcher
-from trainkit.data.workers import Whereabouts, loader_options
+from trainkit.data.stream_state import StreamState
+from trainkit.data.workers import MAX_WORKERS, Workers, WorkerStatus
 from trainkit.errors import InputError, rank_table
 
 SAME_STREAM = (
@@ -37,7 +44,7 @@ SAME_STREAM = (
     "Otherwise seed its shuffling and augmentation alike on all ranks, and sort any listing of files."
 )
 SHARDED = "sharded=True is for an IterableDataset, with a batch_size of at least the number of ranks."
-Steps = Iterator[list[Minibatch]]
+Steps = Iterator[list[Microbatch]]
 
 
 def _refuse(problem: str) -> None:
@@ -45,12 +52,13 @@ def _refuse(problem: str) -> None:
 
 
 class Batches:
-    """Each step is a list of this rank's minibatches, equally many on all ranks and not yet on the device.
+    """Each step is a list of this rank's microbatches, equally many on all ranks and not yet on the device.
 
-    A global batch is cut into `parts` minibatches at most. With `keep_draws`, reading leaves the global generators
+    A global batch is cut into `parts` microbatches at most. With `keep_draws`, reading leaves the global generators
     as they were. `on_difference` hears if the ranks read different items from a stream.
-    With `skips`, samples that raise are left out and listed in `bad`, and a step may be left with no minibatch.
-    The other arguments are `Loader`'s.
+    With `skips`, samples that raise are left out and listed in `bad`, and a step may be left with no microbatch.
+    With `virtual`, a step has a local batch of each microbatch for each of those turns.
+    `get_group` is called only where the ranks must talk. The other arguments are `Loader`'s.
     """
 
     def __init__(
@@ -58,6 +66,7 @@ class Batches:
         dataset: AnyDataset,
         batch_size: int,
         *,
+        get_group: Callable[[], Group],
         collate: Collate,
         shuffle: bool,
         seed: int,
@@ -69,6 +78,7 @@ class Batches:
         drop_last: bool = False,
         weights: Costs | None = None,
         parts: int = 1,
+        virtual: Turns | None = None,
         keep_draws: bool = True,
         skips: bool = False,
         bad_sample_remedy: str = "",
@@ -76,6 +86,8 @@ class Batches:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         require_count(workers, "workers", least=0)
+        if workers > MAX_WORKERS:
+            raise InputError(f"workers can't be {workers}. Each is a process, and a rank may have {MAX_WORKERS}.")
         self.is_stream = isinstance(dataset, IterableDataset)
         if not self.is_stream and not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise InputError(
@@ -98,29 +110,36 @@ class Batches:
         )
         if sharded and not (self.is_stream and batch_size >= world.current().size):
             raise InputError(SHARDED)
+        self.get_group = get_group
         self.dataset = dataset
         self.collate = collate
         self.is_sharded = sharded
         self.workers = workers
         self.parts = parts
+        self.virtual = virtual
         self.on_difference = on_difference
         self.epoch = 0
         self.step = 0  # within the epoch
         self.bad: list[BadSample] = []  # all ranks', of the step that was read last
-        self._whereabouts = Whereabouts(workers, ITEM if self.is_stream else SAMPLE)
-        self._fetcher = MapFetcher(dataset, collate, seed, self._whereabouts, keep_draws, skips, bad_sample_remedy)
-        self._options = loader_options(workers, device, options or {})
+        self._worker_status = WorkerStatus(workers, ITEM if self.is_stream else SAMPLE)
+        self._fetcher = MapFetcher(dataset, collate, seed, self._worker_status, keep_draws, skips, bad_sample_remedy)
+        self._device = device
+        self._options = dict(options or {})
         self._requests = _Requests()
-        self._torch_loader: DataLoader | None = None
+        self._map_workers: Workers | None = None
         self._streams_epoch = 0  # as we last set it
-        self._bookmark: Bookmark | None = None  # at the position
-        self._next_bookmark: Bookmark | None = None  # after the step that was read last
+        self._stream_state: StreamState | None = None  # at the position
+        self._next_stream_state: StreamState | None = None  # after the step that was read last
         self._reader: Steps | None = None
-        self._next: list[Minibatch] | None = None
+        self._next: list[Microbatch] | None = None
+
+    @property
+    def turns(self) -> Turns:
+        return self.virtual or Turns(self.sampler.world_size, [self.sampler.rank])
 
     # ---- The position ----
 
-    def peek(self) -> list[Minibatch] | None:
+    def peek(self) -> list[Microbatch] | None:
         """The step at the position, again and again until `advance`; None at the end of the epoch."""
         if self._reader is None:
             self._reader = self.read()
@@ -130,12 +149,12 @@ class Batches:
 
     def advance(self) -> None:
         self.step += 1
-        self._bookmark = self._next_bookmark
+        self._stream_state = self._next_stream_state
         self._next = None
 
     def seek(self, epoch: int, step: int = 0) -> None:
         if (epoch, step) != (self.epoch, self.step):
-            self._bookmark = None
+            self._stream_state = None
         self.epoch = epoch
         self.step = step
         self.close()
@@ -143,15 +162,15 @@ class Batches:
     def close(self) -> None:
         """End the workers of `peek`, which would take seconds to go if the garbage collector found them."""
         self._reader = self._next = None
-        self._whereabouts.forget()
+        self._worker_status.forget()
 
     def state_dict(self) -> dict[str, Any]:
         position = {"epoch": self.epoch, "step": self.step}
-        return position | {"stream": self._bookmark} if self._bookmark else position
+        return position | {"stream": self._stream_state} if self._stream_state else position
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.seek(state["epoch"], state["step"])
-        self._bookmark = state.get("stream") if self.is_stream and not self.is_sharded else None
+        self._stream_state = state.get("stream") if self.is_stream and not self.is_sharded else None
 
     def steps_in(self, epoch: int) -> int | None:
         """None for a stream that doesn't say."""
@@ -169,7 +188,7 @@ class Batches:
 
     def read(self) -> Steps:
         """The steps from the position to the end of the epoch. It doesn't move the position."""
-        self._whereabouts.forget()
+        self._worker_status.forget()
         return self._read_stream() if self.is_stream else self._read_map()
 
     def _read_map(self) -> Steps:
@@ -177,63 +196,69 @@ class Batches:
         self._requests.source = (
             self._request(epoch, batch) for batch in global_batches(self.sampler, epoch, self.step)
         )
-        is_first_pass = self._torch_loader is None
+        is_first_pass = self._map_workers is None
         self._fetcher.second_looks = SECOND_LOOKS if is_first_pass and self.sampler.rank == 0 else 0
-        if self._torch_loader is None:
+        if self._map_workers is None:
             self._fetcher.dataset = self.dataset
-            self._torch_loader = DataLoader(self._fetcher, sampler=self._requests, **self._options)
-        steps = self._watched(iter(self._torch_loader))
+            self._map_workers = Workers(self._fetcher, self.workers, self._device, self._options, self._requests)
+        steps = self._watched(iter(self._map_workers))
         return map(self._without_bad_samples, steps) if self._fetcher.skips else steps
 
     def _watched(self, fetching: Iterator[Fetched]) -> Steps:
         """The watchdog can tell what the workers are reading, and an error says if one of them has died."""
         while True:
-            scope.loading = self._whereabouts.busy
+            context.loading = self._worker_status.busy if self.workers else None
             try:
                 fetched = next(fetching, None)
             except Exception as error:
                 self.blame_a_dead_worker(error)
                 raise
             finally:
-                scope.loading = None
+                context.loading = None
+                context.batches_loaded += 1
             if fetched is None:
-                self._whereabouts.forget()
+                self._worker_status.forget()
                 return
             yield unwrap(fetched)
 
     def blame_a_dead_worker(self, error: Exception) -> None:
         """torch raises for one wherever the rank happens to be, in words that may be those of a lost peer."""
         if isinstance(error, (OSError, EOFError)):
-            self._whereabouts.await_a_death()
-        dead = self._whereabouts.dead() if isinstance(error, (RuntimeError, OSError, EOFError)) else ""
+            self._worker_status.await_a_death()
+        dead = self._worker_status.dead() if isinstance(error, (RuntimeError, OSError, EOFError)) else ""
         if dead:
-            self._whereabouts.forget()
+            self._worker_status.forget()
             raise RuntimeError(dead) from error
 
-    def _without_bad_samples(self, minibatches: list[Minibatch]) -> list[Minibatch]:
-        """A minibatch with nothing left on any rank is dropped. Otherwise a rank with nothing borrows a filler."""
-        own = [(minibatch.bad, minibatch.is_filler, minibatch.is_empty) for minibatch in minibatches]
-        everyone = exchange_values(world.group(), Call("the next batch of a loader that skips"), own)
+    def _without_bad_samples(self, step: list[Microbatch]) -> list[Microbatch]:
+        """A microbatch with nothing left on any rank is dropped. Otherwise a rank with nothing borrows a filler."""
+        microbatches = self.turns.by_microbatch(step)
+        own = [_Left.of(local_batches) for local_batches in microbatches]
+        everyone = all_gather_values(self.get_group(), Call("the next batch of a loader that skips"), own)
         self.bad = []
         kept = []
-        for minibatch, by_rank in zip(minibatches, zip(*everyone)):
-            bad, is_filler, is_empty = zip(*by_rank)
-            self.bad += [sample for samples in bad for sample in samples]
-            if all(is_filler):
+        for local_batches, by_rank in zip(microbatches, zip(*everyone)):
+            self.bad += [sample for left in by_rank for sample in left.bad]
+            lenders = [rank for rank, left in enumerate(by_rank) if left.has_samples]
+            if not lenders:
                 continue
-            if any(is_empty):
-                lent = broadcast(minibatch.batch, src=is_filler.index(False))
-                minibatch = Minibatch(lent, []) if minibatch.is_empty else minibatch
-            kept.append(minibatch)
+            if any(left.lacks_a_batch for left in by_rank):
+                offer = next((local.batch for local in local_batches if not local.is_filler), None)
+                lent = broadcast_over(self.get_group(), offer, src=lenders[0])
+                local_batches = [Microbatch(lent, []) if local.is_empty else local for local in local_batches]
+            kept += local_batches
         return kept
 
     def _request(self, epoch: int, batch: list[int]) -> Request:
-        shares = []
-        for minibatch in cut(batch, self.parts):
-            own = own_share(self.sampler, minibatch)
-            tickets = own or minibatch[:1]
-            shares.append(Share([ticket % self.sampler.n for ticket in tickets], tickets, is_filler=not own))
-        return Request(epoch, shares)
+        size, ranks = self.turns
+        local_batches = []
+        for microbatch in cut(batch, self.parts):
+            for rank in ranks:
+                own = local_batch(self.sampler, microbatch, rank or 0, size)
+                draw_ids = own or microbatch[:1]
+                positions = [draw_id % self.sampler.n for draw_id in draw_ids]
+                local_batches.append(LocalBatch(positions, draw_ids, is_filler=rank is None or not own))
+        return Request(epoch, local_batches)
 
     def _read_stream(self) -> Steps:
         if self.is_sharded and self.sampler.batch_size < self.sampler.world_size:
@@ -246,14 +271,15 @@ class Batches:
             self.collate,
             sampler,
             self.parts,
+            self.turns,
             self.is_sharded,
             self.epoch,
             self.step,
-            self._whereabouts,
-            self._bookmark,
+            self._worker_status,
+            self._stream_state,
         )
         options: dict[str, Any] = self._options | {"persistent_workers": False}  # each pass has its own fetcher
-        steps = self._watched(iter(DataLoader(fetcher, **options)))
+        steps = self._watched(iter(Workers(fetcher, self.workers, self._device, options)))
         call = Call("the next batch of a stream", user_line())
         return self._evened_out(call, steps) if self.is_sharded else self._compared(call, steps)
 
@@ -269,33 +295,51 @@ class Batches:
         number = self.step
         while True:
             number += 1
-            minibatches = next(steps, [])
-            own = f"items with the hash {minibatches[0].digest}" if minibatches else "no more items"
-            seen = exchange_values(world.group(), call, (own, [minibatch.digest for minibatch in minibatches]))
+            microbatches = next(steps, [])
+            own = f"items with the hash {microbatches[0].digest}" if microbatches else "no more items"
+            seen = all_gather_values(self.get_group(), call, (own, [microbatch.digest for microbatch in microbatches]))
             if any(each != seen[0] for each in seen):
                 table = rank_table({rank: words for rank, (words, _) in enumerate(seen)})
                 problem = f"the ranks read different items from the stream: in batch {number},\n{table}\n{SAME_STREAM}"
                 if len({len(digests) for _, digests in seen}) > 1:  # they can't go on together
                     _refuse(problem)
                 self.on_difference(problem)
-            if not minibatches:
+            if not microbatches:
                 return
-            self._next_bookmark = minibatches[0].bookmark
-            yield minibatches
+            self._next_stream_state = microbatches[0].stream_state
+            yield microbatches
 
     def _evened_out(self, call: Call, steps: Steps) -> Steps:
         """Shards end at different times. A rank that has run out borrows fillers until all have."""
         while True:
-            minibatches: list[Minibatch] = next(steps, [])
-            counts = exchange_values(world.group(), call, len(minibatches))
+            microbatches: list[Microbatch] = next(steps, [])
+            counts = all_gather_values(self.get_group(), call, len(microbatches))
             most = max(counts)
             if most == 0:
                 return
             if min(counts) < most:
-                spare = broadcast(minibatches[0].spare if minibatches else None, src=counts.index(most))
-                while len(minibatches) < most:
-                    minibatches.append(Minibatch(self.collate([spare]), []))
-            yield minibatches
+                spare = broadcast_over(
+                    self.get_group(), microbatches[0].spare if microbatches else None, src=counts.index(most)
+                )
+                while len(microbatches) < most:
+                    microbatches.append(Microbatch(self.collate([spare]), []))
+            yield microbatches
+
+
+class _Left(NamedTuple):
+    """What is left of a rank's local batches of one microbatch, without the samples that raised."""
+
+    bad: list[BadSample]
+    has_samples: bool
+    lacks_a_batch: bool
+
+    @staticmethod
+    def of(local_batches: list[Microbatch]) -> "_Left":
+        return _Left(
+            [sample for local in local_batches for sample in local.bad],
+            has_samples=not all(local.is_filler for local in local_batches),
+            lacks_a_batch=any(local.is_empty for local in local_batches),
+        )
 
 
 class _Requests:

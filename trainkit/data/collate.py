@@ -1,4 +1,8 @@
-"""From a list of samples to a batch of dense data. `ragged.py` has sparse voxels and graphs. Neither communicates."""
+"""`collate` joins a list of samples into one batch.
+
+Unlike torch's `default_collate` it keeps strings and objects in lists, which `gather` can join, and takes rules for
+fields of unequal shapes. It doesn't communicate. ragged.py has the collates for sparse voxels and graphs.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -43,8 +47,8 @@ def as_tensor(value: object) -> Tensor:
 def require_samples(samples: Sequence[Tree]) -> None:
     if not len(samples):
         raise InputError(
-            "there are no samples to collate. A rank's share is empty where a batch has fewer samples than there "
-            "are ranks: use trainkit.Loader, which hands out a filler, or RankSampler(..., drop_last=True)."
+            "there are no samples to collate. A rank's local batch is empty where a batch has fewer samples than "
+            "there are ranks: use trainkit.Loader, which hands out a filler, or RankSampler(..., drop_last=True)."
         )
 
 

@@ -1,88 +1,142 @@
-"""Reading samples and collating them. It runs in a loader worker, or in the rank itself where there are none.
+"""Reads the samples of a local batch and collates them, in a loader worker or else in the rank itself.
 
-A fetcher returns an InputError and doesn't raise it, since DataLoader would put a traceback into its message.
+The generators are seeded for each sample, so that its augmentation is the same whoever reads it. A fetcher returns an
+InputError and doesn't raise it, since DataLoader would put a traceback into its message.
 """
 
 import contextlib
+import copy
 import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
-from trainkit import tree
-from trainkit.comm import compat
+from trainkit import compat, fingerprint, tree
 from trainkit.comm.notices import warn_once
-from trainkit.data import seeds, sketch
-from trainkit.data.at_once import AtOnce
-from trainkit.data.bookmark import Bookmark
+from trainkit.data import rng
 from trainkit.data.collate import Collate, SampleError
-from trainkit.data.drawing import Drawing, Seeder
+from trainkit.data.rng import LazySeeding, Seeder
 from trainkit.data.shared import SharedDataset
 from trainkit.data.skips import BadSample
-from trainkit.data.workers import Whereabouts
+from trainkit.data.stream_state import StreamState
+from trainkit.data.workers import WorkerStatus
 from trainkit.errors import InputError, abbreviate, add_note
 from trainkit.tree import Tree
 
 AnyDataset: TypeAlias = Any  # with __len__ and __getitem__, or an IterableDataset
 SAMPLE, ITEM = "dataset[{}]", "item {} of the stream"
+COMPARED = 4  # samples of `__getitems__` that are also read singly, once
 SECOND_LOOKS = 8  # samples that a worker reads twice, to see whether the data set has a generator of its own
 # Seeding would take longer than reading a sample from these.
 _DRAW_NOTHING = (list, tuple, range, torch.Tensor, np.ndarray, TensorDataset, SharedDataset)
 
 
 @dataclass
-class Minibatch:
-    """This rank's share of one minibatch."""
+class Microbatch:
+    """This rank's local batch of one microbatch."""
 
     batch: Tree
     index: list[int]  # the samples' positions in the data set; none for a filler
-    digest: str | None = None  # of a stream that all ranks read: of the whole minibatch, for them to compare
+    digest: str | None = None  # of a stream that all ranks read: of the whole microbatch, for them to compare
     spare: Tree = None  # of a sharded stream: a sample to lend to a rank that has run out
     bad: tuple[BadSample, ...] = ()  # those that were left out of it
     is_empty: bool = False  # none was left, so there is no batch
-    bookmark: Bookmark | None = None  # of a stream with a state: after the step that this one begins
+    lacks_rows: bool = False  # the batch has fewer than there are samples, so the collate has dropped or packed some
+    stream_state: StreamState | None = None  # of a stream with a state: after the step that this one begins
 
     @property
     def is_filler(self) -> bool:
         return not self.index
 
-    def copy(self) -> "Minibatch":
-        """For a pass that isn't the last over it, since the user's code may change its batch in place."""
-        return replace(self, batch=tree.map_leaves(_cloned, self.batch))
+    def copy(self, deep: bool = False) -> "Microbatch":
+        """For a pass that isn't the last over it, since the user's code may change its batch in place.
 
-    def pin_memory(self) -> "Minibatch":
+        A `deep` copy also takes in the objects that have a `.to` and no `.clone`, though some can't be copied.
+        """
+        return replace(self, batch=tree.map_leaves(functools.partial(_cloned, deep), self.batch))
+
+    def pin_memory(self) -> "Microbatch":
         """DataLoader calls this, and wouldn't look inside by itself."""
         return replace(self, batch=compat.pinned(self.batch))
 
 
-def _cloned(leaf: Any) -> Any:
+def _cloned(deep: bool, leaf: Any) -> Any:
     """Tensors have the method, and so do PyTorch Geometric's batches."""
-    return leaf.clone() if callable(getattr(type(leaf), "clone", None)) else leaf
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    if callable(getattr(type(leaf), "clone", None)):
+        return leaf.clone()
+    return copy.deepcopy(leaf) if deep and callable(getattr(type(leaf), "to", None)) else leaf
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     positions: list[int]
-    tickets: list[int]  # these seed the draws; see sampler.py
+    draw_ids: list[int]  # these seed the draws; see sampler.py
     is_filler: bool
 
 
 class Request(NamedTuple):
-    """What to read for one step: a share of each minibatch."""
+    """What to read for one step: a local batch of each microbatch."""
 
     epoch: int
-    shares: list[Share]
+    local_batches: list[LocalBatch]
 
 
-Fetched = list[Minibatch] | InputError
+Fetched = list[Microbatch] | InputError
 
 
-def unwrap(fetched: Fetched) -> list[Minibatch]:
+def unwrap(fetched: Fetched) -> list[Microbatch]:
     if isinstance(fetched, InputError):
         raise fetched
     return fetched
+
+
+class BatchedReader:
+    """Reads a local batch with one call of `__getitems__`, where that gives what reading one by one would.
+
+    It gives up for good on a data set that draws random numbers, or whose samples depend on their company.
+    """
+
+    def __init__(self) -> None:
+        self._has_given_up = False
+        self._has_compared = False
+
+    def read(self, dataset: Any, positions: list[int], seed: int) -> list[Tree] | None:
+        """None where they must be read one by one. That also finds a sample that raises."""
+        if self._has_given_up or not _reads_batches(dataset):
+            return None
+        rng.seed_cpu(seed)
+        before = rng.cpu_state()
+        try:
+            samples = dataset.__getitems__(list(positions))
+            is_alike = isinstance(samples, list) and len(samples) == len(positions)
+            is_alike = is_alike and self._equals_single_readings(dataset, positions, samples)
+        except Exception:
+            return None
+        self._has_given_up = not is_alike or rng.have_drawn_since(before)
+        return None if self._has_given_up else samples
+
+    def _equals_single_readings(self, dataset: Any, positions: list[int], samples: list[Tree]) -> bool:
+        """A transform may pad to the longest of its batch, and a subclass may override `__getitem__` alone."""
+        if self._has_compared:
+            return True
+        for position, sample in zip(positions[:COMPARED], samples):
+            single = dataset[position]
+            if type(single) is not type(sample) or fingerprint.differing(
+                fingerprint.of(single), fingerprint.of(sample)
+            ):
+                return False
+        self._has_compared = len(positions) >= COMPARED
+        return True
+
+
+def _reads_batches(dataset: Any) -> bool:
+    while isinstance(dataset, Subset):  # it has the method, but only passes the call on
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))
 
 
 @dataclass
@@ -92,51 +146,52 @@ class MapFetcher(Dataset):
     dataset: AnyDataset
     collate: Collate
     seed: int
-    whereabouts: Whereabouts
+    worker_status: WorkerStatus
     keep_draws: bool = True  # leave the global generators as they were
     skips: bool = False  # leave out a sample that raises
     remedy: str = ""  # for one that is not left out
     second_looks: int = 0
-    at_once: AtOnce = field(default_factory=AtOnce)
-    drawing: Drawing = field(default_factory=Drawing)
+    batched_reader: BatchedReader = field(default_factory=BatchedReader)
+    seeding: LazySeeding = field(default_factory=LazySeeding)
 
     def __getitem__(self, request: Request) -> Fetched:
         try:
-            with seeds.borrowed() if self.keep_draws else contextlib.nullcontext():
-                return [self._minibatch(request.epoch, share) for share in request.shares]
+            with rng.borrowed() if self.keep_draws else contextlib.nullcontext():
+                return [self._microbatch(request.epoch, local) for local in request.local_batches]
         except InputError as error:
             return error
         finally:
-            self.whereabouts.note()
+            self.worker_status.note()
 
-    def _minibatch(self, epoch: int, share: Share) -> Minibatch:
+    def _microbatch(self, epoch: int, local: LocalBatch) -> Microbatch:
         draws = type(self.dataset) not in _DRAW_NOTHING
-        last_seed = seeds.derive(self.seed, epoch, share.tickets[-1])  # the collate's draws follow that sample's
+        last_seed = rng.derive(self.seed, epoch, local.draw_ids[-1])  # the collate's draws follow that sample's
         if not draws:
-            seeds.seed_cpu(last_seed)
-        self.whereabouts.note(share.positions[0])
-        samples = self.at_once.read(self.dataset, share.positions, last_seed) if draws else None
+            rng.seed_cpu(last_seed)
+        self.worker_status.note(local.positions[0])
+        samples = self.batched_reader.read(self.dataset, local.positions, last_seed) if draws else None
         if samples is None:
-            read = functools.partial(self._one_by_one, epoch, share)
-            positions, samples, bad = self.drawing.read(read, last_seed) if draws else read(None)
+            read = functools.partial(self._one_by_one, epoch, local)
+            positions, samples, bad = self.seeding.read(read, last_seed) if draws else read(None)
         else:
-            positions, bad = share.positions, []
-        if share.is_filler:  # the rank that it belongs to reports it
+            positions, bad = local.positions, []
+        if local.is_filler:  # the rank that it belongs to reports it
             bad = []
         if not samples:
-            return Minibatch(None, [], bad=tuple(bad), is_empty=True)
+            return Microbatch(None, [], bad=tuple(bad), is_empty=True)
         batch = collated(self.collate, samples, positions, SAMPLE)
         if draws and self.second_looks:
             self._look_for_own_generator(epoch, positions)
-        return Minibatch(batch, [] if share.is_filler else positions, bad=tuple(bad))
+        index = [] if local.is_filler else positions
+        return Microbatch(batch, index, bad=tuple(bad), lacks_rows=lacks_rows(batch, samples))
 
     def _one_by_one(
-        self, epoch: int, share: Share, seed: Seeder | None
+        self, epoch: int, local: LocalBatch, seed: Seeder | None
     ) -> tuple[list[int], list[Tree], list[BadSample]]:
         positions, samples, bad = [], [], []
-        for position, ticket in zip(share.positions, share.tickets):
+        for position, draw_id in zip(local.positions, local.draw_ids):
             try:
-                samples.append(self._sample(epoch, position, ticket, seed) if seed else self.dataset[position])
+                samples.append(self._sample(epoch, position, draw_id, seed) if seed else self.dataset[position])
                 positions.append(position)
             except Exception as error:
                 if not self.skips:
@@ -144,9 +199,9 @@ class MapFetcher(Dataset):
                 bad.append(BadSample(position, f"{type(error).__name__}: {error}"))
         return positions, samples, bad
 
-    def _sample(self, epoch: int, position: int, ticket: int, seed: Seeder = seeds.seed_cpu) -> Tree:
-        self.whereabouts.note(position)
-        seed(seeds.of_sample(self.seed, epoch, ticket))
+    def _sample(self, epoch: int, position: int, draw_id: int, seed: Seeder = rng.seed_cpu) -> Tree:
+        self.worker_status.note(position)
+        seed(rng.of_sample(self.seed, epoch, draw_id))
         return self.dataset[position]
 
     def _look_for_own_generator(self, epoch: int, positions: list[int]) -> None:
@@ -156,10 +211,10 @@ class MapFetcher(Dataset):
         for position in positions[: self.second_looks]:
             self.second_looks -= 1
             try:
-                first, second = (sketch.sketch(self._sample(epoch, position, position)) for _ in range(2))
+                first, second = (fingerprint.of(self._sample(epoch, position, position)) for _ in range(2))
             except Exception:  # it has been read once, which is all that the run needs
                 continue
-            changed = sketch.differing(first, second)
+            changed = fingerprint.differing(first, second)
             if changed:
                 warn_once(
                     f"{changed[0]} draws from a generator of its own. Each loader worker starts from a copy of it, so "
@@ -178,6 +233,26 @@ def collated(collate: Collate, samples: list[Tree], positions: list[int], name: 
         places = [place for place in error.places if place < len(positions)]
         lines = [f"Sample {place} of this batch is {name.format(positions[place])}." for place in places]
         raise InputError("\n".join([str(error), *lines])) from None
+
+
+def lacks_rows(batch: Tree, samples: list[Tree]) -> bool:
+    """Whether the batch has tensors, and none has a row for each sample. Sequences may have those in dimension 1."""
+    dimensions = 1 if any(sample is None for sample in samples) else 2
+    has_tensors = False
+    for _, leaf in tree.leaves(batch):
+        if isinstance(leaf, torch.Tensor) and leaf.dim() and not leaf.is_nested:
+            if leaf.shape[0] >= len(samples) or len(samples) in leaf.shape[:dimensions]:
+                return False
+            has_tensors = True
+    return has_tensors and not _has_an_entry_each(batch, samples)
+
+
+def _has_an_entry_each(batch: Tree, samples: list[Tree]) -> bool:
+    """Whether it is or has a list or tuple of that length, as a detector's images are."""
+    if any(sample is None for sample in samples):  # then it is more likely one of fields
+        return False
+    nodes = [batch, *(batch if isinstance(batch, list) else (tree.fields(batch) or {}).values())]
+    return any(isinstance(node, (list, tuple)) and len(node) == len(samples) for node in nodes)
 
 
 def _naming_the_sample(error: Exception, position: int, remedy: str) -> Exception:

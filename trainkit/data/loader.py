@@ -1,4 +1,9 @@
-"""`Loader`: this rank's batches, on its device, in step with the other ranks."""
+"""`Loader`, the public stand-in for DataLoader with DistributedSampler, for a user's own training loop.
+
+DistributedSampler repeats samples to fill the last batch, and its batches change with the number of ranks. Here the
+batch size is global, every sample comes once, and a rank that is left with nothing runs a filler that counts for
+nothing.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -8,12 +13,12 @@ import torch
 from torch.utils.data import IterableDataset
 
 from trainkit import device as devices
-from trainkit.comm import world
-from trainkit.comm.calls import user_line
+from trainkit import world
+from trainkit.comm.callsite import user_line
+from trainkit.comm.context import UNGUARDED_FILLER, context
 from trainkit.comm.notices import warn_once
-from trainkit.comm.scope import UNGUARDED_FILLER, scope
-from trainkit.data.agreement import compare_with_others
 from trainkit.data.batches import Batches
+from trainkit.data.checks import compare_with_others
 from trainkit.data.collate import Collate
 from trainkit.data.collate import collate as default_collate
 from trainkit.data.fetch import AnyDataset
@@ -30,9 +35,9 @@ class _Epochs(NamedTuple):
 class Loader:
     """A `RankSampler` on torch's DataLoader, which gets any further `options`. `batch_size` is global.
 
-    A rank whose share is empty gets a filler, a sample of the same global batch, so that its code runs in step.
+    A rank whose local batch is empty gets a filler, a sample of the same global batch, so that its code runs in step.
     Inside `with loader.step():` a filler adds nothing to gather, Mean, all_index_* or BatchNorm statistics.
-    Each rank reads an IterableDataset whole and keeps its share, unless it is `sharded` by rank already.
+    Each rank reads an IterableDataset whole and keeps its local batch, unless it is `sharded` by rank already.
     Up to `skip` samples that raise when they are read are left out; every rank must then iterate.
     """
 
@@ -54,6 +59,9 @@ class Loader:
         weights: Costs | None = None,
         **options: Any,
     ) -> None:
+        workers = _either_spelling(options, "num_workers", "workers", workers, default=0)
+        collate = _either_spelling(options, "collate_fn", "collate", collate, default=default_collate)
+        _drop_what_orders_the_samples(options)
         require_count(skip, "skip", least=0)
         if skip and isinstance(dataset, IterableDataset):
             raise InputError("skip needs a data set with __getitem__, since a stream can't go on after an error.")
@@ -62,6 +70,7 @@ class Loader:
         self._batches = Batches(
             dataset,
             batch_size,
+            get_group=world.group,
             collate=collate,
             shuffle=shuffle,
             seed=seed,
@@ -129,31 +138,31 @@ class Loader:
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         self._entered_this_step = self._entered_this_pass = True
-        scope.filler_is_unguarded = False
-        with scope.minibatch(self.is_filler):
+        context.filler_is_unguarded = False
+        with context.microbatch(self.is_filler):
             yield
 
     def __iter__(self) -> Iterator[Tree]:
         self._begin_pass()
         device = self._device or world.current().device
         try:
-            for minibatches in self._batches.read():
+            for microbatches in self._batches.read():
                 self._leave_out_bad_samples()
                 self._batches.advance()
-                if not minibatches:  # every sample was bad
+                if not microbatches:  # every sample was bad
                     continue
-                (minibatch,) = minibatches
-                self.index = minibatch.index
-                self.is_filler = minibatch.is_filler
+                (microbatch,) = microbatches
+                self.index = microbatch.index
+                self.is_filler = microbatch.is_filler
                 self._entered_this_step = False
-                scope.filler_is_unguarded = self.is_filler and not self._entered_this_pass
-                scope.filler_in_backward = self.is_filler
-                yield devices.move(minibatch.batch, device)
+                context.filler_is_unguarded = self.is_filler and not self._entered_this_pass
+                context.filler_in_backward = self.is_filler
+                yield devices.move(microbatch.batch, device)
                 if self.is_filler and not self._entered_this_step:
                     raise InputError(f"rank {self._batches.sampler.rank}: {UNGUARDED_FILLER}")
             self.set_epoch(self.epoch + 1)
         finally:
-            scope.filler_is_unguarded = scope.filler_in_backward = False
+            context.filler_is_unguarded = context.filler_in_backward = False
 
     def _leave_out_bad_samples(self) -> None:
         new = self._skips.new_samples(self._batches.step + 1, self._batches.bad)
@@ -174,3 +183,22 @@ class Loader:
         self._resume_at = 0
         self._entered_this_pass = False
         compare_with_others(batches, f"made at {self._made_at}, read at {user_line()}")
+
+
+def _either_spelling(options: dict[str, Any], torchs: str, ours: str, value: Any, default: object) -> Any:
+    """The value of an argument that DataLoader has under another name."""
+    theirs = options.pop(torchs, None)
+    if theirs is not None and value not in (default, theirs):
+        raise InputError(f"Loader got {ours}={value!r} and {torchs}={theirs!r}, which are one argument. Drop either.")
+    return value if theirs is None else theirs
+
+
+def _drop_what_orders_the_samples(options: dict[str, Any]) -> None:
+    """All ranks must take the same global batches in the same order."""
+    for name in ("sampler", "batch_sampler"):
+        if options.pop(name, None) is not None:
+            raise InputError(f"Loader takes no {name}, since it deals out the samples. Use shuffle, weights or cost.")
+    if options.pop("generator", None) is not None:
+        warn_once("Loader doesn't use its generator. Give it seed=N to change the order and the draws.")
+    if not options.pop("in_order", True):
+        warn_once("Loader doesn't heed in_order=False, since the ranks' local batches would no longer belong together.")

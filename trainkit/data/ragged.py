@@ -1,4 +1,8 @@
-"""Batches of samples with many rows each: sparse voxels and graphs."""
+"""Collates for samples that have different numbers of rows: sparse voxels and graphs.
+
+The rows of all samples are joined end to end, with a column or vector that says which sample each came from, in the
+layouts of MinkowskiEngine and PyTorch Geometric.
+"""
 
 import operator
 import sys
@@ -180,7 +184,7 @@ def _shifted(tensors: list[Tensor], counts: np.ndarray, ptr: np.ndarray, field: 
 
 
 def minibatch_collate(samples: Sequence[Tree], parts: int, collate: Collate = sparse_collate) -> list[Tree]:
-    """At most `parts` minibatches of whole samples, none empty, each numbered from 0.
+    """At most `parts` microbatches of whole samples, none empty, each numbered from 0.
 
     It is local, so ranks may get different numbers of them; `train.accumulate` gives all ranks the same.
     """

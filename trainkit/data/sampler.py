@@ -1,15 +1,20 @@
-"""Which samples make each global batch, and which rank takes which. It needs no communication."""
+"""Decides which samples make each global batch, and which of them each rank takes as its local batch.
+
+The order depends on the seed and the epoch alone, so every rank can work out all of it without communicating, and the
+global batches are the same on any number of ranks.
+"""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence, Sized
 from itertools import pairwise
 from numbers import Integral
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from trainkit.comm import world
+from trainkit import world
 from trainkit.errors import InputError
 
 T = TypeVar("T")
@@ -21,7 +26,7 @@ def require_count(value: object, name: str, least: int) -> None:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def share_of(count: int, part: int, parts: int) -> slice:
+def split_slice(count: int, part: int, parts: int) -> slice:
     """Part number `part` of `count` things in a row. The first parts take one more where they don't divide."""
     each, extra = divmod(count, parts)
     start = part * each + min(part, extra)
@@ -29,9 +34,31 @@ def share_of(count: int, part: int, parts: int) -> slice:
     return slice(start, start + length)
 
 
+class Turns(NamedTuple):
+    """The ranks whose local batches this rank runs, one after another. Without virtual ranks, that is itself alone.
+
+    All real ranks have equally many turns. A spare one gets rank 0's local batch as its filler, since a model that
+    never meets a filler on real ranks may be unable to run a single sample.
+    """
+
+    size: int  # the number of ranks that each microbatch is dealt out to
+    ranks: Sequence[int | None]  # None: a spare turn
+
+    @staticmethod
+    def of(size: int, real_rank: int, real_size: int) -> "Turns":
+        """Each real rank takes consecutive virtual ones."""
+        own = range(size)[split_slice(size, real_rank, real_size)]
+        spare = math.ceil(size / real_size) - len(own)
+        return Turns(size, [*own, *[None] * spare])
+
+    def by_microbatch(self, local_batches: list[T]) -> list[list[T]]:
+        """A step's list has the first microbatch's local batch for each turn, then the second's, and so on."""
+        return cut(local_batches, len(local_batches) // len(self.ranks))
+
+
 def cut(items: list[T], parts: int) -> list[list[T]]:
     """At most `parts` runs of nearly equal length, none of them empty."""
-    return [items[share_of(len(items), part, parts)] for part in range(min(parts, len(items)))]
+    return [items[split_slice(len(items), part, parts)] for part in range(min(parts, len(items)))]
 
 
 def deal(costs: Sequence[float], ranks: int) -> list[int]:
@@ -49,7 +76,7 @@ class RankSampler:
     """A batch sampler that yields this rank's indices for each step. `batch_size` is global.
 
     The global batches depend on `seed` and the epoch, never on the number of ranks. Every sample comes once an
-    epoch and all ranks take equally many steps, so a share is empty where a batch has fewer samples than there
+    epoch and all ranks take equally many steps, so a local batch is empty where a batch has fewer samples than there
     are ranks. `cost`, a number per sample, gives the ranks equal work; `max_cost` also ends a batch at that
     budget. `drop_last` drops a last batch that has fewer than `batch_size` samples. With `weights`, a number per
     sample, an epoch draws as many samples as there are, with replacement.
@@ -117,12 +144,14 @@ class RankSampler:
         return steps_in(self, self.epoch)
 
     def __iter__(self) -> Iterator[list[int]]:
-        shares = (own_share(self, batch) for batch in global_batches(self, self.epoch))
-        return ([ticket % self.n for ticket in share] for share in shares)
+        local_batches = (
+            local_batch(self, batch, self.rank, self.world_size) for batch in global_batches(self, self.epoch)
+        )
+        return ([draw_id % self.n for draw_id in local] for local in local_batches)
 
 
 # These are functions, since a method of RankSampler would be public for good.
-# They deal in tickets. A ticket is a sample's position, plus n for each time that this epoch has drawn it before.
+# They deal in draw ids. A draw id is a sample's position, plus n for each time that this epoch has drawn it before.
 
 
 def steps_in(sampler: RankSampler, epoch: int) -> int:
@@ -136,11 +165,11 @@ def global_batches(sampler: RankSampler, epoch: int, start: int = 0) -> Iterator
     return (order[begin:end].tolist() for begin, end in pairwise(_bounds(sampler, order)[start:]))
 
 
-def own_share(sampler: RankSampler, batch: list[int]) -> list[int]:
-    if sampler.cost is None or sampler.world_size == 1:
-        return batch[share_of(len(batch), sampler.rank, sampler.world_size)]
-    owners = deal(sampler.cost[np.remainder(batch, sampler.n)].tolist(), sampler.world_size)
-    return [sample for sample, owner in zip(batch, owners) if owner == sampler.rank]
+def local_batch(sampler: RankSampler, batch: list[int], rank: int, ranks: int) -> list[int]:
+    if sampler.cost is None or ranks == 1:
+        return batch[split_slice(len(batch), rank, ranks)]
+    owners = deal(sampler.cost[np.remainder(batch, sampler.n)].tolist(), ranks)
+    return [sample for sample, owner in zip(batch, owners) if owner == rank]
 
 
 def _order(sampler: RankSampler, epoch: int) -> np.ndarray:
@@ -151,8 +180,8 @@ def _order(sampler: RankSampler, epoch: int) -> np.ndarray:
         return random.permutation(sampler.n) if sampler.shuffle else np.arange(sampler.n)
     drawn = np.sort(random.choice(sampler.n, sampler.n, p=sampler.weights / sampler.weights.sum()))
     earlier_draws = np.arange(sampler.n) - drawn.searchsorted(drawn)
-    tickets = drawn + sampler.n * earlier_draws
-    return random.permutation(tickets) if sampler.shuffle else tickets
+    draw_ids = drawn + sampler.n * earlier_draws
+    return random.permutation(draw_ids) if sampler.shuffle else draw_ids
 
 
 def _bounds(sampler: RankSampler, order: np.ndarray | None) -> list[int]:

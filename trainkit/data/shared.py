@@ -1,4 +1,8 @@
-"""`SharedDataset`: one copy of the samples on each machine."""
+"""`SharedDataset` keeps one copy of a data set's samples on each machine.
+
+A Python list of samples is copied by every rank, and again by every forked worker that touches it. Here one rank
+pickles the samples into a file in memory, and all other processes on the machine map that file.
+"""
 
 import array
 import io
@@ -6,6 +10,7 @@ import mmap
 import operator
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,12 +18,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from trainkit.comm import world
+from trainkit import compat, world
+from trainkit.collectives.objects import machine_leader
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import exchange, exchange_values, require_equal, shared_errors
-from trainkit.comm.objects import machine_leader
-from trainkit.comm.wire import as_bytes, dense, is_plain
-from trainkit.data import seeds
+from trainkit.comm.handshake import all_gather_values, handshake, require_equal, shared_errors
+from trainkit.comm.transport import as_bytes, dense, is_plain
+from trainkit.data import rng
 from trainkit.errors import InputError
 
 
@@ -27,7 +32,7 @@ class _Built(NamedTuple):
     samples: int
 
 
-_HAS_MEMORY_FILES = hasattr(os, "memfd_create")
+_HAS_MEMORY_FILES = sys.platform == "linux"
 _WORD = 8  # bytes of an offset
 
 
@@ -44,20 +49,20 @@ class SharedDataset(Dataset):
         call = Call("SharedDataset")
         leader = machine_leader(group, call) if _HAS_MEMORY_FILES else group.rank
         built = None
-        with shared_errors(group, call), seeds.borrowed():  # or the building rank's later draws would differ
+        with shared_errors(group, call), rng.borrowed():  # or the building rank's later draws would differ
             if group.rank == leader:
                 built = self._build(build)
-        by_rank = {rank: each for rank, each in enumerate(exchange_values(group, call, built)) if each}
+        by_rank = {rank: each for rank, each in enumerate(all_gather_values(group, call, built)) if each}
         counts = {rank: f"{each.samples} samples" for rank, each in by_rank.items()}
         require_equal(call, "build() gave the machines different data", counts, "All machines need the same files.")
         with shared_errors(group, call):
             if built is None:
                 self.__setstate__(by_rank[leader].address)
-        exchange(group, call)  # the leader's file must stay open until all have it
+        handshake(group, call)  # the leader's file must stay open until all have it
 
     def _build(self, build: Callable[[], Iterable[object]]) -> _Built:
         """The file holds the samples, then where each begins and the last ends, then their number."""
-        file = open(os.memfd_create("trainkit"), "w+b") if _HAS_MEMORY_FILES else io.BytesIO()  # noqa: SIM115
+        file = open(compat.memory_file("trainkit"), "w+b") if _HAS_MEMORY_FILES else io.BytesIO()  # noqa: SIM115
         offsets = array.array("q", [0])
         for number, sample in enumerate(build()):
             try:
@@ -79,7 +84,7 @@ class SharedDataset(Dataset):
     def _adopt(self, file: BinaryIO) -> None:
         self._file: BinaryIO = file
         if isinstance(file, io.BytesIO):
-            self._data = file.getbuffer()
+            self._data = memoryview(file.getvalue())
         else:
             self._data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
         count = self._data[-_WORD:].cast("q")[0]

@@ -1,4 +1,4 @@
-"""The samples and steps that have been left out, and how many may be."""
+"""Counts the bad samples and steps that a run has left out, against the limit that the user has set."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict

@@ -1,5 +1,11 @@
-"""Reading a stream and collating this rank's share of it, as fetch.py does for a data set with `__getitem__`."""
+"""Reads an IterableDataset and collates this rank's local batches, as fetch.py does for a data set with `__getitem__`.
 
+A stream can't be read at a chosen position. So every rank and worker reads all of it and keeps its own part, unless the
+stream shards itself by rank.
+"""
+
+import contextlib
+import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,14 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
-from trainkit.comm import compat
-from trainkit.data import bookmark as bookmarks
-from trainkit.data import seeds, sketch
-from trainkit.data.bookmark import Bookmark
+from trainkit import compat, fingerprint
+from trainkit.data import rng
+from trainkit.data import stream_state as stream_states
 from trainkit.data.collate import Collate
-from trainkit.data.fetch import ITEM, Fetched, Minibatch, collated
-from trainkit.data.sampler import RankSampler, cut, share_of
-from trainkit.data.workers import Whereabouts
+from trainkit.data.fetch import ITEM, Fetched, Microbatch, collated, lacks_rows
+from trainkit.data.sampler import RankSampler, Turns, cut, split_slice
+from trainkit.data.stream_state import StreamState
+from trainkit.data.workers import WorkerStatus
 from trainkit.errors import InputError
 from trainkit.tree import Tree
 
@@ -27,7 +33,7 @@ class _Item(NamedTuple):
 
 @dataclass
 class StreamFetcher(IterableDataset):
-    """Reads one epoch of a stream, from its beginning or a bookmark, and yields this rank's shares from step `start`.
+    """Reads one epoch of a stream, from its beginning or a saved state, and yields the steps from `start` on.
 
     Each worker reads all of it too. They take turns at the steps, which keeps their order.
     """
@@ -36,82 +42,98 @@ class StreamFetcher(IterableDataset):
     collate: Collate
     sampler: RankSampler
     parts: int
+    turns: Turns
     is_sharded: bool
     epoch: int
     start: int
-    whereabouts: Whereabouts
-    bookmark: Bookmark | None  # at `start`
+    worker_status: WorkerStatus
+    stream_state: StreamState | None  # at `start`
 
     def __iter__(self) -> Iterator[Fetched]:
         try:
             yield from self._steps()
         except InputError as error:
             yield error
-        self.whereabouts.note_the_end()
+        self.worker_status.note_the_end()
 
-    def _steps(self) -> Iterator[list[Minibatch]]:
+    def _steps(self) -> Iterator[list[Microbatch]]:
         worker = torch.utils.data.get_worker_info()
         turn, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         compat.hide_worker_info()
         wanted = self.sampler.batch_size
         if self.is_sharded:
-            own = self._own(wanted)
+            own = split_slice(wanted, self.sampler.rank, self.sampler.world_size)
             wanted = own.stop - own.start
-        with seeds.borrowed():
+        with rng.borrowed():
             stream, items, first_step = self._open()
         # The collate's draws follow those of the batch's last item, so that mustn't be the one that is read ahead.
-        is_marked = bookmarks.has_state(stream) and not self.is_sharded and wanted > 1
+        keeps_state = stream_states.has_state(stream) and not self.is_sharded and wanted > 1
         ahead: list[_Item] = []
         for step in itertools.count(first_step):
-            with seeds.borrowed():
+            with rng.borrowed():
                 batch, ahead = ahead + list(itertools.islice(items, wanted - len(ahead))), []
                 if not batch or (self.sampler.drop_last and len(batch) < wanted):
                     return
                 if step < self.start or (step - self.start) % workers != turn:
                     continue
-                minibatches = [self._minibatch(part) for part in cut(batch, self.parts)]
-                if is_marked and len(batch) == wanted and (state := bookmarks.plain_state(stream)) is not None:
+                microbatches = self._local_batches(cut(batch, self.parts))
+                if keeps_state and len(batch) == wanted and (state := stream_states.plain_state(stream)) is not None:
                     ahead = list(itertools.islice(items, 1))
-                    next_item = bookmarks.hash_of([item.sample for item in ahead])
-                    minibatches[0].bookmark = Bookmark(
+                    next_item = stream_states.hash_of([item.sample for item in ahead])
+                    microbatches[0].stream_state = StreamState(
                         state=state, position=batch[-1].position + 1, next_item=next_item
                     )
-            yield minibatches
+            yield microbatches
 
     def _open(self) -> tuple[Any, Iterator[_Item], int]:
         """The stream to ask for its state, its items, and the step that they begin with."""
-        if self.bookmark is not None:
-            self._seed(self.bookmark["position"])
-            opened = bookmarks.opened_at(self.stream, self.bookmark)
+        if self.stream_state is not None:
+            self._seed(self.stream_state["position"])
+            opened = stream_states.opened_at(self.stream, self.stream_state)
             if opened:
-                return opened[0], self._items(opened[1], self.bookmark["position"]), self.start
+                return opened[0], self._items(opened[1], self.stream_state["position"]), self.start
         return self.stream, self._items(self.stream, self.sampler.rank if self.is_sharded else 0), 0
 
-    def _own(self, count: int) -> slice:
-        return share_of(count, self.sampler.rank, self.sampler.world_size)
-
     def _seed(self, position: int) -> None:
-        self.whereabouts.note(position)
-        seeds.seed_cpu(seeds.derive(self.sampler.seed, self.epoch, position))
+        self.worker_status.note(position)
+        rng.seed_cpu(rng.derive(self.sampler.seed, self.epoch, position))
 
     def _items(self, samples: Any, first: int) -> Iterator[_Item]:
         """The generators are seeded before each item is drawn. Shards number their items as if dealt out in turn."""
         stride = self.sampler.world_size if self.is_sharded else 1
         self._seed(first)
         for position, sample in zip(itertools.count(first, stride), samples):
-            self.whereabouts.note()
+            self.worker_status.note()
             yield _Item(position, sample)
             self._seed(position + stride)
 
-    def _minibatch(self, items: list[_Item]) -> Minibatch:
-        digest = spare = None
+    def _local_batches(self, microbatches: list[list[_Item]]) -> list[Microbatch]:
+        """Each virtual rank's collates draw and find what a real rank's would, so they share no item."""
+        are_compared = not self.is_sharded and self.sampler.world_size > 1
+        digests = [_digest(items) if are_compared else None for items in microbatches]
+        dealt = [[self._deal(items, rank) for items in microbatches] for rank in self.turns.ranks]
+        by_turn = []
+        for own in dealt:
+            with rng.borrowed() if len(dealt) > 1 else contextlib.nullcontext():
+                by_turn.append([self._collate(*local, digest) for local, digest in zip(own, digests)])
+        return [local for local_batches in zip(*by_turn) for local in local_batches]
+
+    def _deal(self, items: list[_Item], rank: int | None) -> tuple[list[_Item], bool]:
+        """That rank's items, and whether they are a filler."""
         if self.is_sharded:
-            own, spare = items, items[0].sample
-        else:
-            own = items[self._own(len(items))]
-            if self.sampler.world_size > 1:
-                digest = sketch.digest([item.sample for item in items])
-        read = own or items[:1]
-        samples, positions = [item.sample for item in read], [item.position for item in read]
+            return items, False
+        own = items[split_slice(len(items), rank or 0, self.turns.size)]
+        if own and rank is not None:
+            return own, False
+        filler = own or items[:1]
+        return copy.deepcopy(filler) if len(self.turns.ranks) > 1 else filler, True
+
+    def _collate(self, items: list[_Item], is_filler: bool, digest: str | None) -> Microbatch:
+        samples, positions = [item.sample for item in items], [item.position for item in items]
+        spare = samples[0] if self.is_sharded else None
         batch = collated(self.collate, samples, positions, ITEM)
-        return Minibatch(batch, [item.position for item in own], digest, spare)
+        return Microbatch(batch, [] if is_filler else positions, digest, spare, lacks_rows=lacks_rows(batch, samples))
+
+
+def _digest(items: list[_Item]) -> str:
+    return fingerprint.sampled_digest([item.sample for item in items])

@@ -1,27 +1,38 @@
-"""torch's DataLoader, set up to run a fetcher: it only provides the workers, the prefetching and the pinning."""
+"""Runs a fetcher under torch's DataLoader, and keeps track of its worker processes.
+
+DataLoader provides only the workers, the prefetching and the pinning. Each worker notes in shared memory which sample
+it is reading, so that a report can name the sample at which a worker hung or died.
+"""
 
 import contextlib
 import functools
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.util
 import os
+import pickle
 import signal
 import threading
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, cast
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from trainkit import device as devices
+from trainkit.errors import InputError, abbreviate
+from trainkit.monitor import signals
 
-T = TypeVar("T")
+MAX_WORKERS = 1024  # of one rank
+
 _JOB_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
 _TICK = 0.25  # seconds
 _NO_SAMPLE = -1
 
 
-class Whereabouts:
+class WorkerStatus:
     """Which sample each worker is reading, in memory that it shares with its rank."""
 
     def __init__(self, workers: int, name: str) -> None:
@@ -74,45 +85,86 @@ class Whereabouts:
 _worker: int | None = None  # this process's number, if it is one
 
 
-def loader_options(workers: int, device: torch.device, given: Mapping[str, Any]) -> dict[str, Any]:
-    """DataLoader's arguments, on top of those that the user has `given`."""
-    return {
-        "pin_memory": devices.is_gpu(device),
-        **given,
-        "num_workers": workers,
-        "worker_init_fn": functools.partial(_start_worker, given.get("worker_init_fn")),
-        "batch_size": None,
-        "collate_fn": _unchanged,
-        "generator": torch.Generator(),  # without one of its own, it would draw from the model's
-    }
+class Workers:
+    """A DataLoader whose data set gives whole batches. `options` are the user's further arguments for it."""
+
+    def __init__(
+        self, fetcher: Dataset, count: int, device: torch.device, options: Mapping[str, Any], sampler: Any = None
+    ) -> None:
+        self._users_start = options.get("worker_init_fn")
+        arguments = {
+            "pin_memory": devices.is_gpu(device),
+            **options,
+            "sampler": sampler,
+            "num_workers": count,
+            "batch_size": None,
+            "collate_fn": _pickled if count else _unchanged,
+            "generator": torch.Generator(),  # without one of its own, it would draw from the model's
+        }
+        self._loader = DataLoader(fetcher, **arguments)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._loader.num_workers:
+            return iter(self._loader)
+        reading, writing = multiprocessing.Pipe(duplex=False)
+        self._loader.worker_init_fn = functools.partial(_start_worker, self._users_start, reading)
+        iterator = iter(self._loader)
+        # torch and Python end the workers with SIGTERM, which they ignore. This comes at the same times.
+        multiprocessing.util.Finalize(iterator, _dismiss, (reading, writing), exitpriority=0)
+        return iterator
 
 
-def _unchanged(fetched: T) -> T:
+def _dismiss(_reading: Connection, writing: Connection) -> None:
+    writing.send_bytes(b"")
+
+
+def _unchanged(fetched: Any) -> Any:
     return fetched
 
 
-def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    """Tie a worker's life to its rank's. Signals sent to the whole job are the rank's to act on."""
+class _Pickled:
+    """It arrives as the object that it was made from."""
+
+    def __init__(self, value: object) -> None:
+        self._bytes = bytes(ForkingPickler.dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._bytes,)
+
+
+def _pickled(fetched: Any) -> _Pickled | InputError:
+    """A worker's queue would pickle it on another thread, and drop it on an error, so that the rank waits for good."""
+    try:
+        return _Pickled(fetched)
+    except Exception as error:
+        positions = [position for microbatch in fetched for position in getattr(microbatch, "index", ())]
+        return InputError(
+            f"loader worker {_worker} can't send its batch, of the samples {abbreviate(positions, limit=8)}: {error}\n"
+            "A batch must be fit to pickle, and must fit in shared memory. Enlarge /dev/shm, or use no workers."
+        )
+
+
+def _start_worker(then: Callable[[int], None] | None, dismissal: Connection, worker: int) -> None:
+    """A signal to the whole job is the rank's to act on, and it needs its workers until it has saved.
+
+    They ignore it by a handler, since a program that the data set starts would inherit SIG_IGN or a blocked signal.
+    """
     global _worker
     _worker = worker
     signal.set_wakeup_fd(-1)  # the rank's
-    if hasattr(signal, "sigtimedwait"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    numbers = [number for number in _JOB_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    signals.handle(numbers, lambda _number, _frame: None)
+    for number in numbers:
+        signal.siginterrupt(number, False)
+    threading.Thread(target=_end_with_the_rank, args=(dismissal, os.getppid()), daemon=True).start()
     if then:
         then(worker)
 
 
-def _end_with(rank: int) -> None:
-    while os.getppid() == rank and _next_signals_sender() != rank:
+def _end_with_the_rank(dismissal: Connection, parent: int) -> None:
+    """The sentinel may be held open by other children of the rank's, and the parent may be a fork server."""
+    rank = multiprocessing.parent_process()
+    assert rank
+    while os.getppid() == parent and not multiprocessing.connection.wait([dismissal, rank.sentinel], _TICK):
         pass
     os._exit(0)
-
-
-def _next_signals_sender() -> int | None:
-    """Waits for one tick at most."""
-    if not hasattr(signal, "sigtimedwait"):  # macOS
-        time.sleep(_TICK)
-        return None
-    received = signal.sigtimedwait(_JOB_SIGNALS, _TICK)
-    return received.si_pid if received else None

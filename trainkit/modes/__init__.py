@@ -1,1 +1,1 @@
-"""What a job can do besides training: evaluate, extract features, and verify."""
+"""What a job can do besides training: evaluate, export, extract features, and verify."""

@@ -1,15 +1,14 @@
-"""`mode=eval` and `evaluate`: the scores of stored weights."""
+"""`mode=eval` and `trainkit.evaluate`: scores stored weights on a data set, without training."""
 
 import logging
 import os
 
-from trainkit.comm.exchange import on_main
-from trainkit.train import evaluation
+from trainkit.comm.handshake import on_main
+from trainkit.metrics.reporter import describe
+from trainkit.train import evaluate as evaluation
+from trainkit.train.config import Settings, checked
 from trainkit.train.job import Job
 from trainkit.train.recipe import Recipe
-from trainkit.train.report import describe
-from trainkit.train.settings import Settings
-from trainkit.train.validation import checked
 
 log = logging.getLogger("trainkit")
 

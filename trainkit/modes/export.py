@@ -1,19 +1,19 @@
-"""`mode=export`, and the trained model outside any job."""
+"""`mode=export`: rebuilds the trained model in one piece on rank 0, and has the recipe write it out for deployment."""
 
 import logging
 
 import torch
 from torch import Tensor, nn
 
-from trainkit.comm import world
-from trainkit.comm.exchange import on_main
-from trainkit.data import seeds
+from trainkit import world
+from trainkit.checkpoint.weights import Weights, fill
+from trainkit.comm.handshake import on_main
+from trainkit.data import rng
 from trainkit.device import CPU
 from trainkit.errors import InputError
 from trainkit.train.job import Job
 from trainkit.train.recipe import Recipe, defines
 from trainkit.train.replica import build_model
-from trainkit.train.weights import Weights, fill
 
 log = logging.getLogger("trainkit")
 
@@ -41,11 +41,11 @@ def run_export(job: Job) -> None:
 
 def trained_model(recipe: Recipe, weights: Weights, seed: int) -> nn.Module:
     """Whole, on the CPU and in eval mode. The recipe has its saved state already."""
-    with world.alone(), seeds.borrowed():
+    with world.alone(), rng.borrowed():
         try:
             model = build_model(recipe, CPU, seed)
         except AttributeError:  # it needs what `dataset` finds out, as in training. Otherwise the data isn't needed
-            seeds.seed_alike(CPU, seed, "dataset", "train")
+            rng.seed_alike(CPU, seed, "dataset", "train")
             recipe.dataset("train")
             model = build_model(recipe, CPU, seed)
     floats = [value for value in weights.model.values() if isinstance(value, Tensor) and value.is_floating_point()]

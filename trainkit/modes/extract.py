@@ -1,4 +1,7 @@
-"""`mode=extract`: a .npy file for each layer, with a row per sample, written as the batches come."""
+"""`mode=extract`: writes the outputs of chosen layers to .npy files, with a row for each sample, in order.
+
+The ranks' features are gathered on rank 0 and appended a batch at a time, so they needn't fit in memory.
+"""
 
 import contextlib
 import functools
@@ -13,15 +16,15 @@ from torch import Tensor
 
 from trainkit import tree
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import exchange, on_main, shared_errors
-from trainkit.data.fetch import Minibatch
+from trainkit.comm.handshake import handshake, on_main, shared_errors
+from trainkit.data.fetch import Microbatch
 from trainkit.errors import InputError
 from trainkit.nn.capture import capturing, layer_names, select
-from trainkit.train.evaluation import rows_on_main
+from trainkit.train.config import Features
+from trainkit.train.evaluate import rows_on_main
 from trainkit.train.job import Job
 from trainkit.train.recipe import defines
 from trainkit.train.replica import Replica
-from trainkit.train.settings import Features
 from trainkit.tree import Tree
 
 log = logging.getLogger("trainkit")
@@ -45,25 +48,36 @@ def run_extract(job: Job, wanted: Features) -> None:
         for name, batches in sets.by_name.items():
             files = FeatureFiles(job.out / "features" / _safe(name or ""))
             with contextlib.closing(files), sets.in_hand(job.recipe, name), replica.evaluating():
-                for (minibatch,) in batches.read():
-                    features = _features(replica, minibatch, layers, wanted)
+                for local_batches in batches.read():
+                    features = _features(replica, local_batches, layers, wanted)
                     on_main(job.group, "writing the features", functools.partial(files.append, features))
                 files.finish()
 
 
-def _features(replica: Replica, minibatch: Minibatch, layers: list[str], wanted: Features) -> dict[str, Tensor]:
+def _features(
+    replica: Replica, local_batches: list[Microbatch], layers: list[str], wanted: Features
+) -> dict[str, Tensor]:
     """One global batch's, on rank 0."""
     recipe = replica.recipe
     pool = functools.partial(tree.map_tensors, functools.partial(_pooled, wanted))
-    with capturing(select(replica.model, layers), pool) as captured:
-        replica.infer(recipe.predict if defines(recipe, "predict") else recipe.loss, minibatch)
+
+    def capture(turn: int) -> dict[str, Tree]:
+        with capturing(select(replica.model, layers), pool) as captured:
+            replica.infer(recipe.predict if defines(recipe, "predict") else recipe.loss, local_batches[turn])
+        return captured
+
+    by_turn = replica.in_turn(capture)
+    own = {}
     with shared_errors(replica.group, _CHECK):
-        own = _by_name(captured)
-        # A glob may match layers that are never called, but a name must give something.
-        _require_tensors(captured, [layer for layer in layers if layer in wanted.layers or not own])
-        _require_a_row_per_sample(own, len(minibatch.index) or 1)
-    exchange(replica.group, _CHECK)
-    return rows_on_main(own, minibatch, "A layer must give one row per sample (features.pool=mean evens out sizes)")
+        for turn, captured in by_turn.items():
+            own[turn] = _by_name(captured)
+            # A glob may match layers that are never called, but a name must give something.
+            _require_tensors(captured, [layer for layer in layers if layer in wanted.layers or not own[turn]])
+            _require_a_row_per_sample(own[turn], len(local_batches[turn].index) or 1)
+    handshake(replica.group, _CHECK)
+    return rows_on_main(
+        replica, own, local_batches, "A layer must give one row per sample (features.pool=mean evens out sizes)"
+    )
 
 
 def _pooled(wanted: Features, feature: Tensor) -> Tensor:

@@ -1,56 +1,51 @@
-"""What `mode=verify` watches inside a run: the samples, each layer's input and output, and random draws."""
+"""Hooks with which `mode=verify` looks inside a run: at samples, layers' inputs and outputs, and random draws."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from trainkit import device as devices
-from trainkit import tree
-from trainkit.comm.scope import scope
-from trainkit.data import seeds
+from trainkit import fingerprint, tree
+from trainkit.comm.callsite import is_in_a_library, script_line, user_line
+from trainkit.comm.context import context
+from trainkit.data import rng
 from trainkit.data.fetch import AnyDataset
 from trainkit.tree import Tree
 
-_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
-_RATES_OF_PATH_DROPS = {"StochasticDepth": "p", "DropPath": "drop_prob"}  # torchvision's and timm's
+_GENERATORS = ("random", "numpy")
 
 
-class NoDropout(TorchFunctionMode):
-    """Turns off functional dropout, which the modules use too."""
+class FirstDraw:
+    """Finds the line that first draws a random number. It looks after each line of Python, and so is slow."""
 
-    found = False
+    def __init__(self) -> None:
+        self.line = ""
+        self._running = ""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = dict(kwargs or {})
-        name = getattr(func, "__name__", "")
-        if name in _DROPOUTS:
-            self.found |= bool(kwargs.get("training", True) and kwargs.get("p", True))
-            return args[0] if args else kwargs["input"]
-        if name == "scaled_dot_product_attention" and kwargs.get("dropout_p"):
-            self.found = True
-            kwargs["dropout_p"] = 0.0
-        return func(*args, **kwargs)
+    @contextlib.contextmanager
+    def watching(self, seeded: rng.Generators) -> Iterator[None]:
+        before = sys.gettrace()
+        sys.settrace(functools.partial(self._on_event, seeded))
+        try:
+            yield
+        finally:
+            sys.settrace(before)
 
-    def clear(self, model: nn.Module) -> None:
-        """Layers that drop out inside one operation, or that drop whole paths."""
-        for layer in model.modules():
-            rate = _RATES_OF_PATH_DROPS.get(type(layer).__name__)
-            if isinstance(layer, (nn.MultiheadAttention, nn.RNNBase)):
-                rate = "dropout"
-            if rate and vars(layer).get(rate):
-                self.found = True
-                setattr(layer, rate, 0.0)
-
-
-def random_state(device: torch.device) -> str:
-    return tree.digest([*seeds.cpu_state(), devices.random_state(device)])
+    def _on_event(self, seeded: rng.Generators, frame: FrameType, event: str, _argument: object) -> Any:
+        if self.line or is_in_a_library(frame) or frame.f_globals.get("__name__", "").partition(".")[0] in _GENERATORS:
+            return None
+        if seeded.have_drawn():
+            self.line = self._running
+            return None
+        running = frame.f_back if event == "return" else frame
+        own, in_script = user_line(running), script_line(running)
+        self._running = own if own == in_script else f"{own}, called from {in_script}"
+        return functools.partial(self._on_event, seeded)
 
 
 class Reading(NamedTuple):
@@ -67,7 +62,7 @@ class Watched:
 
     def __getitem__(self, position: int) -> Tree:
         sample = self.dataset[position]
-        self.readings.add(Reading(position, tree.digest(sample)))
+        self.readings.add(Reading(position, fingerprint.digest(sample)))
         return sample
 
 
@@ -96,7 +91,7 @@ def layer_summaries(model: nn.Module) -> Iterator[Summaries]:
     found: Summaries = {}
 
     def note(side: Side, _layer: nn.Module, *inputs_and_output: Tree) -> None:
-        if not scope.filler:
+        if not context.filler:
             found[side] = found.get(side, 0) + _summary(inputs_and_output[-1])
 
     with contextlib.ExitStack() as stack:

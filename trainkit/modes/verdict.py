@@ -1,7 +1,9 @@
-"""Whether the two runs of `mode=verify` agree; and if not, where they part and why."""
+"""Compares the two runs of `mode=verify`, and if they differ, finds the first sample, layer or loss at which they do.
+
+Where they first differ usually shows the cause, so each kind of place comes with its remedy.
+"""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,13 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkit import tree
+from trainkit import fingerprint
 from trainkit.modes.probes import Reading, Side, Summaries
 from trainkit.nn.batchnorm import is_local_batchnorm
 
-log = logging.getLogger("trainkit")
 PASSED, FAILED, INCONCLUSIVE = 0, 1, 2
 TOLERANCE = 1e-8  # relative to the largest value of its kind; float64 rounding stays far below it
+
+_UNSEEN_BY_VIRTUAL_RANKS = (
+    "The loss depends on something that virtual ranks don't keep apart: a generator of its own, Python state that it "
+    "changes, or torch.distributed's rank or size. Use the global generators, buffers, and trainkit.init().rank. "
+    "Or its backward pass isn't linear, as with a hook that clamps gradients: then return a plain mean and no Mean."
+)
 
 Values = Mapping[str, object]  # by name
 
@@ -38,6 +45,7 @@ class Record:
     prediction_layers: list[Summaries] = dataclasses.field(default_factory=list)
     readings: set[Reading] = dataclasses.field(default_factory=set)
     has_drawn: bool = False  # random numbers, in the model or the loss
+    first_draw: str = ""  # its line
     had_dropout: bool = False
     ranks_part: str = ""  # how their weights or rates came to differ from each other
     buffers_part: str = ""
@@ -70,34 +78,43 @@ class Gap(NamedTuple):
         return self.size > TOLERANCE
 
 
-def verdict(many: Record, one: Record, model: nn.Module, ranks: int) -> int:
-    """Log it, and return the exit code."""
+class Verdict(NamedTuple):
+    code: int  # to exit with
+    lines: list[str]
+    cause: str = ""  # of a failure, with its remedy
+    may_be_rounding: bool = False  # in float32
+
+
+def verdict(many: Record, one: Record, model: nn.Module, ranks: int, virtual_ranks: int | None) -> Verdict:
     theirs = many.by_kind()
     gaps = {kind: _largest_gap(theirs[kind], values) for kind, values in one.by_kind().items() if values}
-    for kind, gap in gaps.items():
-        log.info(f"  {kind:<12} {gap.size:8.1e}  {gap.where if gap.matters else ''}".rstrip())
+    lines = [f"  {kind:<12} {gap.size:8.1e}  {gap.where if gap.matters else ''}".rstrip() for kind, gap in gaps.items()]
     if one.had_dropout:
-        log.info("Dropout was set aside for this comparison, since its draws differ by rank.")
+        lines.append("Dropout was set aside for this comparison, since its draws differ by rank.")
 
     largest = max(gap.size for gap in gaps.values())
     if many.ranks_part:
-        log.info(f"FAILED: {ranks} ranks differ from each other, and so from one process.\n{many.ranks_part}")
-        return FAILED
+        lines.append(f"FAILED: {ranks} ranks differ from each other, and so from one process.")
+        return Verdict(FAILED, lines, many.ranks_part)
     has_same_data = many.readings == one.readings
     if has_same_data and (many.has_drawn or one.has_drawn):
-        log.info(
-            "INCONCLUSIVE: the model or the loss draws random numbers, which differ by rank. "
-            f"The largest difference is {largest:.1e}."
+        first = f" The first draw is at {one.first_draw}." if one.first_draw else ""
+        lines.append(
+            f"INCONCLUSIVE: the model or the loss draws random numbers, which differ by rank.{first} "
+            f"The largest difference is {largest:.1e}.\nWith train.virtual_ranks={ranks}, or any other number, "
+            "the draws are the same on any number of ranks, and mode=verify keeps them."
         )
-        return INCONCLUSIVE
+        return Verdict(INCONCLUSIVE, lines)
+    compared = f"one process, as {virtual_ranks} virtual ranks with their draws" if virtual_ranks else "one process"
     if has_same_data and largest <= TOLERANCE:
-        log.info(f"PASSED: {ranks} ranks equal one process. The largest relative difference is {largest:.1e}.")
-        return PASSED
-    log.info(f"FAILED: {ranks} ranks differ from one process. The largest relative difference is {largest:.1e}.")
-    log.info(_cause(many, one, model, gaps))
+        lines.append(f"PASSED: {ranks} ranks equal {compared}. The largest relative difference is {largest:.1e}.")
+        return Verdict(PASSED, lines)
+    lines.append(f"FAILED: {ranks} ranks differ from {compared}. The largest relative difference is {largest:.1e}.")
+    cause = _UNSEEN_BY_VIRTUAL_RANKS if virtual_ranks and has_same_data else _cause(many, one, model, gaps)
     if largest < 1e-5:
-        log.info("A difference this small may be rounding in a part of the model that computes in float32.")
-    return FAILED
+        cause += "\nA difference this small may be rounding in a part of the model that computes in float32."
+    first_step = _largest_gap(many.steps[0].gradients, one.steps[0].gradients)  # before an optimiser has magnified it
+    return Verdict(FAILED, lines, cause, may_be_rounding=has_same_data and first_step.size < 1e-4)
 
 
 def _numbers(value: object) -> Tensor | None:
@@ -115,7 +132,7 @@ def _largest_gap(many: Values, one: Values) -> Gap:
     for name in {**one, **many}:
         found, expected = _numbers(many.get(name)), _numbers(one.get(name))
         if found is None and expected is None:
-            difference = 0.0 if tree.digest(many.get(name)) == tree.digest(one.get(name)) else math.inf
+            difference = 0.0 if fingerprint.digest(many.get(name)) == fingerprint.digest(one.get(name)) else math.inf
         elif found is None or expected is None or found.shape != expected.shape:
             difference = math.inf
         elif expected.numel():

@@ -1,50 +1,62 @@
-"""`mode=verify`: a few float64 steps on the job's ranks, and again in one process. `verdict.py` compares them."""
+"""`mode=verify`: tests whether a recipe gives the same result on several ranks as in one process.
+
+Ranks can agree with each other and still be wrong, as when a loss is divided by a local count. So this runs a few
+float64 steps on the job's ranks, with unequal and empty local batches, and again on rank 0 alone. verdict.py compares
+the two. With `train.virtual_ranks`, both runs play those ranks, and so keep their random draws.
+"""
 
 import contextlib
 import copy
 import dataclasses
 import itertools
 import logging
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
-from trainkit import tree
-from trainkit.comm import world
+from trainkit import fingerprint, tree, world
+from trainkit.checkpoint.weights import Weights
+from trainkit.collectives.objects import all_gather_over, broadcast_over
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import on_main
-from trainkit.comm.objects import all_gather_object, broadcast
-from trainkit.data import seeds, sketch
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import on_main
+from trainkit.data import rng
 from trainkit.data.batches import SAME_STREAM
-from trainkit.data.fetch import SAMPLE, AnyDataset, MapFetcher, Minibatch, Request, Share, unwrap
-from trainkit.data.sampler import share_of
-from trainkit.data.workers import Whereabouts
+from trainkit.data.checks import data_problem
+from trainkit.data.fetch import SAMPLE, AnyDataset, LocalBatch, MapFetcher, Microbatch, Request, unwrap
+from trainkit.data.sampler import split_slice
+from trainkit.data.workers import WorkerStatus
 from trainkit.errors import InputError
+from trainkit.metrics.accumulator import Accumulator
 from trainkit.modes import probes
-from trainkit.modes.verdict import FAILED, INCONCLUSIVE, Record, StepRecord, verdict
-from trainkit.nn.replicas import compare_replicas
+from trainkit.modes.overrides import Float64, NoDropout
+from trainkit.modes.verdict import FAILED, INCONCLUSIVE, PASSED, Record, StepRecord, Verdict, verdict
+from trainkit.optim.lr_scheduler import SchedulerFactory
+from trainkit.optim.optimizer import OptimizerFactory
+from trainkit.parallel.fsdp import whole
+from trainkit.parallel.replica_check import compare_replicas
 from trainkit.train.checks import CHANGED_IN_SCORE, rate_problem
-from trainkit.train.evaluation import predictions
-from trainkit.train.fsdp import whole
+from trainkit.train.evaluate import predictions
 from trainkit.train.job import Job
-from trainkit.train.optim import OptimizerFactory
-from trainkit.train.pacing import SchedulerFactory
-from trainkit.train.phases import Phases
 from trainkit.train.recipe import defines
+from trainkit.train.recovery import attempt
 from trainkit.train.replica import Replica
-from trainkit.train.samples import data_problem
 from trainkit.train.step import Step
+from trainkit.train.virtual_step import VirtualStep, build_step
 from trainkit.tree import Tree
 
 log = logging.getLogger("trainkit")
 STEPS = 3
-MAX_MINIBATCHES = 2
+MAX_MICROBATCHES = 2
 
 
 def run_verify(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> int:
     """Returns the exit code."""
     job.settings = dataclasses.replace(
-        job.settings, precision="fp64", compile=False, accumulate=job.settings.first_minibatches
+        job.settings, precision="fp64", compile=False, exact=False, accumulate=job.settings.first_microbatches
     )
     with job.running():
         if job.group.size == 1:
@@ -57,27 +69,80 @@ def run_verify(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactor
         if trial.data_problem:
             log.info(f"FAILED: {trial.data_problem}")
             return FAILED
-        recipe_state = copy.deepcopy(job.recipe.state_dict())
         log.info(
-            f"Comparing {STEPS} steps in float64, with batches of {trial.batch_size} in unequal shares, "
-            "some of them empty."
+            f"Comparing {STEPS} steps in float64, with batches of {trial.batch_size} in unequal local batches"
+            + (", some of them empty." if trial.has_fillers else ".")
         )
-        replica = job.build_replica(weights)
-        replica.distribute()
-        start = replica.state_dict()
-        many = trial.run(replica)
+        found = _compare(job, trial, weights)
+        for line in filter(None, [*found.lines, found.cause]):
+            log.info(line)
+        if job.settings.virtual_ranks and found.code == PASSED:
+            _look_at_the_cut(job, trial, weights)
+        return found.code
 
-        def compare() -> int:
-            if recipe_state:
-                job.recipe.load_state_dict(recipe_state)
-            with world.alone():
-                reference = job.build_replica(None)
-                reference.load_state_dict(start)
-                reference.distribute(wrap=False)
-                one = trial.run(reference)
-            return verdict(many, one, reference.model, job.group.size)
 
-        return on_main(job.group, "the one-process run", compare)
+def _compare(job: Job, trial: "Trial", weights: Weights | None) -> Verdict:
+    found = _compare_once(job, trial, weights)
+    if found.may_be_rounding and not trial.widens_all:
+        trial.widens_all = True
+        found = _compare_once(job, trial, weights)
+    return found
+
+
+def _compare_once(job: Job, trial: "Trial", weights: Weights | None) -> Verdict:
+    """Run the trial on all ranks, and then on rank 0 alone."""
+    recipe_state = copy.deepcopy(job.recipe.state_dict())
+
+    def reset_the_recipe() -> None:
+        if recipe_state:
+            job.recipe.load_state_dict(copy.deepcopy(recipe_state))
+
+    replica = job.build_replica(weights)
+    replica.distribute()
+    start = replica.state_dict()
+    many = trial.run(replica)
+    reset_the_recipe()
+    job.show_all_warnings()
+    of_rank_0 = dist.new_group([0])
+
+    def run_alone() -> Verdict:
+        with world.alone(), _as_default_group(of_rank_0):
+            reference = job.build_replica(None, Group(device=job.device))
+            reference.load_state_dict(start)
+            reference.distribute(wrap=False)
+            one = trial.run(reference, finds_the_draw=many.has_drawn)
+        reset_the_recipe()
+        return verdict(many, one, reference.model, job.group.size, job.settings.virtual_ranks)
+
+    found = on_main(job.group, "the one-process run", run_alone)
+    dist.destroy_process_group(of_rank_0)
+    return found
+
+
+def _look_at_the_cut(job: Job, trial: "Trial", weights: Weights | None) -> None:
+    """Virtual ranks make a wrong loss repeatable too. Only the comparison without them and without dropout shows it."""
+    job.settings = dataclasses.replace(job.settings, virtual_ranks=None)
+    trial.cut_for(job.group.size)
+    found = _compare(job, trial, weights)
+    if found.code == FAILED:
+        log.warning(
+            "The result depends on how the batch is cut, so it isn't that of one process without virtual ranks. "
+            f"train.virtual_ranks only makes that repeatable.\n{found.cause}"
+        )
+    elif found.code == PASSED:
+        log.info("Without virtual ranks and dropout, the ranks equal one process too.")
+    else:
+        log.info("The model draws more than dropout, so it isn't checked whether the batch's cut changes the loss.")
+
+
+@contextlib.contextmanager
+def _as_default_group(torch_group: Any) -> Iterator[None]:
+    """A model that calls torch.distributed itself then finds a world of one too."""
+    before, dist.group.WORLD = dist.group.WORLD, torch_group
+    try:
+        yield
+    finally:
+        dist.group.WORLD = before
 
 
 class Trial:
@@ -86,9 +151,11 @@ class Trial:
     def __init__(self, job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> None:
         self.optimizer = optimizer
         self.scheduler = scheduler
-        self.batch_size = 2 * job.group.size + 3
-        self.minibatches = min(job.settings.first_minibatches, MAX_MINIBATCHES)
-        self.most_samples = STEPS * MAX_MINIBATCHES * self.batch_size
+        self.settings = job.settings
+        self.widens_all = False  # whether the recipe's own casts to float32 are overridden
+        self.microbatches = min(job.settings.first_microbatches, MAX_MICROBATCHES)
+        self.cut_for(job.settings.virtual_ranks or job.group.size)
+        self.most_samples = STEPS * MAX_MICROBATCHES * self.batch_size
         train, validation = job.data.training_set(), job.data.read("val", required=False)
         name, val = next(iter(validation.items()), (None, None))  # of several, the first
         self.val_name = name or "val"
@@ -97,30 +164,38 @@ class Trial:
         job.recipe.run_split = self.val_name
         self.val = self.train if val is None else self._indexable(job, val, "val")
 
+    def cut_for(self, ranks: int) -> None:
+        smallest_microbatch = self.settings.batch_size // self.settings.first_microbatches
+        self.has_fillers = not self.settings.drop_last or smallest_microbatch < ranks  # as training has
+        self.batch_size = 2 * ranks + (3 if self.has_fillers else 2)  # drop_last may be there for Mixup's even batches
+
     def _indexable(self, job: Job, dataset: AnyDataset, split: str) -> AnyDataset:
         """It also notes whether the ranks' data differ, as a training run would."""
         batches = job.data.batches(dataset, split, training=split == "train")
         problem = data_problem(job.group, batches, split)
         if batches.is_stream:
-            seeds.seed_alike(job.device, job.settings.seed, "stream")
+            rng.seed_alike(job.device, job.settings.seed, "stream")
             dataset = list(itertools.islice(dataset, self.most_samples))
-            if not batches.is_sharded and len(set(all_gather_object(sketch.digest(dataset)))) > 1:
+            if not batches.is_sharded and len(set(all_gather_over(job.group, fingerprint.sampled_digest(dataset)))) > 1:
                 problem = f"the ranks read different items from the {split} stream.\n{SAME_STREAM}"
-            dataset = broadcast(dataset)
+            dataset = broadcast_over(job.group, dataset)
         self.data_problem = self.data_problem or problem
         return dataset
 
-    def run(self, replica: Replica) -> Record:
+    def run(self, replica: Replica, finds_the_draw: bool = False) -> Record:
         """The record is whole on rank 0."""
         record = Record()
-        dropout = probes.NoDropout()
-        dropout.clear(replica.model)
+        dropout = NoDropout()
+        if not replica.settings.virtual_ranks:
+            dropout.clear(replica.model)
         replica.warn_of_layers_left_in_eval_mode()
-        replica.parallel.prepare_to_train(survives_oom=False)
         replica.recipe.run_split = "train"
-        phases = Phases(replica, self.optimizer, self.scheduler, STEPS)
+        phases = replica.build_phases(self.optimizer, self.scheduler, STEPS)
         with contextlib.closing(replica):
-            self._train(Step(replica, phases), dropout, record)
+            step = build_step(replica, phases)
+            if isinstance(step, VirtualStep) and replica.group.size == 1:  # as on real ranks, which the run must equal
+                step.may_rescale = False
+            self._train(step, dropout, record, finds_the_draw)
         replica.recipe.global_step = 0
         replica.recipe.run_split = self.val_name
         record.parameters = whole(replica.group, dict(replica.model.named_parameters()))
@@ -129,40 +204,59 @@ class Trial:
             predicted = self._predict(replica, dropout, record)
             if defines(replica.recipe, "score") and replica.group.size > 1:
                 on_main(replica.group, "Recipe.score", lambda: _try_to_score(replica, predicted))
-                _compare_ranks(replica, record, rate_problem(all_gather_object(phases.rates())), CHANGED_IN_SCORE)
+                _compare_ranks(
+                    replica, record, rate_problem(all_gather_over(replica.group, phases.rates())), CHANGED_IN_SCORE
+                )
         record.had_dropout = dropout.found
         return record
 
-    def _train(self, step: Step, dropout: probes.NoDropout, record: Record) -> None:
+    def _train(self, step: Step, dropout: NoDropout, record: Record, finds_the_draw: bool) -> None:
         replica = step.replica
         order = itertools.cycle(np.random.RandomState(0).permutation(len(self.train))[: self.most_samples].tolist())
         watched = probes.Watched(self.train)
         has_drawn = False
+        first_draw = probes.FirstDraw()
         for number in range(1, STEPS + 1):
-            batches = [list(itertools.islice(order, self.batch_size)) for _ in range(self.minibatches)]
-            minibatches = _fetch(watched, replica, batches, number)
-            step.seed(number)
-            before = probes.random_state(replica.device)
-            with dropout, probes.layer_summaries(replica.model) as layers:
-                outcome = step.attempt(number, minibatches)
-            if outcome.not_finite:
-                raise InputError(f"{outcome.not_finite}\n{outcome.remedy}")
-            has_drawn |= probes.random_state(replica.device) != before
+            batches = [list(itertools.islice(order, self.batch_size)) for _ in range(self.microbatches)]
+            microbatches = _fetch(watched, replica, batches, number if self.has_fillers else 1)
+            step.seed_rank(number, replica.group.rank)
+            seeded = rng.Generators(replica.device)
+            watching = first_draw.watching(seeded) if finds_the_draw else contextlib.nullcontext()
+            with _probing(replica, dropout, self.widens_all) as layers, watching:
+                result = attempt(step, number, microbatches)
+            if result.not_finite:
+                raise InputError(f"{result.not_finite}\n{result.remedy}")
+            has_drawn |= not replica.settings.virtual_ranks and seeded.have_drawn()
             gradients = {name: parameter.grad for name, parameter in replica.model.named_parameters()}
-            record.steps.append(StepRecord(all_gather_object(layers), outcome.losses, whole(replica.group, gradients)))
+            record.steps.append(
+                StepRecord(all_gather_over(replica.group, layers), result.losses, whole(replica.group, gradients))
+            )
             step.commit(number)
-            _compare_ranks(replica, record, rate_problem(outcome.rates))
-        record.readings = set().union(*all_gather_object(watched.readings))
-        record.has_drawn = any(all_gather_object(has_drawn))
+            _compare_ranks(replica, record, rate_problem(result.rates))
+        record.readings = set().union(*all_gather_over(replica.group, watched.readings))
+        record.first_draw = first_draw.line
+        record.has_drawn = any(all_gather_over(replica.group, has_drawn))
 
-    def _predict(self, replica: Replica, dropout: probes.NoDropout, record: Record) -> Tree:
+    def _predict(self, replica: Replica, dropout: NoDropout, record: Record) -> Tree:
         batch = [position % len(self.val) for position in range(self.batch_size)]
-        with replica.evaluating(), dropout, probes.layer_summaries(replica.model) as layers:
-            (minibatch,) = _fetch(self.val, replica, [batch], step=1)
-            joined = predictions(replica, minibatch)
-        record.prediction_layers = all_gather_object(layers)
+        local_batches = _fetch(self.val, replica, [batch], step=1)
+        with replica.evaluating(), _probing(replica, dropout, self.widens_all) as layers:
+            replica.seed_alike("evaluation")
+            joined = predictions(replica, local_batches, Accumulator())
+        record.prediction_layers = all_gather_over(replica.group, layers)
         record.predictions = {tree.name_path(path, "prediction"): leaf for path, leaf in tree.leaves(joined)}
         return joined
+
+
+@contextlib.contextmanager
+def _probing(replica: Replica, dropout: NoDropout, widens_all: bool) -> Iterator[probes.Summaries]:
+    """Virtual ranks keep their dropout, and their replay would count a layer's values several times."""
+    with Float64(throughout=widens_all):
+        if replica.settings.virtual_ranks:
+            yield {}
+            return
+        with dropout, probes.layer_summaries(replica.model) as layers:
+            yield layers
 
 
 def _try_to_score(replica: Replica, predicted: Tree) -> None:
@@ -185,25 +279,28 @@ def _compare_ranks(replica: Replica, record: Record, rates_differ: str, other_ca
         record.buffers_part = f"They part in {buffer.as_buffer}"
 
 
-def _fetch(dataset: AnyDataset, replica: Replica, batches: list[list[int]], step: int) -> list[Minibatch]:
-    shares = [_share(batch, step, replica.group.rank, replica.group.size) for batch in batches]
-    fetcher = MapFetcher(dataset, replica.recipe.collate, replica.settings.seed, Whereabouts(0, SAMPLE))
-    return unwrap(fetcher[Request(0, shares)])
+def _fetch(dataset: AnyDataset, replica: Replica, batches: list[list[int]], step: int) -> list[Microbatch]:
+    size, ranks = replica.virtual.turns if replica.virtual else (replica.group.size, [replica.group.rank])
+    local_batches = [_local_batch(batch, step, rank, size) for batch in batches for rank in ranks]
+    fetcher = MapFetcher(dataset, replica.recipe.collate, replica.settings.seed, WorkerStatus(0, SAMPLE))
+    return unwrap(fetcher[Request(0, local_batches)])
 
 
-def _share(batch: list[int], step: int, rank: int, ranks: int) -> Share:
-    """Rank 0 has the most; then the last rank has none; then rank 0. Local BatchNorm needs two samples a share."""
+def _local_batch(batch: list[int], step: int, rank: int | None, ranks: int) -> LocalBatch:
+    """Rank 0 has the most; then the last rank has none; then rank 0. Local BatchNorm needs two samples in each."""
+    if rank is None:
+        return _of_positions(batch[:2], is_filler=True)
     if ranks == 1:
-        return _plain_share(batch)
+        return _of_positions(batch)
     if step == 1:
-        start, end = (0, 5) if rank == 0 else (3 + 2 * rank, 5 + 2 * rank)
-        return _plain_share(batch[start:end])
+        end = len(batch) - 2 * (ranks - 1 - rank)
+        return _of_positions(batch[:end] if rank == 0 else batch[end - 2 : end])
     working = list(range(ranks))
     working.remove(ranks - 1 if step == 2 else 0)
     if rank not in working:
-        return _plain_share(batch[:2], is_filler=True)
-    return _plain_share(batch[share_of(len(batch), working.index(rank), len(working))])
+        return _of_positions(batch[:2], is_filler=True)
+    return _of_positions(batch[split_slice(len(batch), working.index(rank), len(working))])
 
 
-def _plain_share(positions: list[int], is_filler: bool = False) -> Share:
-    return Share(positions, positions, is_filler)
+def _of_positions(positions: list[int], is_filler: bool = False) -> LocalBatch:
+    return LocalBatch(positions, positions, is_filler)

@@ -1,1 +1,1 @@
-"""Modules: synchronised BatchNorm and feature capture."""
+"""Layers and hooks: synchronised BatchNorm, and capturing features from inside a forward call."""

@@ -1,4 +1,8 @@
-"""`SyncBatchNorm`, and making a model's BatchNorm layers synchronised. `pooling.py` has what one call does."""
+"""`SyncBatchNorm`, and `sync_batchnorm`, which converts a model's BatchNorm layers in place.
+
+torch's own SyncBatchNorm needs GPUs, hangs when ranks call it unequally often, and silently swaps the statistics of two
+layers of one width. This one runs anywhere, and names its layer in each handshake. batchnorm_op.py has the arithmetic.
+"""
 
 import inspect
 from typing import Any, TypeVar
@@ -6,11 +10,12 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainkit.comm import launcher, world
-from trainkit.comm.compat import BatchNorm, uncompiled
-from trainkit.comm.exchange import shared_errors
+from trainkit import world
+from trainkit.comm import launcher
+from trainkit.comm.handshake import shared_errors
+from trainkit.compat import BatchNorm, uncompiled
+from trainkit.nn.batchnorm_op import Tag, announce, operands_of, own_rows, synchronised
 from trainkit.nn.own_forward import OwnForward, mixes_samples_by_hand
-from trainkit.nn.pooling import Tag, announce, operands_of, own_rows, synchronised
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -117,9 +122,13 @@ def sync_batchnorm(model: M) -> M:
     torch's own become a `SyncBatchNorm`, and a subclass with methods of its own keeps its class. In a job of several
     ranks, a layer that would compute something else than in one process is a TypeError, and the model stays as it was.
     """
+    return sync_batchnorm_over(model, world.current().size)
+
+
+def sync_batchnorm_over(model: M, ranks: int) -> M:
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, BatchNorm)}
     obstacles = {name: reason for name, layer in layers.items() if (reason := _obstacle(layer))}
-    if obstacles and max(world.current().size, launcher.size()) > 1:
+    if obstacles and max(ranks, launcher.size()) > 1:
         name, reason = next(iter(obstacles.items()))
         raise TypeError(f'Can\'t synchronise layer "{name}" ({type(layers[name]).__name__}): it {reason}.')
     for name, layer in layers.items():

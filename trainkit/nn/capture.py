@@ -1,4 +1,8 @@
-"""Features from inside a forward call. Hooks exist only while the call lasts."""
+"""Captures the outputs of a model's layers during a forward call, by the layers' own names.
+
+DDP, FSDP and torch.compile rename the layers inside them, and an in-place operation can overwrite what a hook has kept.
+So names are looked up through any wrappers, and outputs are copied. The hooks exist only while the call lasts.
+"""
 
 import contextlib
 import functools
@@ -11,8 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainkit import tree
-from trainkit.comm import compat
+from trainkit import compat, tree
 from trainkit.comm.notices import warn_once
 from trainkit.errors import InputError, abbreviate, suggest
 from trainkit.tree import Tree

@@ -1,6 +1,7 @@
-"""BatchNorm layers with a forward of their own, such as timm's with an activation.
+"""Synchronises BatchNorm subclasses that have a forward of their own, such as timm's with an activation.
 
-The layer keeps its class and runs its own code. Where that code calls torch's `batch_norm`, ours answers.
+Replacing such a layer's class would lose that code. So the layer keeps its class and runs as it is, and where it calls
+torch's `batch_norm`, the synchronised version answers.
 """
 
 import copy
@@ -11,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from trainkit.comm import world
-from trainkit.comm.compat import uncompiled
-from trainkit.comm.exchange import shared_errors
+from trainkit import world
+from trainkit.comm.handshake import shared_errors
+from trainkit.compat import uncompiled
 from trainkit.errors import InputError
-from trainkit.nn.pooling import Operands, Tag, announce, own_rows, synchronised
+from trainkit.nn.batchnorm_op import Operands, Tag, announce, own_rows, synchronised
 
 _ARGUMENTS: dict[object, tuple[str, ...]] = {
     torch.nn.functional.batch_norm: (

@@ -1,1 +1,1 @@
-"""Recipes and what runs them: training, evaluation, feature extraction and verification."""
+"""Training: the `Recipe` that users write, and the trainer that runs it. Start with trainer.py, then step.py."""

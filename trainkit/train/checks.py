@@ -1,4 +1,8 @@
-"""What a run checks between steps: that its numbers are finite, and that the ranks still hold one model."""
+"""Checks between steps that a run's numbers are finite, and that the ranks still hold one and the same model.
+
+Either fault would otherwise go unnoticed until the end, and be saved over a good checkpoint. The checks run after the
+first step, every 50 steps, and before the weights are evaluated or saved.
+"""
 
 import logging
 import math
@@ -9,15 +13,16 @@ from torch import Tensor
 
 from trainkit import tree
 from trainkit.comm.calls import Call
-from trainkit.comm.compat import BatchNorm
-from trainkit.comm.exchange import exchange_values
+from trainkit.comm.handshake import all_gather_values
 from trainkit.comm.notices import warn_once
+from trainkit.compat import BatchNorm
 from trainkit.errors import InputError, RankMismatch
-from trainkit.nn.replicas import compare_replicas
-from trainkit.train.finite import not_finite
-from trainkit.train.outcome import Outcome
-from trainkit.train.phases import Phases, Rates
+from trainkit.optim.optimizer import own_state
+from trainkit.optim.phases import Phases, Rates
+from trainkit.parallel.finite import not_finite
+from trainkit.parallel.replica_check import compare_replicas
 from trainkit.train.replica import Replica
+from trainkit.train.step_result import StepResult
 
 log = logging.getLogger("trainkit")
 EVERY = 50  # steps
@@ -61,10 +66,10 @@ class Checks:
         # Such as a fixed mask, or forbidden transitions of a CRF.
         self._infinite_by_design = not_finite(dict(self._weights()))
 
-    def after_step(self, step: int, outcome: Outcome) -> None:
-        cause = rate_problem(outcome.rates)
-        if cause or outcome.has_huge_gradient or step % EVERY == 0 or step == self._first + 1:
-            self._check(step, cause, is_at_this_step=bool(cause) or outcome.has_huge_gradient)
+    def after_step(self, step: int, result: StepResult) -> None:
+        cause = rate_problem(result.rates)
+        if cause or result.has_huge_gradient or step % EVERY == 0 or step == self._first + 1:
+            self._check(step, cause, is_at_this_step=bool(cause) or result.has_huge_gradient)
 
     def require_sound(self, step: int) -> None:
         """Before the weights are evaluated or saved."""
@@ -76,16 +81,18 @@ class Checks:
 
     def _check(self, step: int, cause: str = "", is_at_this_step: bool = False) -> None:
         own = self.own_numbers_problem(step, is_at_this_step)
-        problem = next(filter(None, exchange_values(self.group, _CALL, own)), "")
+        problem = next(filter(None, all_gather_values(self.group, _CALL, own)), "")
         if problem:
             raise InputError(problem)
         before = f"after step {self._checked}" if self._checked else "at the start"
         self._compare(f"after step {step}; they were equal {before}", cause, is_cause_certain=bool(cause))
         self._checked = step
 
-    def own_numbers_problem(self, step: int, is_at_this_step: bool = False) -> str:
+    def own_numbers_problem(self, step: int, is_at_this_step: bool = False, on_cpu: bool = False) -> str:
         """Whether this rank holds a number that mustn't be saved. It doesn't communicate."""
-        tensors = dict(self._weights()) | dict(self._optimiser_state())
+        tensors = dict(self._weights()) | dict(self._optimizer_state())
+        if on_cpu:
+            tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
         for name, kind in not_finite(tensors).items():
             if kind == "infinity" and name in self._infinite_by_design:
                 continue
@@ -104,10 +111,10 @@ class Checks:
             if isinstance(layer, BatchNorm):
                 yield from layer.named_buffers(name, recurse=False)
 
-    def _optimiser_state(self) -> Iterator[tuple[str, Tensor]]:
-        for phase, optimiser in self.phases.optimisers.items():
-            owner = "the optimiser" if phase is None else f"the {phase} optimiser"
-            states = ChainMap(*(dict(optimizer.state) for optimizer in optimiser.optimizers))
+    def _optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
+        for name_of_phase, phase in self.phases.by_name.items():
+            owner = "the optimiser" if name_of_phase is None else f"the {name_of_phase} optimiser"
+            states = ChainMap(*(dict(own_state(optimizer)) for optimizer in phase.optimizers))
             for name, parameter in self.replica.model.named_parameters():
                 for path, value in tree.leaves(states.get(parameter, {})):
                     if isinstance(value, Tensor):
@@ -116,7 +123,7 @@ class Checks:
     def _compare(self, when: str, cause: str, is_cause_certain: bool = False) -> None:
         if not self._compares:
             return
-        parameter, buffer = compare_replicas(self.group, _CALL, self.replica.model, level=True)
+        parameter, buffer = compare_replicas(self.group, _CALL, self.replica.model, resync=True)
         if parameter:
             if not cause or (parameter.has_max_norm and not is_cause_certain):
                 cause = parameter.likely_cause

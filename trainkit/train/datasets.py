@@ -1,4 +1,7 @@
-"""The recipe's data, as batches: one data set for training, and one or several named ones for evaluation."""
+"""Asks the recipe for its data sets, checks that all ranks have the same ones, and turns them into `Batches`.
+
+Training takes one data set. Evaluation takes one, or several with names.
+"""
 
 import contextlib
 import math
@@ -9,16 +12,18 @@ import torch
 from torch.utils.data import IterableDataset
 
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import exchange_values, require_equal
 from trainkit.comm.group import Group
-from trainkit.data import seeds
+from trainkit.comm.handshake import require_same
+from trainkit.data import rng
 from trainkit.data.batches import Batches
+from trainkit.data.checks import data_problem
+from trainkit.data.collate import collate
 from trainkit.data.fetch import AnyDataset
 from trainkit.errors import InputError
 from trainkit.train.checks import stop_or_warn
+from trainkit.train.config import Settings
 from trainkit.train.recipe import Recipe, defines
-from trainkit.train.samples import data_problem
-from trainkit.train.settings import Settings
+from trainkit.train.virtual_ranks import turns_of
 
 _SKIP_REMEDY = "train.skip=N leaves out up to N such samples."
 SetName = str | None  # None: the split's only data set
@@ -53,16 +58,14 @@ class Data:
 
     def read(self, split: str, required: bool) -> dict[SetName, AnyDataset]:
         """The split's data sets that have samples."""
-        seeds.seed_alike(self.device, self.settings.seed, "dataset", split)  # so that all ranks split at random alike
+        rng.seed_alike(self.device, self.settings.seed, "dataset", split)  # so that all ranks split at random alike
         given = self.recipe.dataset(split)
         is_named = isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
         found: dict[SetName, AnyDataset] = dict(given) if is_named else {None: given}
         sizes = {name: _size_of(dataset) for name, dataset in found.items()}
         summary = ", ".join(size if name is None else f"{name}: {size}" for name, size in sizes.items())
-        call = Call(f"Recipe.dataset({split!r})")
-        summaries = dict(enumerate(exchange_values(self.group, call, summary)))
         remedy = "Every rank must return the whole data set, so every machine needs the same files."
-        require_equal(call, "the ranks have different data", summaries, remedy)
+        require_same(self.group, Call(f"Recipe.dataset({split!r})"), {"the ranks have different data": summary}, remedy)
         found = {name: dataset for name, dataset in found.items() if sizes[name] not in ("none", "0 samples")}
         if required and not found:
             raise InputError(
@@ -90,17 +93,26 @@ class Data:
         return sets
 
     def batches(self, dataset: AnyDataset, split: str, training: bool) -> Batches:
-        """Outside training, a batch is as large as a training minibatch. A training step seeds itself anyway."""
+        """Outside training, a batch is as large as a training microbatch. A training step seeds itself anyway."""
         settings, recipe = self.settings, self.recipe
         cost = recipe.cost(split)
         if isinstance(cost, Mapping):
             cost = cost.get(recipe.run_split)
+        virtual = turns_of(settings, self.group)
+        if virtual is not None and virtual.size != self.group.size and _shards_itself(dataset):
+            raise InputError(
+                f"the {split} stream shards itself by the real rank (sharded = True), so it can't give the batches of "
+                f"train.virtual_ranks={virtual.size}. Let every rank read the whole stream, "
+                f"or run on {virtual.size} ranks."
+            )
         batches = Batches(
             dataset,
-            settings.batch_size if training else math.ceil(settings.batch_size / settings.first_minibatches),
-            parts=settings.first_minibatches if training else 1,
+            settings.batch_size if training else math.ceil(settings.batch_size / settings.first_microbatches),
+            get_group=lambda: self.group,
+            parts=settings.first_microbatches if training else 1,
+            virtual=virtual,
             keep_draws=not training,
-            collate=recipe.collate,
+            collate=recipe.collate if defines(recipe, "collate") else collate,  # a worker then needs no recipe
             shuffle=training,
             drop_last=training and settings.drop_last,
             weights=recipe.sample_weights(split) if training and defines(recipe, "sample_weights") else None,

@@ -1,4 +1,8 @@
-"""What every mode begins with: the world, the folder, the first lines, weights, data and the model."""
+"""`Job`: what training and every other mode begin with.
+
+It joins the ranks, checks that they were given the same command, opens the run's folder and log, and prints the first
+lines. It then reads weights and builds the model for whichever mode is running.
+"""
 
 import contextlib
 import dataclasses
@@ -11,22 +15,23 @@ from typing import Any
 import torch
 
 from trainkit import device as devices
-from trainkit.comm import launcher, notices, world
+from trainkit import world
+from trainkit.checkpoint import run_folder
+from trainkit.checkpoint import weights as weights_files
+from trainkit.checkpoint.weights import Weights
+from trainkit.collectives.objects import load_on_main
+from trainkit.comm import launcher, notices
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import exchange_values, on_main, require_equal
-from trainkit.comm.objects import load_on_main
-from trainkit.comm.scope import scope
-from trainkit.data.sampler import share_of
+from trainkit.comm.context import context
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import handshake, on_main, require_same
+from trainkit.data.sampler import split_slice
 from trainkit.errors import InputError, group_ranks, name_ranks
-from trainkit.train import folder as folders
-from trainkit.train import host
-from trainkit.train import weights as weights_files
+from trainkit.metrics.reporter import NoWriter, Reporter
+from trainkit.train.config import Settings
 from trainkit.train.datasets import Data
-from trainkit.train.recipe import NoWriter, Recipe
+from trainkit.train.recipe import Recipe
 from trainkit.train.replica import Replica
-from trainkit.train.report import Reporter
-from trainkit.train.settings import Settings
-from trainkit.train.weights import Weights
 
 log = logging.getLogger("trainkit")
 Config = dict[str, Any]  # the command line's, resolved
@@ -44,6 +49,7 @@ class Job:
     given_weights: str | os.PathLike[str] | None = None
     config: Config | None = None
     files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # texts to keep in the folder, by path
+    command: str = ""  # that resumes the run, if a command started it
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -51,11 +57,11 @@ class Job:
             raise InputError(f"a recipe must be an instance of a subclass of trainkit.Recipe, not {self.recipe!r}.")
         self.device = world.init(self.settings.device, self.settings.timeout).device
         self.group = world.group()
-        scope.step = None
+        context.step = None
         self._require_the_same_command()
         with notices.in_a_job(), contextlib.ExitStack() as self._clean_up:
-            if not devices.is_gpu(self.device):
-                self._clean_up.enter_context(host.own_cores())
+            if self.settings.exact:
+                self._clean_up.enter_context(devices.deterministic())
             self._open_folder()
             self.reporter = Reporter(self.group, self.folder, rewinds=self.mode == "train" and self._holds_training)
             self._clean_up.callback(self.reporter.close)
@@ -67,34 +73,44 @@ class Job:
             self.data = Data(self.recipe, self.settings, self.group, self.device, self._clean_up)
             self._introduce()
             yield
+            self.show_all_warnings()
         # After an exception these stay, for its report.
-        scope.step = None
+        context.step = None
         world.report_failures_to(None)
 
+    @property
+    def how_to_resume(self) -> str:
+        if self.command:
+            return f"Run again with this command to resume:\n  {self.command}"
+        return f"Run again with out={str(self.out)!r} to resume."
+
+    def show_all_warnings(self) -> None:
+        """Also those that are still on their way from other ranks."""
+        monitor = world.monitor()
+        assert monitor
+        monitor.relay.pass_on()
+        handshake(self.group, Call("collecting the warnings"))
+        monitor.relay.pass_on(held=0)
+
     def _require_the_same_command(self) -> None:
-        own = {"mode": self.mode}
-        for key, value in dataclasses.asdict(self.settings).items():
-            if key not in _MAY_DIFFER_BY_MACHINE:
-                own[f"train.{key}"] = value
-        call = Call("the start of the job")
-        everyone = exchange_values(self.group, call, own)
-        for key in everyone[0]:
-            values = {rank: settings.get(key) for rank, settings in enumerate(everyone)}
-            require_equal(
-                call, f"{key} differs between the ranks", values, "Start every machine with the same command."
-            )
+        settings = dataclasses.asdict(self.settings)
+        own = {"mode": self.mode} | {
+            f"train.{key}": settings[key] for key in settings if key not in _MAY_DIFFER_BY_MACHINE
+        }
+        values = {f"{key} differs between the ranks": value for key, value in own.items()}
+        require_same(self.group, Call("the start of the job"), values, "Start every machine with the same command.")
 
     def _open_folder(self) -> None:
         """`out` is the run's folder. In that of a training run, other modes keep their files in a subfolder."""
         if self.given_out is None:
-            self.out = folders.new_folder(self.group, type(self.recipe).__name__.lower())
+            self.out = run_folder.new_folder(self.group, type(self.recipe).__name__.lower())
         else:
             self.out = Path(self.given_out).expanduser()
-        self._holds_training = on_main(self.group, "looking at the folder", lambda: folders.holds_training(self.out))
+        self._holds_training = on_main(self.group, "looking at the folder", lambda: run_folder.holds_training(self.out))
         self.folder = self.out / self.mode if self._holds_training and self.mode != "train" else self.out
-        on_main(self.group, "opening the folder", lambda: folders.occupy(self.folder, self.mode, self._clean_up))
+        on_main(self.group, "opening the folder", lambda: run_folder.occupy(self.folder, self.mode, self._clean_up))
         if self.mode == "train":
-            folders.check_shared(self.group, self.out)
+            run_folder.check_shared(self.group, self.out)
         if not self._holds_training:  # a run that is there already gets no report of a job that it refuses
             world.report_failures_to(self.folder)
 
@@ -108,12 +124,19 @@ class Job:
 
         if self.mode == "export":
             return
-        samples = range(batch_size)
-        shares = group_ranks({rank: str(len(samples[share_of(batch_size, rank, ranks)])) for rank in range(ranks)})
+        virtual = self.settings.virtual_ranks
+        shares = _shares(batch_size, virtual or ranks, "virtual " if virtual else "")
         line = f"Global batch {batch_size}"
-        if self.settings.first_minibatches > 1:
-            line += f", in {self.settings.first_minibatches} minibatches"
-        log.info(f"{line}: " + "; ".join(f"{count} on {name_ranks(those)}" for count, those in shares.items()))
+        if self.settings.first_microbatches > 1:
+            line += f", in {self.settings.first_microbatches} microbatches"
+        log.info(f"{line}: {shares}")
+        if virtual and virtual > ranks:
+            log.info(f"{virtual} virtual ranks, run in turn: {_shares(virtual, ranks)}")
+        if virtual and virtual < ranks:
+            notices.warn_once(
+                f"train.virtual_ranks={virtual} leaves nothing to do for {name_ranks(range(virtual, ranks))}. "
+                f"The run is the same on {virtual} of the {ranks} ranks."
+            )
 
         gpus = devices.gpu_count()
         idle = gpus - (launcher.local_size() or ranks) if devices.is_gpu(self.device) else gpus
@@ -126,7 +149,7 @@ class Job:
         def begin() -> None:
             self.reporter.open(step)
             if self.config is not None:
-                folders.write_config(self.folder, self.config | {"out": str(self.out)})
+                run_folder.write_config(self.folder, self.config | {"out": str(self.out)})
             for path, text in self.files.items():
                 (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (self.folder / path).write_text(text, encoding="utf-8")
@@ -152,13 +175,19 @@ class Job:
         if weights.recipe:
             self.recipe.load_state_dict(weights.recipe)
         if self.config and self.mode != "train" and self.group.is_main:
-            folders.point_out_changes(weights.source, self.config["recipe"])
+            run_folder.point_out_changes(weights.source, self.config["recipe"])
         return weights
 
-    def build_replica(self, weights: Weights | None) -> Replica:
-        """It is yet to be distributed."""
-        replica = Replica(self.recipe, self.settings)
+    def build_replica(self, weights: Weights | None, group: Group | None = None) -> Replica:
+        """It is yet to be distributed, over the job's ranks or else over `group`."""
+        replica = Replica(self.recipe, self.settings, group or self.group, self.device)
         self._clean_up.callback(replica.close)
         if weights is not None:
             replica.load_state_dict(weights.model, weights.source)
         return replica
+
+
+def _shares(count: int, ranks: int, kind: str = "") -> str:
+    """`3 on rank 0; 2 on ranks 1-2`"""
+    sizes = group_ranks({rank: str(len(range(count)[split_slice(count, rank, ranks)])) for rank in range(ranks)})
+    return "; ".join(f"{size} on {kind}{name_ranks(those)}" for size, those in sizes.items())

@@ -1,4 +1,4 @@
-"""How far a run has come, how long it is, and what is due."""
+"""Knows how far a run has come and how long it is, and says when an evaluation or a checkpoint is due."""
 
 import logging
 import time
@@ -6,16 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainkit.comm.exchange import on_main
+from trainkit.checkpoint.manager import CheckpointManager
+from trainkit.comm.handshake import on_main
 from trainkit.data.batches import Batches
 from trainkit.errors import InputError
-from trainkit.train.checkpoints import Checkpoints
-from trainkit.train.settings import Settings
+from trainkit.train.config import Settings
 
 log = logging.getLogger("trainkit")
 # Unless train.checkpoint_every is set:
 SAVE_SECONDS = 600  # between checkpoints at most
 SAVE_SHARE = 0.02  # of the time, that checkpoints after short epochs may take
+
+MAX_COUNTED = 10**10  # samples in all epochs, where train.max_cost makes the run's steps a matter of counting
+EPOCHS_OWN_COST = 10_000  # in samples
 
 
 class Due(NamedTuple):
@@ -24,7 +27,7 @@ class Due(NamedTuple):
 
 
 class Progress:
-    def __init__(self, settings: Settings, batches: Batches, checkpoints: Checkpoints) -> None:
+    def __init__(self, settings: Settings, batches: Batches, checkpoints: CheckpointManager) -> None:
         self.settings = settings
         self.batches = batches
         self.checkpoints = checkpoints
@@ -96,6 +99,11 @@ class Progress:
 
 def _steps_in(batches: Batches, epochs: int) -> int | None:
     if batches.sampler.max_cost:  # then epochs differ in length
+        if epochs * max(batches.sampler.n, EPOCHS_OWN_COST) > MAX_COUNTED:
+            raise InputError(
+                f"with train.max_cost the steps of each epoch are counted at the start, and train.epochs={epochs} "
+                "would take too long. Give the run's length as train.steps."
+            )
         return sum(batches.steps_in(epoch) or 0 for epoch in range(epochs))
     steps = batches.steps_in(0)
     return None if steps is None else steps * epochs

@@ -1,24 +1,24 @@
-"""`Recipe`: what a user writes to train something."""
+"""`Recipe`, the class that a user fills in to train something: its data, its model and its loss.
 
+A recipe says what one process would do with one batch. Ranks, wrappers and checkpoints are the trainer's business.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainkit.data.collate import collate
 from trainkit.data.fetch import AnyDataset
 from trainkit.data.sampler import Costs
-from trainkit.train import logged, parallel
+from trainkit.errors import InputError
+from trainkit.metrics import accumulator
+from trainkit.metrics.reporter import NoWriter
+from trainkit.optim.phases import PhaseName
+from trainkit.parallel import strategy
 from trainkit.tree import Tree
-
-
-class NoWriter:
-    """Stands in for the TensorBoard writer off rank 0."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return lambda *args, **kwargs: None
 
 
 class Recipe:
@@ -73,8 +73,8 @@ class Recipe:
         return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def log(self, /, **values: object) -> None:
-        """Record numbers or `Mean`s, pooled over ranks and minibatches. They are no part of the loss."""
-        logged.note(values)
+        """Record numbers or `Mean`s, pooled over ranks and microbatches. They are no part of the loss."""
+        accumulator.log(values)
 
     def after_step(self, model: Any) -> None:
         """Called on every rank after each step's updates, without gradients: for a teacher's update, or a clamp."""
@@ -88,7 +88,7 @@ class Recipe:
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """Put DDP or FSDP around `module`, whose forward runs `loss` and whose `.model` is the model."""
-        return parallel.wrap(module)
+        return strategy.wrap(module)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data and tensors, such as a class mapping. It is saved beside model.pt and restored with it."""
@@ -102,3 +102,23 @@ def defines(recipe: Recipe, method: str) -> bool:
     """Whether the recipe has a method of its own in place of the base class's. It may use the name for data."""
     own = getattr(recipe, method)
     return callable(own) and getattr(own, "__func__", None) is not getattr(Recipe, method)
+
+
+def parameters_by_phase(recipe: Recipe, model: nn.Module) -> dict[PhaseName, Any]:
+    given = recipe.parameters(model)
+    if not isinstance(given, Mapping):
+        return {None: given}
+    if "params" in given:  # torch's dict for one group
+        return {None: [given]}
+    if not given or any(not isinstance(name, str) or isinstance(part, Tensor) for name, part in given.items()):
+        raise InputError('a dict from Recipe.parameters names the updates of a step: {"critic": [parameters], ...}.')
+    return dict(given)
+
+
+@contextlib.contextmanager
+def in_phase(recipe: Recipe, name: PhaseName) -> Iterator[None]:
+    recipe.run_phase = name
+    try:
+        yield
+    finally:
+        recipe.run_phase = None

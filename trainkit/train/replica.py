@@ -1,39 +1,49 @@
-"""`Replica`: the recipe's model on this rank, built, wrapped, and called in the run's precision."""
+"""`Replica`: this rank's copy of the recipe's model, and all that is needed to call it.
+
+It builds the model from the same seed on every rank, synchronises its BatchNorm layers, puts DDP or FSDP around it, and
+calls it on the right device and in the run's precision.
+"""
 
 import contextlib
-import functools
-import os
-import traceback
+import copy
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from trainkit import tree
-from trainkit.comm import world
+from trainkit import fingerprint
+from trainkit.checkpoint import weights
+from trainkit.collectives.replay import Pass
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import exchange_values, require_equal
+from trainkit.comm.context import context
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import require_same
 from trainkit.comm.notices import warn_once
-from trainkit.comm.objects import broadcast
-from trainkit.comm.scope import scope
-from trainkit.data import seeds
-from trainkit.data.fetch import Minibatch
+from trainkit.data import rng
+from trainkit.data.fetch import Microbatch
 from trainkit.errors import InputError
-from trainkit.nn.batchnorm import sync_batchnorm
-from trainkit.train import weights
-from trainkit.train.fsdp import whole
-from trainkit.train.parallel import Outer, Parallel, adopt
-from trainkit.train.precision import Precision
-from trainkit.train.recipe import Recipe, defines
-from trainkit.train.settings import Settings
+from trainkit.metrics.accumulator import ONCE
+from trainkit.nn.batchnorm import sync_batchnorm_over
+from trainkit.nn.inference import Inference
+from trainkit.optim.lr_scheduler import SchedulerFactory, build_scheduler
+from trainkit.optim.optimizer import OptimizerFactory, Phase, build_optimizers
+from trainkit.optim.phases import Phases
+from trainkit.parallel.fsdp import NOT_EXACT_UNDER_FSDP, Sharded, whole
+from trainkit.parallel.precision import Precision
+from trainkit.parallel.replica_check import copy_from_main
+from trainkit.parallel.strategy import Outer, Parallel, adopt
+from trainkit.train.config import Settings
+from trainkit.train.recipe import Recipe, defines, in_phase, parameters_by_phase
+from trainkit.train.virtual_ranks import VirtualRanks, turns_of
 from trainkit.tree import Tree
 
+T = TypeVar("T")
 Method = Callable[[nn.Module, Tree], Tree]  # `Recipe.loss` or `Recipe.predict`
-_TENSORS_AT_ONCE = 32  # in a copy from rank 0, to bound its memory
 
 
 def build_model(recipe: Recipe, device: torch.device, seed: int) -> nn.Module:
-    seeds.seed_alike(device, seed, "model")
+    rng.seed_alike(device, seed, "model")
     model = recipe.model()
     if not isinstance(model, nn.Module):
         raise InputError(f"Recipe.model must return an nn.Module, not {type(model).__name__}.")
@@ -43,19 +53,22 @@ def build_model(recipe: Recipe, device: torch.device, seed: int) -> nn.Module:
 class Replica:
     """Build it, load any weights into it, and then `distribute` it. Every rank must do all three."""
 
-    def __init__(self, recipe: Recipe, settings: Settings) -> None:
+    def __init__(self, recipe: Recipe, settings: Settings, group: Group, device: torch.device) -> None:
         self.recipe = recipe
         self.settings = settings
-        self.group = world.group()
-        self.device = world.current().device
+        self.group = group
+        self.device = device
         self.precision = Precision(settings.precision, self.device)
         self._clean_up = contextlib.ExitStack()
-        self._takes_gradients = False  # the recipe does, in this evaluation
+        self._inference = Inference()
+        self.virtual: VirtualRanks | None = None
+        # The samples of what is logged outside the loss. The mean of the ranks' equal values could round.
+        self.once = [] if settings.exact and not group.is_main else ONCE
 
         self.model = build_model(recipe, self.device, settings.seed)
         if settings.sync_bn:
             try:
-                sync_batchnorm(self.model)
+                sync_batchnorm_over(self.model, settings.virtual_ranks or group.size)
             except TypeError as error:
                 remedy = "Or set train.sync_bn=false, and each rank keeps its own statistics."
                 raise InputError(f"{error} {remedy}") from None
@@ -77,12 +90,30 @@ class Replica:
         if not is_moved_by_fsdp:
             self.model.to(self.device)
         self._require_one_layout()
-        self._copy_from_main([*self.model.parameters(), *self.model.buffers()])
+        copy_from_main(self.group, dict(self.model.named_parameters()) | dict(self.model.named_buffers()))
         if self.settings.compile:
             self.model.compile()
-        outer = Outer(self.model, self.settings.strategy)
+        outer = Outer(self.model, self.settings.strategy, self.device)
         self.parallel: Parallel = adopt(self.group, self.recipe.wrap(outer) if wrap else outer, self.model)
         self._clean_up.callback(self.parallel.close)
+        is_sharded = isinstance(self.parallel, Sharded)
+        if is_sharded and self.settings.exact:
+            raise InputError(NOT_EXACT_UNDER_FSDP)
+        turns = turns_of(self.settings, self.group)
+        if turns is not None:
+            self.virtual = VirtualRanks(turns, self.settings, self.group, self.model, self.device, is_sharded)
+
+    def build_phases(self, optimizer: OptimizerFactory, scheduler: SchedulerFactory, steps: int | None) -> Phases:
+        """The optimisers and schedulers for a run of so many steps. It also readies the wrapper for training."""
+        self.parallel.prepare_to_train(survives_oom=self.settings.accumulate == "auto")
+        by_name = {}
+        for name, given in parameters_by_phase(self.recipe, self.model).items():
+            with in_phase(self.recipe, name):
+                optimizers = build_optimizers(optimizer, given, self.model)
+                schedulers = [build_scheduler(scheduler, each, steps) for each in optimizers]
+            minded = self.parallel.used.parameters if name is None else None  # one of several minds only its own
+            by_name[name] = Phase(optimizers, schedulers, self.precision.scaler(), self.settings.clip_norm, minded)
+        return Phases(by_name)
 
     def warn_of_layers_left_in_eval_mode(self) -> None:
         """`from_pretrained` gives a model in eval mode, and whatever is built around it is in training mode.
@@ -108,52 +139,59 @@ class Replica:
         named = [*self.model.named_parameters(), *self.model.named_buffers()]
         if any(nn.parameter.is_lazy(tensor) for _, tensor in named):
             raise InputError("the model has lazy layers. Run it once in Recipe.model, so that they get their sizes.")
-        layout = tree.digest([(name, str(tensor.shape), tensor.requires_grad) for name, tensor in named])
+        layout = fingerprint.digest([(name, str(tensor.shape), tensor.requires_grad) for name, tensor in named])
         summary = f"{sum(tensor.numel() for _, tensor in named):,} values, layout {layout}"
-        call = Call("Recipe.model")
-        summaries = exchange_values(self.group, call, summary)
-        require_equal(call, "the ranks built different models", dict(enumerate(summaries)))
+        require_same(self.group, Call("Recipe.model"), {"the ranks built different models": summary})
 
-    def _copy_from_main(self, tensors: list[Tensor]) -> None:
-        if self.group.size == 1:
-            return
-        for start in range(0, len(tensors), _TENSORS_AT_ONCE):
-            own = [tensor.detach() for tensor in tensors[start : start + _TENSORS_AT_ONCE]]
-            for tensor, value in zip(own, broadcast(own)):
-                if tensor.shape == value.shape:  # a cache may have grown to this rank's longest input
-                    tensor.copy_(value)
-
-    def call(self, method: Method, minibatch: Minibatch) -> Tree:
-        batch = self.precision.place_batch(minibatch.batch)
+    def call(self, method: Method, microbatch: Microbatch) -> Tree:
+        batch = self.precision.place_batch(microbatch.batch)
         with self.precision.autocast():
-            return method(self.model, batch)
+            if self.virtual is None:
+                return method(self.model, batch)
+            with self.virtual.refusing_raw_collectives():
+                return method(self.model, batch)
 
-    def infer(self, method: Method, minibatch: Minibatch) -> Tree:
+    def infer(self, method: Method, microbatch: Microbatch) -> Tree:
         """As `call`, inside `evaluating`."""
-        with scope.minibatch(minibatch.is_filler):
-            return self.parallel.infer(functools.partial(self._call_without_gradients, method, minibatch))
 
-    def _call_without_gradients(self, method: Method, minibatch: Minibatch) -> Tree:
-        """A method that takes gradients itself, for a penalty or a force, fails so. It then runs with them."""
-        if not self._takes_gradients:
-            try:
-                return self.call(method, minibatch.copy())
-            except RuntimeError as error:
-                if not _comes_from_autograd(error):
-                    raise
-            self._takes_gradients = True
-            if scope.logged:
-                scope.logged.clear()
-        with torch.enable_grad():
-            result = self.call(method, minibatch)
-        return tree.map_tensors(Tensor.detach, result)
+        def call() -> Tree:
+            if context.logged:  # by a try that has failed
+                context.logged.clear()
+            return self.call(method, microbatch.copy(deep=self.virtual is not None))
+
+        with context.microbatch(microbatch.is_filler):
+            return self.parallel.infer(lambda: self._inference.run(call))
+
+    def in_turn(self, work: Callable[[int], T], runs_the_model: bool = True) -> dict[int, T]:
+        """Outside a step: `work(turn)` as each of this rank's virtual ranks, or else once. It may run again."""
+        if self.virtual is None:
+            return {0: work(0)}
+        results = {}
+        inference = self._inference
+
+        def run_pass(this: Pass) -> None:
+            self._inference = copy.copy(inference)  # what one pass learns mustn't change the course of another
+            results[this.turn] = work(this.turn)
+
+        self.virtual.run(self.virtual.replay(runs_the_model), run_pass)
+        return {turn: results[turn] for turn, rank in enumerate(self.virtual.turns.ranks) if rank is not None}
+
+    def take_buffers_from_main(self) -> None:
+        with self.virtual.sharing_buffers() if self.virtual else contextlib.nullcontext():
+            copy_from_main(self.group, dict(self.model.named_buffers()))
+
+    def seed_alike(self, *key: object) -> None:
+        """The same draws on every rank, real or virtual."""
+        rng.seed_alike(self.device, self.settings.seed, *key)
+        if self.virtual is not None:
+            self.virtual.begin()
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         was_training = {module: module.training for module in self.model.modules()}
-        self._copy_from_main(list(self.model.buffers()))  # score what model.pt holds, also with local BatchNorm
         self.model.eval()
-        self._takes_gradients = False
+        self.take_buffers_from_main()  # so that it scores what model.pt holds
+        self._inference = Inference()
         try:
             with torch.no_grad():
                 yield
@@ -162,11 +200,6 @@ class Replica:
             for module, training in was_training.items():
                 module.training = training
             self.parallel.end_inference()
-
-
-def _comes_from_autograd(error: RuntimeError) -> bool:
-    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-    return os.path.dirname(innermost.f_code.co_filename) == os.path.dirname(torch.autograd.__file__)
 
 
 def _rests_in_eval_mode(layer: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""The default optimiser, and the schedules behind the `scheduler` group. A schedule moves once a step.
+"""The default optimiser, and the learning-rate schedules of the `scheduler` config group, which move once a step.
 
 Stored configs name these functions by their path, so the module stays where it is.
 """

@@ -1,222 +1,235 @@
-"""One step over all ranks: an attempt, which they then commit or roll back together.
+"""One training step over all ranks: the forward and backward passes, and then the update.
 
-An attempt runs the forward and backward passes. It changes only gradients and buffers; the weights, the optimiser, the
-scaler and the data's position move when it is committed. Where a step has several phases, each needs the weights that
-the one before has left, so all but the last are applied at once, with a snapshot to roll back to.
+`forward_backward` is an attempt: it leaves the whole batch's gradient in `.grad`, and changes nothing that can't be
+rolled back. All ranks get the same result from it, and then all `commit` it or all `roll_back`. recovery.py has what
+happens around an attempt that fails, and virtual_step.py the passes of a rank that runs virtual ranks.
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from trainkit import compat
 from trainkit import device as devices
-from trainkit.comm import compat
+from trainkit.checkpoint.rollback import Copied, Rollback
 from trainkit.comm.calls import Call
-from trainkit.comm.exchange import Abandoned, abandon
-from trainkit.comm.scope import scope
-from trainkit.data import seeds
-from trainkit.data.fetch import Minibatch
-from trainkit.errors import add_note
-from trainkit.nn.skippable import SkippableLayers
-from trainkit.train.average import Average
-from trainkit.train.buffers import Buffers
-from trainkit.train.logged import Logged
-from trainkit.train.losses import Losses, Term, terms_of
-from trainkit.train.memory import OUT_OF_MEMORY, can_abandon
-from trainkit.train.optim import Optimiser, Snapshot
-from trainkit.train.outcome import Judge, Outcome, Pass, Requests, Tally
-from trainkit.train.phases import Phases, in_phase, joined_losses
-from trainkit.train.recipe import defines
+from trainkit.comm.context import context
+from trainkit.data import rng
+from trainkit.data.fetch import Microbatch
+from trainkit.metrics.accumulator import Accumulator, means
+from trainkit.nn.conditional import ConditionalLayers
+from trainkit.optim.ema import EMA
+from trainkit.optim.phases import PhaseName, Phases
+from trainkit.optim.schedule_free import ScheduleFree
+from trainkit.parallel.replica_check import copy_from_main
+from trainkit.train.loss import LossCounts, Term, enter_values, joined_losses, terms_of, warn_of_wrong_weights
+from trainkit.train.recipe import defines, in_phase
 from trainkit.train.replica import Replica
+from trainkit.train.step_result import Requests, StepReducer, StepResult, StepState
 
 _AFTER_STEP = Call("the end of Recipe.after_step")
 
 
 class Step:
+    """Every rank must call its methods alike."""
+
     def __init__(self, replica: Replica, phases: Phases, requests: Callable[[], Requests] = Requests) -> None:
         settings = replica.settings
         self.replica = replica
         self.phases = phases
-        self.average = Average(replica)
         self.group = replica.group
         self.parallel = replica.parallel
-        self.usage = replica.parallel.usage
-        self._judge = Judge(replica, phases, requests)
-        self.clock = self._judge.clock
-        self._skippable = None
+        self.used = replica.parallel.used
+        self.ema = EMA(replica.model, self.used.parameters, settings.ema)
+        self.schedule_free = ScheduleFree(replica.model, phases.optimizers)
+        self.reducer = StepReducer(replica, phases, requests)
+        self.running: list[int] = []  # this rank's samples of the microbatch in hand
+        self.conditional = None
         if settings.sync_bn == "skippable" and self.group.size > 1:
-            self._skippable = SkippableLayers(self.group, replica.model, replica.device)
-        has_rollbacks = settings.skip > 0 or settings.accumulate == "auto" or self._skippable is not None
-        self.buffers = Buffers(replica.model, copies_large_ones=has_rollbacks)
-        self.settled = devices.Mark(replica.device)  # after the last change to what a rollback would leave
-        self.updating = threading.Lock()  # held while an attempt changes weights
-        self._snapshots: list[tuple[Optimiser, Snapshot]] = []
-        self._has_after_step = defines(replica.recipe, "after_step")
-        self._running: list[int] = []  # this rank's samples of the minibatch in hand
+            self.conditional = ConditionalLayers(self.group, replica.model, replica.device)
+        # A run that can't go on after a rollback needs only rank 0's buffers, for its last checkpoint.
+        self._goes_on = settings.skip > 0 or settings.accumulate == "auto" or self.conditional is not None
+        self._goes_on |= settings.exact  # whose checkpoint has every rank's
+        buffers: Copied = "all" if self._goes_on else "small" if self.group.is_main else "none"
+        self.rollback = Rollback(replica.model, replica.device, buffers)
+        # The wrapper averages over the ranks, and a sum is wanted. Under fp16 the factor comes after the backward
+        # pass, where it can't make a gradient overflow that one process could hold.
+        self.factor_before = 1 if settings.precision == "fp16" else settings.virtual_ranks or self.group.size
+        self._turns = len(replica.virtual.turns.ranks) if replica.virtual else 1
+        self.has_after_step = defines(replica.recipe, "after_step")
 
-    def attempt(self, number: int, minibatches: list[Minibatch]) -> Outcome:
-        """Leave the whole batch's gradient in `.grad`. `number` counts from 1. Every rank must call it."""
-        scope.step = number
-        try:
-            return self._attempt_or_abandon(number, minibatches)
-        except Abandoned as abandoned:
-            out_of_memory = abandoned.reasons
-        # Only now is the exception gone, with the activations that its frames held.
-        self.usage.begin_step()
-        devices.free_memory(self.replica.device)
-        self.parallel.recover()
-        return Outcome(out_of_memory=out_of_memory)
+    def forward_backward(self, number: int, microbatches: list[Microbatch]) -> StepResult:
+        """`number` counts from 1."""
+        context.step, context.microbatches = number, len(microbatches) // self._turns
+        self.seed(number)
+        self.rollback.remember()
+        logged = Accumulator()
+        losses = {}
+        skipped_updates = 0
+        *_, last_phase = self.phases.by_name.values()
+
+        for name, phase in self.phases.by_name.items():
+            state = StepState(LossCounts(self.group), logged, is_last_phase=phase is last_phase)
+            self.used.zero_grad()
+            self.accumulate(name, state, microbatches)
+
+            # Agree on the result. The next phase needs the weights that this one leaves.
+            result = self.reducer.reduce(number, state, phase)
+            losses[name] = result.losses
+            skipped_updates += result.skipped_updates
+            if state.is_last_phase or result.not_finite:
+                break
+            self.rollback.update_for_now(phase)
+
+        result.losses = joined_losses(losses)
+        result.skipped_updates = skipped_updates
+        return result
+
+    def accumulate(self, name: PhaseName, state: StepState, microbatches: list[Microbatch]) -> None:
+        """Leave the gradient of that phase's loss over the whole global batch in `.grad`."""
+        reads_counts = len(microbatches) > 1 or not devices.is_gpu(self.replica.device)  # which waits for a GPU
+        for microbatch in microbatches:
+            is_last = microbatch is microbatches[-1]
+            samples = self.running = microbatch.index
+            given = microbatch if state.is_last_phase else microbatch.copy()
+            with self.running_pass(name, microbatch, is_last) as tokens:
+                # 1. Run the recipe's loss on this rank's samples.
+                with state.logged.collecting_logs(samples):
+                    terms = self.loss(given, tokens, reads_counts)
+                enter_values(state.losses, terms, samples)
+                if self.group.size > 1 or len(microbatches) > 1:
+                    warn_of_wrong_weights(terms, microbatch)
+
+                # 2. Pool the counts that the losses are divided by.
+                report = self.reducer.early_report(state) if is_last else None
+                state.early_reports = state.counts.add(terms, len(samples), report, is_followed=not is_last)
+                self.end_forward_pass()
+                if state.counts.correction != 1:
+                    compat.multiply_all(self.used.gradients(), state.counts.correction)
+
+                # 3. Go backward. DDP or FSDP averages the gradients on the way.
+                weights = {key: state.counts.weight(key, term, len(samples)) for key, term in terms.items()}
+                self.parallel.backward(*self.roots(name, terms, tokens, weights), is_last)
+
+        if self.factor_before != self.group.size:
+            compat.multiply_all(self.used.gradients(), self.group.size)
 
     def commit(self, number: int) -> dict[str, float]:
         """Clip and apply the gradients, and move the schedules on. It returns what `Recipe.after_step` has logged."""
-        *_, last = self.phases.optimisers.values()
-        last.update()
+        *_, last_phase = self.phases.by_name.values()
+        last_phase.update()
         self.phases.advance_schedules()
-        self._snapshots.clear()
-        self.buffers.forget()
+        self.rollback.forget()
         self.replica.recipe.global_step = number
-        logged = self._after_step(number) if self._has_after_step else {}
-        self.average.update()
-        self.settled.set()
+        logged = self._after_step(number) if self.has_after_step else {}
+        self.ema.update()
+        self.rollback.settled.record()
         return logged
 
     def roll_back(self) -> None:
-        self.usage.begin_step()
-        self.undo()
-        self.buffers.forget()
-        self.settled.set()
-
-    def undo(self) -> None:
-        """Put the last commit's values back into the model and the optimisers."""
-        while self._snapshots:
-            optimiser, snapshot = self._snapshots.pop()
-            optimiser.restore(snapshot)
-        self.buffers.restore()
-        self.average.take_out()
+        self.used.zero_grad()
+        self.rollback.undo()
+        self.rollback.forget()
+        if not self._goes_on:
+            copy_from_main(self.group, dict(self.replica.model.named_buffers()))
+        self.rollback.settled.record()
 
     @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
-        """In here, the model has the weights of `train.ema`, if that is set."""
-        self.average.put_in()
-        self.settled.set()
+    def eval_weights(self) -> Iterator[None]:
+        """In here, the model has the weights of `train.ema`, or else a schedule-free optimiser's eval weights."""
+        self.schedule_free.put_in()
+        self.ema.put_in()
+        self.rollback.settled.record()
         try:
             yield
         finally:
-            self.average.take_out()
+            self.restore_training_weights()
+
+    def restore_training_weights(self) -> None:
+        self.ema.take_out()
+        self.schedule_free.take_out()
 
     def seed(self, number: int) -> None:
+        self.seed_rank(number, self.group.rank)
+
+    def seed_rank(self, number: int, rank: int) -> None:
         """Draws depend on the step, so a resume needs no generator's state.
 
         torch's differ by rank, as dropout needs. Python's and NumPy's don't, so ranks agree on a batch's choices.
         """
-        common = seeds.derive(self.replica.settings.seed, "step", number - 1)
-        own = (common + self.group.rank) % 2**64
-        seeds.seed_cpu(common, torch_seed=own)
+        common = rng.derive(self.replica.settings.seed, "step", number - 1)
+        own = (common + rank) % 2**64
+        rng.seed_cpu(common, torch_seed=own)
         devices.seed(self.replica.device, own)
 
-    def _attempt_or_abandon(self, number: int, minibatches: list[Minibatch]) -> Outcome:
+    def has_drawn(self, number: int) -> bool:
+        """Whether the attempt that has just been made drew random numbers on this rank."""
+        now = rng.Generators(self.replica.device)
+        self.seed_rank(number, self.group.rank)
+        seeded = rng.Generators(self.replica.device)
+        now.restore()
+        return seeded.have_drawn()
+
+    @contextlib.contextmanager
+    def running_pass(self, phase: PhaseName, microbatch: Microbatch, is_last: bool) -> Iterator[list[Tensor]]:
+        """It lasts through the backward pass, which may recompute the forward one. It gives the list of tokens."""
+        tokens: list[Tensor] = []
+        context.tokens = tokens
+        if self.conditional:
+            self.conditional.begin_forward_pass()
         try:
-            return self._attempt_in_the_right_order(number, minibatches)
-        except OUT_OF_MEMORY as error:
-            if self.replica.settings.accumulate != "auto":
-                add_note(error, "train.accumulate=auto would cut the batch into more minibatches, and go on.")
-                raise
-            if not can_abandon(error):
-                raise
-        abandon(self.group, self._running)
+            with (
+                in_phase(self.replica.recipe, phase),
+                self.parallel.microbatch(is_last),
+                context.microbatch(microbatch.is_filler),
+            ):
+                yield tokens
+        finally:
+            self.end_forward_pass()
 
-    def _attempt_in_the_right_order(self, number: int, minibatches: list[Minibatch]) -> Outcome:
-        """Where ranks skip BatchNorm layers, it may take a try to learn in which order the layers come."""
-        if self._skippable is None:
-            return self._attempt(number, minibatches)
-        self._skippable.begin_step()
-        while True:
-            outcome = self._attempt(number, [minibatch.copy() for minibatch in minibatches])
-            if self._skippable.was_in_order():
-                return outcome
-            self.roll_back()
+    def end_forward_pass(self) -> None:
+        context.tokens = None
+        if self.conditional:
+            self.conditional.end_forward_pass()
 
-    def _attempt(self, number: int, minibatches: list[Minibatch]) -> Outcome:
-        self.seed(number)
-        self.buffers.remember()
-        self.settled.set()
-        logged = Logged()
-        losses = {}
-        for place, (name, optimiser) in enumerate(self.phases.optimisers.items(), 1):
-            is_last = place == len(self.phases.optimisers)
-            own = minibatches if is_last else [minibatch.copy() for minibatch in minibatches]
-            with in_phase(self.replica.recipe, name):
-                outcome = self._phase(number, own, optimiser, Tally(Losses(self.group), logged, is_last))
-            losses[name] = outcome.losses
-            if is_last or outcome.not_finite:
-                break
-            with self.updating:
-                self._snapshots.append((optimiser, optimiser.snapshot()))
-                optimiser.update()
-                self.settled.set()
-        outcome.losses = joined_losses(losses)
-        return outcome
-
-    def _phase(self, number: int, minibatches: list[Minibatch], optimiser: Optimiser, tally: Tally) -> Outcome:
-        self.usage.begin_step()
-        reads_counts = len(minibatches) > 1 or not devices.is_gpu(self.replica.device)  # which waits for a GPU
-        for minibatch in minibatches:
-            self._running = minibatch.index
-            samples = len(minibatch.index)
-            is_last = minibatch is minibatches[-1]
-            # The scope lasts through the backward pass, which may recompute the forward one.
-            with self.parallel.minibatch(is_last), scope.minibatch(minibatch.is_filler):
-                standing_in = self._skippable.minibatch() if self._skippable else contextlib.nullcontext()
-                with scope.collecting_tokens() as tokens, standing_in:
-                    with tally.logged.collecting(samples):
-                        terms = self._forward(minibatch, tokens, reads_counts)
-                    values = {key: term.value.detach() for key, term in terms.items()}
-                    tally.passes.append(Pass(minibatch.index, values))
-                    own_report = self._judge.early_report(tally) if is_last else None
-                    tally.early_reports = tally.losses.count(terms, samples, own_report, is_followed=not is_last)
-                roots, gradients = self._roots(terms, tokens, tally.losses, samples, optimiser)
-                self.parallel.backward(roots, gradients, is_last)
-        return self._judge.outcome(number, tally, optimiser)
-
-    def _forward(self, minibatch: Minibatch, tokens: list[Tensor], reads_counts: bool) -> dict[str, Term]:
+    def loss(self, microbatch: Microbatch, tokens: list[Tensor], reads_counts: bool) -> dict[str, Term]:
         terms: dict[str, Term] = {}
 
         def work() -> tuple[list[Tensor], list[Tensor]]:
-            found = terms_of(self.replica.call(self.replica.recipe.loss, minibatch), reads_counts)
-            if not minibatch.is_filler:
+            found = terms_of(self.replica.call(self.replica.recipe.loss, microbatch), reads_counts)
+            if not microbatch.is_filler:
                 terms.update(found)
             return [term.value for term in terms.values()], list(tokens)
 
+        # A loss that takes gradients itself may call zero_grad, which mustn't lose those of the passes before it.
+        earlier = self.used.take_gradients() if context.microbatches * self._turns > 1 else []
         # A wrapper looks for the graph in what `work` returns, and may hand back other tensors in their place.
         values, returned_tokens = self.parallel.forward(work)
+        self.used.add_gradients(earlier)
         tokens[: len(returned_tokens)] = returned_tokens
         for term, value in zip(terms.values(), values):
             term.value = value
         return terms
 
-    def _roots(
-        self, terms: dict[str, Term], tokens: list[Tensor], losses: Losses, samples: int, optimiser: Optimiser
+    def roots(
+        self, phase: PhaseName, terms: dict[str, Term], tokens: list[Tensor], weights: Mapping[str, float | Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Where the backward pass starts, and with which gradients. The tokens lead it to every collective."""
-        if losses.correction != 1:
-            compat.multiply_all(self.usage.gradients(), losses.correction)
         roots = list(tokens)
         gradients = [token.detach() for token in tokens]
         for key, term in terms.items():
             if term.value.requires_grad:
                 value = term.value.to(torch.promote_types(term.value.dtype, torch.float32))
-                weight = losses.weight(key, term, samples) * self.group.size  # the wrapper averages over the ranks
                 roots.append(value)
-                gradients.append(optimiser.scaled(weight, like=value))
+                gradients.append(self.phases.by_name[phase].scaled(weights[key] * self.factor_before, like=value))
         return roots, gradients
 
     def _after_step(self, number: int) -> dict[str, float]:
         """Its draws are the same on all ranks, so that it can add noise to the weights."""
-        seeds.seed_alike(self.replica.device, self.replica.settings.seed, "after step", number)
-        logged = Logged()
-        with torch.no_grad(), logged.collecting(samples=1):
+        rng.seed_alike(self.replica.device, self.replica.settings.seed, "after step", number)
+        logged = Accumulator()
+        with torch.no_grad(), logged.collecting_logs(self.replica.once):
             self.replica.recipe.after_step(self.replica.model)
-        return logged.pool(self.group, _AFTER_STEP)
+        return means(logged.pool(self.group, _AFTER_STEP))

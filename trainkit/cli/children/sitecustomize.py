@@ -13,6 +13,6 @@ if __name__ == "sitecustomize":
     sys.modules.setdefault(__name__, this_module)
 
     if {os.environ.get("TRAINKIT_WATCHED"), "--multiprocessing-fork"} & set(sys.orig_argv):
-        from trainkit.comm import world
+        from trainkit import world
 
         world.watch()

@@ -1,0 +1,40 @@
+"""Run with a release's trainkit or with today's: `released.py OUT [STOP_AT]`. It uses only the first release's API."""
+
+import random
+import sys
+
+import numpy as np
+import torch
+from torch import nn
+
+import trainkit
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, position):
+        return torch.randn(4) + position * random.random() + np.random.rand()
+
+
+class Drawing(trainkit.Recipe):
+    """It draws from every generator, in the data set and in the model."""
+
+    def dataset(self, split):
+        return Augmented()
+
+    def model(self):
+        return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
+
+    def loss(self, model, batch):
+        return (model(batch) - random.random() - np.random.rand()).square().mean()
+
+
+if __name__ == "__main__":
+    out, *stop_at = sys.argv[1:]
+    settings = {"batch_size": 4, "epochs": 3, "precision": "fp64", "stop_at": int(stop_at[0]) if stop_at else None}
+    trainkit.fit(Drawing(), out, **settings)
+    if trainkit.init().is_main:
+        torch.save(trainkit.sync_batchnorm(Drawing().model()), f"{out}/whole model.pt")
+        print("trainkit is", trainkit.__file__)

@@ -1,0 +1,129 @@
+"""`mode=eval`, `mode=extract` and `mode=verify`, through the command line's entry point on pooled ranks."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import trainkit
+from tests.ranks import ROOT, metrics, on_ranks
+from trainkit import InputError
+from trainkit.run import main
+
+TOY = ["--config-dir", str(ROOT / "tests/conf"), "+recipe=toy"]
+
+
+def verify(out, *arguments):
+    code = main([*arguments, "mode=verify", f"out={out}"])
+    return code, (out / "verify.log").read_text()
+
+
+@on_ranks(2, 3)
+def test_verify_passes_a_sound_recipe_and_sets_dropout_aside(tmp_path):
+    code, log = verify(
+        tmp_path, *TOY, "recipe.dropout=0.5", "recipe.noise=0.1", "recipe.fault=rare", "train.accumulate=2"
+    )
+    assert code == 0 and "PASSED" in log and "Dropout was set aside" in log, log
+
+
+FAULTS = {
+    "train.sync_bn=false": (1, "output of layer 'body.1' (BatchNorm1d). This BatchNorm isn't synchronised"),
+    "recipe.fault=own count": (1, "They part in the loss (loss at step 1)"),
+    "recipe.fault=centre": (1, "input of the model (Net). The code just before it mixes the samples"),
+    "recipe.fault=own generator": (1, "draws from a generator of its own"),
+    "recipe.fault=random": (2, "INCONCLUSIVE"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+@on_ranks(2)
+def test_verify_names_a_planted_fault(tmp_path, fault):
+    code, log = verify(tmp_path, *TOY, fault)
+    assert code == FAULTS[fault][0] and FAULTS[fault][1] in log, log
+
+
+@on_ranks(1)
+def test_verify_on_one_rank_is_inconclusive(tmp_path):
+    code, log = verify(tmp_path, *TOY)
+    assert code == 2 and "torchrun --nproc-per-node=2" in log
+
+
+@pytest.mark.exhaustive(but=["sparse", "graph", "text"])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["fpn", "sparse", "graph", "text", "fpn recipe.head=faster_rcnn"])
+@on_ranks(2)
+def test_verify_on_the_recipes(tmp_path, recipe):
+    code, log = verify(tmp_path, *f"+recipe={recipe}".split())
+    assert code == (2 if "rcnn" in recipe else 0), log
+
+
+@on_ranks(3)
+def test_eval_repeats_trainings_score_and_leaves_its_files(tmp_path):
+    main([*TOY, f"out={tmp_path}"])
+    before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    trainkit.barrier()
+    main([*TOY, "mode=eval", f"out={tmp_path}", f"weights={tmp_path / 'model.pt'}", "train.batch_size=2"])
+    assert metrics(tmp_path / "eval", "val/error")[0][1] == pytest.approx(metrics(tmp_path, "val/error")[-1][1])
+    assert before == {path: path.read_bytes() for path in before}
+    with pytest.raises(InputError, match=r"(?s)doesn't fit the model.*body\.1"):
+        main([*TOY, "mode=eval", f"out={tmp_path}", "recipe.norm=false"])
+    assert "the weights' run had recipe.norm=True" in (tmp_path / "eval/eval.log").read_text()
+    with pytest.raises(InputError, match=r"rows of layer 'body' aren't samples"):
+        main([*TOY, "mode=extract", f"out={tmp_path}", "features.layers=[body]"])
+
+
+class Pictures(trainkit.Recipe):
+    def dataset(self, split):
+        return torch.randn(7, 2, 5, 5, generator=torch.Generator().manual_seed(0))
+
+    def cost(self, split):
+        return [1, 5, 1, 1, 2, 9, 1]
+
+    def model(self):
+        return nn.ModuleDict({"a/b": nn.Conv2d(2, 3, 3)})
+
+    def loss(self, model, batch):
+        return model["a/b"](batch).mean()
+
+
+@pytest.mark.parametrize("pool", ["mean", "max", "none"])
+@on_ranks(3)
+def test_extract_writes_a_row_per_sample_in_order(tmp_path, pool):
+    (tmp_path / "recipe").mkdir(exist_ok=True)
+    with trainkit.main_first():
+        if trainkit.init().is_main:
+            (tmp_path / "recipe/own.yaml").write_text(
+                f"# @package _global_\nrecipe:\n  _target_: {__name__}.Pictures\n"
+            )
+            torch.save(Pictures().model().state_dict(), tmp_path / "weights.pt")
+    arguments = ["mode=extract", f"weights={tmp_path}/weights.pt", "features.layers=[a/b]", f"features.pool={pool}"]
+    main(["--config-dir", str(tmp_path), "+recipe=own", *arguments, f"out={tmp_path}/out", "train.batch_size=3"])
+    model = Pictures().model()
+    model.load_state_dict(torch.load(tmp_path / "weights.pt"))
+    maps = model["a/b"](Pictures().dataset("val")).detach()
+    expected = {"mean": maps.mean((2, 3)), "max": maps.amax((2, 3)), "none": maps}[pool]
+    assert [path.name for path in (tmp_path / "out/features").iterdir()] == ["a%2Fb.npy"]
+    np.testing.assert_allclose(np.load(tmp_path / "out/features/a%2Fb.npy"), expected, atol=1e-6)
+
+
+@on_ranks(2)
+def test_multirun_gives_each_job_a_folder_and_ends_with_a_table(tmp_path):
+    main([*TOY, "--multirun", "optimizer.lr=0.1,0.001", "recipe.norm=true,false", f"out={tmp_path}"])
+    table = [line.split() for line in (tmp_path / "scores.txt").read_text().splitlines()]
+    assert table[0][:3] == ["job", "settings", "val/error"] and table[2][:3] == [
+        "1",
+        "optimizer.lr=0.1",
+        "recipe.norm=False",
+    ]
+    for number, row in enumerate(table[1:]):
+        assert float(row[3]) == pytest.approx(metrics(tmp_path / str(number), "val/error")[-1][1], rel=1e-3)
+    assert len({row[3] for row in table[1:]}) == 4
+
+
+@on_ranks(1, 3)
+def test_eval_and_extract_take_the_runs_virtual_ranks(tmp_path):
+    recipe = ["+recipe._target_=tests.train.test_virtual_ranks.Scored", f"out={tmp_path}"]
+    main([*recipe, "train.virtual_ranks=4", "train.batch_size=6"])
+    main([*recipe, "mode=eval"])
+    assert metrics(tmp_path / "eval", "val/loss")[0][1] == pytest.approx(metrics(tmp_path, "val/loss")[-1][1])

@@ -1,0 +1,83 @@
+"""`watch` beyond a DDP loop, and the same cover from `init`."""
+
+import re
+
+import pytest
+
+from tests.monitor.test_watch import HERE
+from tests.monitor.test_watchdog import since_fault
+from tests.ranks import Job, free_port, torchrun
+from trainkit.cli import launch
+from trainkit.comm.trace import Wait
+from trainkit.monitor.deadlock import is_deadlock
+from trainkit.monitor.rank_state import RankState
+
+slow = pytest.mark.slow
+WATCH = ["-m", "trainkit.watch", HERE / "others.py"]
+LINE = r"others.py:\d+"
+
+
+@slow
+def test_a_sound_script_is_left_alone(tmp_path):
+    job = torchrun(tmp_path, 3, *WATCH, "sound", fresh=True).finish()
+    assert job.code == 0 and "trainkit:" not in job.output, job.output
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "report", "env"),
+    [
+        ("sharded_branch", rf"rank 0 +all_gather .*of FSDP +{LINE}.*\n +rank 1 +all_gather .*of FSDP +{LINE}", {}),
+        ("both_receive", rf"rank 0 .*recv from rank 1.*{LINE}.*\n +rank 1 .*recv from rank 0.*{LINE}", {}),
+        ("group_on_one_rank", rf"rank 0 .*new_group +{LINE}.*\n +rank 1 .*barrier +{LINE}", {}),
+        ("short_broadcast", rf"rank 0 +broadcast.*\[2\] +{LINE}.*\n +rank 1 +broadcast.*\[3\]", {"APART": "1"}),
+    ],
+    ids=["FSDP", "recv", "new_group", "on two machines"],
+)
+def test_other_faults(tmp_path, name, report, env):
+    job = torchrun(tmp_path, 2, *WATCH, name, env=env).finish(45)
+    assert job.code != 0 and len(re.findall(report, job.output)) == 1, job.output
+
+
+@slow
+def test_a_script_that_spawns_its_ranks_and_whose_store_ends_with_rank_0(tmp_path):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = Job(tmp_path, "python", *WATCH, "early_exit", "4", env=env, fresh=True).finish(45)
+    assert job.code != 0 and re.search(rf"rank 0 +the end of the program.*\n +rank 1 +barrier +{LINE}", job.output)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("script", "report"),
+    [
+        (
+            "barrier_against_ddp",
+            r"rank 0 +barrier +own_loops.py:\d+.*\n +rank 1 +all_reduce.*backward.*own_loops.py:\d+",
+        ),
+        ("raw_sizes", r"rank 0 +all_reduce.*\[2\] +own_loops.py:\d+.*\n +rank 1 +all_reduce.*\[3\] +own_loops.py:\d+"),
+    ],
+    ids=["barrier", "sizes"],
+)
+def test_init_gives_the_same_cover(tmp_path, script, report):
+    job = torchrun(tmp_path, 2, "-m", "tests.monitor.own_loops", script).finish(45)
+    assert job.code != 0 and len(re.findall(report, job.output)) == 1 and since_fault(job) < 15, job.output
+
+
+def test_what_follows_the_script_is_the_scripts():
+    arguments = ["--nnodes=1", "watch", "--nproc-per-node", "3", "train.py", "--standalone", "-h"]
+    theirs, ours = launch.split(arguments)
+    assert theirs == ["--nnodes=1", "--nproc-per-node", "3"] and ours == ["watch", "train.py", "--standalone", "-h"]
+
+
+def test_gpus_that_queued_two_groups_in_opposite_orders_are_a_deadlock():
+    def stalled(*order):
+        waits = [Wait(channel, 5) for channel in order]
+        return RankState("gpu", sequence_numbers={"a": 5, "b": 5}, waits=[waits], queued=waits)
+
+    assert is_deadlock({0: stalled("a", "b"), 1: stalled("b", "a")})
+    assert not is_deadlock({0: stalled("a", "b"), 1: stalled("a", "b")})
+    behind = RankState(
+        "gpu", sequence_numbers={"a": 4, "b": 5}, waits=[[Wait("b", 5)]], queued=[Wait("a", 4), Wait("b", 5)]
+    )
+    assert is_deadlock({0: stalled("a", "b"), 1: behind})
+    assert not is_deadlock({0: stalled("b", "a"), 1: behind})

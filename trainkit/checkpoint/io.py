@@ -1,0 +1,106 @@
+"""Writes and reads files of tensors and plain data, safely.
+
+A file is written under another name and then renamed, so it is either whole or absent. It is read with
+`weights_only=True`, so no code from it runs, and what is loaded must fit its checksums.
+"""
+
+import io
+import os
+import pickle
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from trainkit import tree
+from trainkit.checkpoint import checksums, numpy_pickles
+from trainkit.errors import InputError, abbreviate, missing_path
+from trainkit.tree import Tree
+
+
+def save(value: object, path: Path, with_checksums: bool = False) -> None:
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with open(partial, "w+b") as file, checksums.computed():
+            torch.save(_without_numpy_numbers(value), file)
+            if with_checksums:
+                checksums.append_copy(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+        _sync_folder(path.parent)  # the new name must be on disk before an older checkpoint goes
+    except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
+        partial.unlink(missing_ok=True)
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        remedy = "Earlier checkpoints are whole; make room and run again."
+        raise InputError(f"can't write {path}: {cause}. {remedy}") from error
+
+
+def _without_numpy_numbers(value: Tree) -> Tree:
+    """So that a plain torch.load(weights_only=True) reads the file too."""
+    if not any(isinstance(leaf, np.generic) for _, leaf in tree.leaves(value)):
+        return value
+    return tree.map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, value)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def load(path: Path) -> Any:
+    if not path.is_file():
+        raise missing_path("weights", path)
+    try:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        return _load_plain(path, checksums.Checksums(path).check)
+    except (PermissionError, MemoryError):
+        raise
+    except (pickle.UnpicklingError, numpy_pickles.NotPlain) as error:
+        raise InputError(f"can't read {path}: it holds more than tensors and plain data.") from error
+    except Exception as error:
+        reason = "it is damaged, cut short, or no file of torch.save" if path.stat().st_size else "it is empty"
+        raise InputError(f"can't read {path}: {reason}.") from error
+
+
+def _load_plain(source: Path | BinaryIO, map_location: Any = "cpu") -> Any:
+    with numpy_pickles.allowed():
+        return numpy_pickles.with_arrays(torch.load(source, map_location, weights_only=True))
+
+
+def is_plain(value: object) -> bool:
+    """Whether `load` could read it back."""
+    return value is None or type(value) in (bool, int, float, str) or not _unreadable(value)
+
+
+def require_storable(value: object, name: str) -> None:
+    unreadable = _unreadable(value)
+    if unreadable:
+        raise InputError(f"{name} may hold only tensors, numbers, text, lists and dicts, not {unreadable}.")
+
+
+def _unreadable(value: object) -> str:
+    """In words, what is in the way."""
+    file = io.BytesIO()
+    try:
+        torch.save(value, file)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        return f"what can't be pickled ({error})"
+    try:
+        _load_plain(io.BytesIO(file.getvalue()))
+    except (pickle.UnpicklingError, numpy_pickles.NotPlain):
+        return foreign_classes(io.BytesIO(file.getvalue())) or "other objects"
+    return ""
+
+
+def foreign_classes(source: Path | BinaryIO) -> str:
+    """The classes in a file that `load` refuses, if any. It doesn't read the tensors."""
+    with numpy_pickles.allowed():
+        return abbreviate(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(source)), limit=3)

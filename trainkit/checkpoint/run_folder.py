@@ -1,0 +1,144 @@
+"""Manages the folder that a run writes to.
+
+All ranks must agree on its name, also after torchrun has restarted them. A lock keeps a second job out. The folder also
+holds the job's one log and its config.yaml.
+"""
+
+import contextlib
+import itertools
+import logging
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainkit import world
+from trainkit.checkpoint import manager
+from trainkit.comm import launcher
+from trainkit.comm.calls import Call
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import all_gather_values, on_main
+from trainkit.errors import InputError, name_ranks
+from trainkit.metrics.reporter import Console, LogFile
+
+log = logging.getLogger("trainkit")
+log.propagate = False  # a job's lines appear once, whatever the root logger does
+log.addHandler(logging.NullHandler())
+_choices_made = itertools.count()
+
+
+def lasting_choice(group: Group, what: str, choose: Callable[[], str]) -> str:
+    """Rank 0's choice on all ranks, and the same again after torchrun has restarted them."""
+    call = Call(f"choosing {what}")
+    key = f"trainkit-choice-{next(_choices_made)}"
+    recalled = [text for text in all_gather_values(group, call, launcher.recall(key, world.lasting_store())) if text]
+    choice = recalled[0] if recalled else on_main(group, call.what, choose)
+    launcher.remember(key, choice, world.lasting_store())
+    return choice
+
+
+def new_folder(group: Group, name: str) -> Path:
+    return Path(lasting_choice(group, "a folder", lambda: str(_make_new_folder(name))))
+
+
+def _make_new_folder(name: str) -> Path:
+    _make_folder(Path("runs"))
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path = Path("runs", stem)
+    for attempt in itertools.count(2):
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+        path = Path("runs", f"{stem}-{attempt}")
+    return path
+
+
+def _make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"can't make the folder {path}: {error.strerror}. Choose another out.") from None
+
+
+def holds_training(out: Path) -> bool:
+    return any((out / name).exists() for name in ("checkpoints", "model.pt", "train.log"))
+
+
+def occupy(folder: Path, mode: str, stack: contextlib.ExitStack) -> None:
+    """Lock the folder and log to it, until `stack` closes. Only rank 0 calls it, so only its lines appear."""
+    _make_folder(folder)
+    _lock(folder, stack)
+    file = LogFile(folder / f"{mode}.log", encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    stack.callback(file.close)
+    console = Console(logging.INFO)
+    log.setLevel(logging.DEBUG)
+    for handler in (file, console):
+        log.addHandler(handler)
+        stack.callback(log.removeHandler, handler)
+
+
+def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
+    """The lock goes with the process, however that ends."""
+    import filelock
+
+    path = folder / ".lock"
+    try:
+        path.touch()
+    except OSError as error:
+        raise InputError(f"can't write to {folder}: {error.strerror}. Choose another out.") from None
+    try:
+        stack.enter_context(filelock.FileLock(path, blocking=False))
+    except filelock.Timeout:
+        raise InputError(f"another job is using {folder}. Wait for it, or choose another out.") from None
+    except (OSError, NotImplementedError):
+        log.debug("This file system has no locks.")
+
+
+def check_shared(group: Group, out: Path) -> None:
+    """Rank 0 alone reads and writes the folder. But after a restart, rank 0 may be on another machine."""
+    call = Call("probing the folder")
+    probe = out / on_main(group, call.what, lambda: f".probe-{uuid.uuid4().hex}")
+    on_main(group, call.what, probe.touch)
+    own_newest = max((path.name for path in manager.paths_in(out)), default="")
+    sees_probe, newest = zip(*all_gather_values(group, call, (probe.exists(), own_newest)))
+    on_main(group, call.what, probe.unlink)
+
+    blind = [rank for rank in range(group.size) if not sees_probe[rank]]
+    ahead = [rank for rank in blind if newest[rank] > newest[0]]
+    if ahead:
+        raise InputError(
+            f"{out} isn't on a shared file system, and the newest checkpoint is on the machine of "
+            f"{name_ranks(ahead)}, where rank 0 can't read it. Copy the folder to shared storage and set out to that."
+        )
+    if blind:
+        log.warning(
+            f"{name_ranks(blind)} can't see {out}. Without a shared file system, a resume needs rank 0 on this machine."
+        )
+
+
+def write_config(folder: Path, config: Mapping[str, object]) -> None:
+    import yaml
+
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def config_beside(weights: Path) -> dict[str, Any]:
+    """The config of the run that made a weights file or checkpoint. It is empty if they aren't a run's of ours."""
+    import yaml
+
+    run = weights.parent.parent if weights.parent.name == "checkpoints" else weights.parent
+    try:
+        config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return config if isinstance(config, dict) and isinstance(config.get("recipe"), dict) else {}
+
+
+def point_out_changes(weights: Path, arguments: Mapping[str, object]) -> None:
+    """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
+    before = config_beside(weights).get("recipe", {})
+    changed = [f"recipe.{key}={old}" for key, old in before.items() if key != "data" and arguments.get(key, old) != old]
+    if changed:
+        log.info(f"Unlike this job, the weights' run had {' '.join(changed)}.")

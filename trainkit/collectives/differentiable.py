@@ -1,0 +1,168 @@
+"""The all-reduce that the reductions stand on, and the backward pass that all collectives with gradients share.
+
+Every rank holds the same result of such a collective, and may use it in its own loss. So whatever the forward did, the
+backward is an all-reduce of the result's gradient, from which each rank takes the part that belongs to its own input.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from trainkit.comm.calls import Call
+from trainkit.comm.context import context, dummy_input
+from trainkit.comm.group import Group, Reduction
+from trainkit.comm.handshake import require_equal
+from trainkit.comm.notices import warn_once
+from trainkit.comm.transport import Transfer, needs_gradient
+
+Note = TypeVar("Note")
+_PAIRWISE: dict[Reduction, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+def reduce_over(group: Group, call: Call, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
+    """The reduced tensor, with the same bits on all ranks and no gradient."""
+    result, _ = reduce_with_notes(group, call, tensor, None, reduction)
+    assert result is not None
+    return result
+
+
+def reduce_with_notes(
+    group: Group, call: Call, tensor: Tensor | None, note: Note, reduction: Reduction = "sum", promote: bool = False
+) -> tuple[Tensor | None, list[Note]]:
+    """As `reduce_over`, with every rank's small `note`.
+
+    In a sum, None adds nothing; the result is None if all ranks pass it. `promote` lets dtypes differ.
+    """
+    transfer = Transfer(group, call, note, [] if tensor is None else [tensor], is_summand=reduction == "sum")
+    specs = {rank: specs[0] for rank, specs in enumerate(transfer.specs) if specs}
+    if not specs:
+        return None, transfer.notes
+    shapes = {rank: spec.shape for rank, spec in specs.items()}
+    dtypes = {rank: spec.dtype for rank, spec in specs.items()}
+    require_equal(call, "the shapes differ", shapes, "Use gather for unequal shapes.")
+    if not promote:
+        require_equal(call, "the dtypes differ", dtypes, "Convert them to one dtype.")
+    dtype = functools.reduce(torch.promote_types, set(dtypes.values()))
+    wide = _wide(dtype)
+    device = transfer.device(transfer.any_on_gpu())
+
+    if transfer.has_arrived:
+        parts = [part.to(device, wide) for tensors in transfer.receive() for part in tensors]
+        result = functools.reduce(_PAIRWISE[reduction], parts) if len(parts) > 1 else parts[0].clone()
+    else:
+        result = torch.zeros(shapes[min(shapes)], dtype=wide, device=transfer.device(transfer.over_nccl))
+        if tensor is not None:
+            result.copy_(tensor.detach())
+        result = _all_reduce(group, call, result, reduction)
+
+    is_count = dtype == torch.bool and reduction == "sum"
+    return result.to(device, wide if is_count else dtype), transfer.notes
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """Narrow types would round or overflow at every addition, and the backends lack some of them."""
+    if dtype.itemsize >= 4 and dtype.is_signed:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int64
+
+
+def _all_reduce(group: Group, call: Call, tensor: Tensor, reduction: Reduction) -> Tensor:
+    if reduction == "sum" or not tensor.is_floating_point():
+        group.all_reduce(call, torch.view_as_real(tensor) if tensor.is_complex() else tensor, reduction)
+        return tensor
+    # The backends may drop a NaN from a maximum or minimum, so it travels as a flag that wins.
+    winning = 1 if reduction == "max" else -1
+    both = torch.stack([tensor, tensor.isnan() * winning])
+    group.all_reduce(call, both, reduction)
+    values, flags = both
+    return values.masked_fill(flags != 0, torch.nan)
+
+
+def differentiable_sum(group: Group, call: Call, tensor: Tensor | None) -> Tensor | None:
+    """As `reduce_with_notes`, with a backward pass if any rank's tensor needs one."""
+    total, wanted = reduce_with_notes(group, call, tensor, tensor is not None and needs_gradient(tensor))
+    if total is None or not any(wanted):
+        return total
+    return with_backward(group, call, total, tensor, unchanged)
+
+
+def unchanged(gradient: Tensor) -> Tensor:
+    return gradient
+
+
+def zeros_after(source: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Zeros that follow from `source` in the graph, so that a second backward pass reaches its collective too."""
+    zeros = source.new_zeros(shape)
+    return zeros + source.flatten()[:0].sum() if needs_gradient(source) else zeros
+
+
+def warn_if_accumulating(group: Group, call: Call) -> None:
+    """For a collective whose result enters the loss, which then differs from the whole batch's."""
+    if context.microbatches > 1 and context.is_in_the_loss:
+        warn_once(
+            f"{call.label} sees one microbatch at a time, and train.accumulate cuts the batch into "
+            f"{context.microbatches}. So the loss isn't the whole batch's: a contrastive one has fewer negatives, and "
+            f"looks better. Set train.accumulate=1 and train.virtual_ranks={context.microbatches * group.size}, which "
+            "takes the same memory and lets the loss see the whole batch.",
+            about="a collective in a microbatch",
+        )
+
+
+def with_backward(
+    group: Group, call: Call, result: Tensor, local: Tensor | None, take: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Give `result`, which all ranks hold, a backward pass. Every rank must call it.
+
+    The ranks' gradients of `result` are summed, and `take` cuts the gradient of this rank's `local` from the sum.
+    DDP then averages over ranks, so the objective is the mean of the ranks' losses.
+    """
+    warn_if_accumulating(group, call)
+    backward = _Backward(group, call, group.handshakes.length, take)
+    output, token = _AllReduceBackward.apply(local, dummy_input(result.device), lambda: result, backward)
+    context.keep(token)
+    return output
+
+
+@dataclass
+class _Backward:
+    group: Group
+    call: Call
+    number: int  # of the forward call among the group's handshakes
+    take: Callable[[Tensor], Tensor]
+
+
+class _AllReduceBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, local: Tensor | None, _dummy: Tensor, get_result: Callable[[], Tensor], backward: _Backward
+    ) -> tuple[Tensor, Tensor]:
+        """The result comes through a function: as a tensor argument, autograd would return a view of it."""
+        ctx.set_materialize_grads(False)  # a result that no rank uses must leave gradients None, as in one process
+        ctx.plan = backward
+        if local is not None:
+            ctx.shape, ctx.dtype, ctx.device = local.shape, local.dtype, local.device
+        result = get_result()
+        return result, result.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        backward: _Backward = ctx.plan
+        context.forget_token_of(ctx)
+        if gradient is not None:
+            gradient = gradient.to_dense()
+        total = differentiable_sum(backward.group, backward.call.backward(backward.number), gradient)
+        if total is None or not ctx.needs_input_grad[0]:
+            mine = None
+        elif ctx.shape.numel():
+            mine = backward.take(total).to(ctx.device, ctx.dtype)
+        else:
+            mine = zeros_after(total, ctx.shape).to(ctx.device, ctx.dtype)
+        return mine, None, None, None

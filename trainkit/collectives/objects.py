@@ -1,0 +1,104 @@
+"""Sending Python objects between ranks, and waiting for one another.
+
+Objects are pickled (pickling.py), so the ranks must trust each other. Each public function has a twin that takes the
+group, for trainkit's own use.
+"""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from trainkit import world
+from trainkit.collectives.pickling import Packed, pack, unpack
+from trainkit.comm.calls import Call
+from trainkit.comm.callsite import user_line
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import all_gather_values, handshake, on_main, shared_errors
+from trainkit.comm.transport import Transfer
+from trainkit.errors import InputError
+
+T = TypeVar("T")
+
+
+def barrier() -> None:
+    """Wait until every rank has called it, from any line."""
+    handshake(world.group(), Call("barrier", user_line()))
+
+
+def all_gather_object(obj: T) -> list[T]:
+    """A copy of every rank's object, in rank order. Every rank must call it, from any line.
+
+    Tensors come without gradients, and one from a GPU arrives on this rank's device.
+    """
+    return all_gather_over(world.group(), obj)
+
+
+def all_gather_over(group: Group, obj: T) -> list[T]:
+    call = Call("all_gather_object", user_line())
+    with shared_errors(group, call):
+        packed = pack(obj, "obj")
+    transfer = Transfer(group, call, packed.stream, packed.buffers)
+    return [
+        unpack(Packed(transfer.notes[rank], buffers, []), copy=rank == group.rank)
+        for rank, buffers in enumerate(transfer.receive())
+    ]
+
+
+def broadcast(obj: T, src: int = 0) -> T:
+    """A copy of rank `src`'s object, on every rank. Every rank must call it; the others' `obj` is ignored."""
+    return broadcast_over(world.group(), obj, src)
+
+
+def broadcast_over(group: Group, obj: T, src: int = 0) -> T:
+    call = Call(f"broadcast(src={src})", user_line())
+    with shared_errors(group, call):
+        require_rank(group, src, "src")
+        packed = pack(obj, "obj") if group.rank == src else Packed(None, [], [])
+    transfer = Transfer(group, call, packed.stream, packed.buffers)
+    buffers = transfer.receive(src=src)[src]
+    return unpack(Packed(transfer.notes[src], buffers, []), copy=group.rank == src)
+
+
+def load_on_main(group: Group, what: str, read: Callable[[], T]) -> T:
+    """As `on_main`, for a result of any size. Other machines needn't see the file that rank 0 reads."""
+    loaded: list[T] = []
+    on_main(group, what, lambda: loaded.append(read()))
+    if group.size > 1:
+        loaded = broadcast_over(group, loaded)
+    return loaded[0]
+
+
+def require_rank(group: Group, value: int, name: str) -> None:
+    if not hasattr(value, "__index__") or not 0 <= value < group.size:
+        raise InputError(f"{name} must be a rank from 0 to {group.size - 1}, not {value!r}.")
+
+
+def machine_leader(group: Group, call: Call) -> int:
+    """The first rank that shares this one's machine: its kernel and, in containers, its processes."""
+    machine = [socket.gethostname()]
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        machine += [boot.read(), os.readlink("/proc/self/ns/pid")]
+    return all_gather_values(group, call, machine).index(machine)
+
+
+@contextlib.contextmanager
+def main_first() -> Iterator[None]:
+    """Run the block on rank 0, then on one rank of each other machine, then on the rest: for downloads and caches.
+
+    Every rank must enter it, and the block must hold no collective. If it fails on an early rank, all raise.
+    """
+    group = world.group()
+    call = Call("main_first", user_line())
+    is_leader = machine_leader(group, call) == group.rank
+    if group.is_main:
+        with shared_errors(group, call):
+            yield
+    handshake(group, call)
+    if is_leader and not group.is_main:
+        with shared_errors(group, call):
+            yield
+    handshake(group, call)
+    if not is_leader:
+        yield

@@ -1,0 +1,92 @@
+"""The step context: what a collective deep inside a model must know about the step that is running.
+
+A layer can't be handed extra arguments, so the training loop and `Loader` leave these facts in one object for the whole
+process. The two that matter most have names of our own:
+
+- A filler is a sample that a rank runs when its local batch is empty, so that it makes the same calls as the others.
+  Collectives ask `is_filler`, and then add nothing for this rank.
+- A token is an empty output of a collective's autograd node. The loop starts its backward pass from the tokens too, so
+  that every rank reaches every collective's backward, even where its own loss doesn't use the result.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from trainkit import compat
+from trainkit import device as devices
+from trainkit.comm.calls import Call
+from trainkit.comm.group import Group
+from trainkit.errors import InputError
+
+UNGUARDED_FILLER = (
+    "this rank's local batch is empty, so it got a filler, and the loop would count that sample twice. "
+    "Put the loop's body in `with loader.step():`."
+)
+
+
+class ConditionalCalls(Protocol):
+    """What a BatchNorm layer tells, where ranks may skip layers."""
+
+    def announce(self, layer: torch.nn.Module, call: Call) -> Call: ...
+
+    def has_met(self, refusal: str) -> bool: ...
+
+
+@dataclass
+class StepContext:
+    step: int | None = None  # the training step, for reports
+    microbatches: int = 1  # in that step
+    filler: bool = False  # this rank's microbatch only keeps its code in step, and must add nothing
+    tokens: list[Tensor] | None = None  # where the loop collects them
+    logged: list[Any] | None = None  # and the values of `Recipe.log`
+    conditional: ConditionalCalls | None = None
+    virtual: Group | None = None  # while a virtual rank runs: the group of all virtual ranks, as it sees it
+    retries_without_memory: bool = False  # `train.accumulate=auto`, during an attempt
+    loading: Callable[[], str] | None = None  # while the rank waits for its workers: says what they are reading
+    batches_loaded: int = 0  # so far, which shows the watchdog that the rank makes progress
+    # A `Loader` has handed a filler to the user's own loop, and ...
+    filler_is_unguarded: bool = False  # that loop has never entered `loader.step()`
+    filler_in_backward: bool = False  # a backward pass after `loader.step()` may recompute what ran inside it
+
+    @property
+    def is_in_the_loss(self) -> bool:
+        """Whether `Recipe.loss` is running in a training step."""
+        return self.tokens is not None
+
+    def is_filler(self) -> bool:
+        """Whether this rank must add nothing to a collective. Call it inside `shared_errors`."""
+        if self.filler_is_unguarded:
+            raise InputError(UNGUARDED_FILLER)
+        return self.filler or (self.filler_in_backward and compat.in_backward())
+
+    @contextlib.contextmanager
+    def microbatch(self, filler: bool) -> Iterator[None]:
+        before, self.filler = self.filler, filler
+        try:
+            yield
+        finally:
+            self.filler = before
+
+    def keep(self, token: Tensor) -> None:
+        if self.tokens is not None and token.requires_grad:
+            self.tokens.append(token)
+
+    def forget_token_of(self, node: object) -> None:
+        """From a collective's backward. If the loss itself has gone through it, its graph can't be visited again."""
+        if self.tokens is not None and not compat.keeps_the_graph():
+            self.tokens[:] = [token for token in self.tokens if token.grad_fn is not node]
+
+
+# It isn't thread-local, since autograd may run a layer's backward pass on another thread.
+context = StepContext()
+
+
+def dummy_input(device: torch.device) -> Tensor:
+    """An input that gives a collective a graph node even where this rank's own data is constant."""
+    devices.keep_backward_on_this_thread()
+    return torch.empty(0, device=device, requires_grad=True)

@@ -1,0 +1,286 @@
+"""The handshake that begins every collective of trainkit's, and turns a would-be hang into an error on all ranks.
+
+gloo and NCCL hang, abort or mix up data when ranks make different calls. So each rank first sends all others one
+message of a fixed size, which any two calls can swap safely. Its header holds a hash of the call, and the payload
+follows if it fits. All ranks see all messages, so they draw the same conclusions: whether the calls match, whether a
+rank has failed, and which further rounds are needed.
+"""
+
+import contextlib
+import enum
+import functools
+import hashlib
+import pickle
+import struct
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+
+from trainkit.comm.calls import ONE_THREAD, SAME_ORDER, Call, mismatch_report
+from trainkit.comm.context import context
+from trainkit.comm.group import Group
+from trainkit.comm.virtual_group import Message, VirtualGroup
+from trainkit.device import is_out_of_memory
+from trainkit.errors import InputError, RankMismatch, RemoteError, headline_of, name_ranks, rank_table
+
+T = TypeVar("T")
+
+
+class Purpose(enum.IntEnum):
+    CALL = 0
+    FAILURE = 1  # the payload is a `_Failure`
+    PASSING = 2  # the rank is in no call, and only says what it holds; see `pass_by`
+    ABANDON = 3  # it goes with any call; see `abandon`
+
+
+class Abandoned(BaseException):
+    """Raised on every rank, from whatever collective it is in. It is no Exception, so that no model catches it."""
+
+    def __init__(self, reasons: dict[int, Any]) -> None:
+        self.reasons = reasons  # of the ranks that gave up
+
+
+class Header(NamedTuple):
+    signature: bytes
+    layer_number: int
+    layers_built: int
+    thread: int  # a hash of its name
+    purpose: int
+    length: int  # of the payload
+    held: int  # the launches that this rank holds back
+    launched: int  # and those that it has made, on the NCCL of torch's group
+
+
+_HEADER = struct.Struct("<8sIIIBQIQ")
+
+
+class _Failure(NamedTuple):
+    is_bad_input: bool
+    text: str
+    headline: str
+
+
+def room(group: Group) -> int:
+    """The bytes of payload that fit in a message."""
+    return group.message_size - _HEADER.size
+
+
+class _Round(NamedTuple):
+    messages: list[memoryview]  # by rank
+    distinct: list[Header]  # usually one, so that the ranks' number adds no work
+
+    def headers(self) -> list[Header]:
+        if len(self.distinct) == 1:
+            return self.distinct * len(self.messages)
+        return [Header(*_HEADER.unpack_from(message)) for message in self.messages]
+
+
+def handshake(group: Group, call: Call, payload: bytes = b"", purpose: Purpose = Purpose.CALL) -> list[bytes]:
+    """Every rank's payload. Raises on all ranks if their calls differ or one of them has failed."""
+    if group.size == 1:
+        _raise_unless_all_call(call, [purpose], [payload])
+        return [payload]
+    if isinstance(group, VirtualGroup):
+        if purpose == Purpose.FAILURE:  # no other virtual rank is running, and the monitor tells the real ones
+            raise _shared_error(call, {group.rank: pickle.loads(payload)})
+        return [message.payload for message in group.meet(Message(call, payload))]
+    return _checked_round(group, call, payload, purpose, lambda met: _payloads(group, call, payload, met))
+
+
+def handshake_rows(group: Group, call: Call, payload: bytes, length: int) -> np.ndarray:
+    """As `handshake`, for a payload that fits in a message: the first `length` bytes of each rank's, as rows."""
+    if isinstance(group, VirtualGroup):
+        rows = [own[:length].ljust(length) for own in handshake(group, call, payload)]
+        return np.frombuffer(bytearray().join(rows), np.uint8).reshape(group.size, length)
+    return _checked_round(
+        group, call, payload, Purpose.CALL, lambda _: group.part_of_each_message(_HEADER.size, length)
+    )
+
+
+def _checked_round(group: Group, call: Call, payload: bytes, purpose: Purpose, read: Callable[[_Round], T]) -> T:
+    group.take_turn(call)
+    try:
+        met = _meet_in_one_call(group, call, payload, purpose)
+        if any(header.purpose != Purpose.CALL for header in met.distinct):
+            purposes = [header.purpose for header in met.headers()]
+            _raise_unless_all_call(call, purposes, _payloads(group, call, payload, met))
+        result = read(met)
+        if len({header.thread for header in met.distinct}) > 1:
+            _refuse_crossed_threads(group, call)
+        return result
+    finally:
+        group.end_turn()
+
+
+def _raise_unless_all_call(call: Call, purposes: Sequence[int], payloads: list[bytes]) -> None:
+    if Purpose.ABANDON in purposes:
+        gave_up = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.ABANDON]
+        raise Abandoned({rank: pickle.loads(payloads[rank]) for rank in gave_up})
+    if Purpose.FAILURE in purposes:
+        failed = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.FAILURE]
+        raise _shared_error(call, {rank: pickle.loads(payloads[rank]) for rank in failed})
+
+
+def all_gather_values(group: Group, call: Call, value: T) -> list[T]:
+    """Every rank's small, plain Python value."""
+    return [pickle.loads(payload) for payload in handshake(group, call, pickle.dumps(value))]
+
+
+def abandon(group: Group, reason: object) -> NoReturn:
+    """Make all ranks raise `Abandoned`. The others must come to a handshake before they wait for anything else."""
+    handshake(group, Call("giving up the attempt"), pickle.dumps(reason), Purpose.ABANDON)
+    raise AssertionError("the handshake raises")
+
+
+def pass_by(group: Group, call: Call) -> None:
+    """Meet the other ranks wherever they are next, to launch what all of them hold. Their calls go on unharmed."""
+    _swap(group, call, b"", Purpose.PASSING)
+
+
+@contextlib.contextmanager
+def shared_errors(group: Group, call: Call) -> Iterator[None]:
+    """Wrap the local work before `handshake(group, call)`: an exception in it is raised on all ranks.
+
+    Bad input is the same InputError everywhere. Any other exception stays as it is on its own rank.
+    """
+    try:
+        yield
+    except RankMismatch:
+        raise
+    except InputError as error:
+        try:
+            _report(group, call, _Failure(True, str(error), ""))
+        except (InputError, RuntimeError) as shared:
+            raise shared from error.__cause__
+    except Exception as error:
+        if context.retries_without_memory and is_out_of_memory(error):  # the step calls `abandon` instead
+            raise
+        with contextlib.suppress(InputError, RuntimeError):
+            headline = headline_of(error, group.rank, context.step)
+            _report(group, call, _Failure(False, f"{type(error).__name__}: {error}", headline))
+        raise
+
+
+def on_main(group: Group, what: str, function: Callable[[], T], remedy: str = SAME_ORDER) -> T:
+    """Call `function` on rank 0 alone. All ranks get its small result, or its error."""
+    call = Call(what, remedy=remedy)
+    payload = b""
+    if group.is_main:
+        with shared_errors(group, call):
+            payload = pickle.dumps(function())
+    return pickle.loads(handshake(group, call, payload)[0])
+
+
+def require_same(group: Group, call: Call, values: Mapping[str, object], remedy: str = "") -> None:
+    """Raise on all ranks unless they pass equal small values. Each stands under the words for its being different."""
+    everyone = all_gather_values(group, call, values)
+    for problem in everyone[0]:
+        require_equal(call, problem, {rank: own.get(problem) for rank, own in enumerate(everyone)}, remedy)
+
+
+def require_equal(call: Call, problem: str, values: Mapping[int, object], remedy: str = "") -> None:
+    """As `require_same`, for values by rank that all ranks hold already."""
+    first = next(iter(values.values()), None)
+    if any(value != first for value in values.values()):
+        table = rank_table({rank: str(value) for rank, value in values.items()})
+        raise InputError(f"{call.label}: {problem}.\n{table}\n{remedy}".rstrip())
+
+
+@functools.lru_cache(maxsize=4096)
+def _signature(what: str, identity: str) -> bytes:
+    return hashlib.blake2b(f"{what}\0{identity}".encode(errors="replace"), digest_size=8).digest()
+
+
+def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
+    """One round of messages. Afterwards all ranks launch what all of them hold, so they launch it at the same point."""
+    own = Header(
+        _signature(call.what, call.identity),
+        call.layer_number,
+        call.layers_built,
+        zlib.crc32(threading.current_thread().name.encode(errors="replace")),
+        purpose,
+        len(payload),
+        len(group.held),
+        group.raw_nccl_launches(),
+    )
+    start = _HEADER.pack(*own)
+    messages = group.swap_messages(call, start + payload if len(payload) <= room(group) else start)
+    distinct = [own]
+    if not group.all_messages_begin_with(start):
+        distinct = [Header(*fields) for fields in set(map(_HEADER.unpack_from, messages))]
+    if group.has_nccl:
+        group.launches_match = len({header.launched for header in distinct}) == 1
+    if group.held:
+        for _ in range(min(header.held for header in distinct)):
+            launch = group.held.pop(0)
+            launch()
+    return _Round(messages, distinct)
+
+
+def _meet(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
+    """Swap messages until every rank is in a call."""
+    while True:
+        met = _swap(group, call, payload, purpose)
+        if all(header.purpose != Purpose.PASSING for header in met.distinct):
+            return met
+
+
+def _meet_in_one_call(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
+    while True:
+        met = _meet(group, call, payload, purpose)
+        headers = met.distinct
+        if len(headers) == 1 or _match(headers) or any(header.purpose == Purpose.ABANDON for header in headers):
+            return met
+        calls, can_mediate = zip(*unchecked_values(group, call, (call, group.mediator is not None)))
+        if not (group.mediator and all(can_mediate) and group.mediator(call)):
+            raise RankMismatch(mismatch_report(dict(enumerate(calls)), context.step))
+
+
+def _match(headers: list[Header]) -> bool:
+    if len({header.signature for header in headers}) > 1:
+        return False
+    numbers_compare = len({header.layers_built for header in headers}) == 1
+    return not numbers_compare or len({header.layer_number for header in headers}) == 1
+
+
+def unchecked_values(group: Group, call: Call, value: T) -> list[T]:
+    """Every rank's value, in a further round that all have agreed on. A message holds only hashes."""
+    mine = pickle.dumps(value)
+    met = _meet(group, call, mine, Purpose.CALL)
+    return [pickle.loads(payload) for payload in _payloads(group, call, mine, met)]
+
+
+def _refuse_crossed_threads(group: Group, call: Call) -> None:
+    """Ranks may number their threads differently. But if one rank's caller is a bystander on another, they crossed."""
+    caller = threading.current_thread()
+    bystanders = [thread.name for thread in threading.enumerate() if thread is not caller]
+    callers, everyones_bystanders = zip(*unchecked_values(group, call, (caller.name, bystanders)))
+    if set(callers) & set().union(*everyones_bystanders):
+        table = rank_table({rank: f"{call.what} in the thread {name}" for rank, name in enumerate(callers)})
+        raise RankMismatch(f"the ranks are in collectives of different threads.\n{table}\n{ONE_THREAD}")
+
+
+def _payloads(group: Group, call: Call, mine: bytes, met: _Round) -> list[bytes]:
+    """The payloads in the messages. If one didn't fit, all come in a second round."""
+    lengths = [header.length for header in met.headers()]
+    if max(lengths) > room(group):
+        return [bytes(payload) for payload in group.all_gather_bytes(call, mine, lengths)]
+    return [bytes(message[_HEADER.size : _HEADER.size + length]) for message, length in zip(met.messages, lengths)]
+
+
+def _report(group: Group, call: Call, failure: _Failure) -> None:
+    handshake(group, call, pickle.dumps(failure), Purpose.FAILURE)
+
+
+def _shared_error(call: Call, failures: dict[int, _Failure]) -> Exception:
+    """The error of the first rank that failed, in the name of all that failed alike."""
+    first = failures[min(failures)]
+    ranks = [rank for rank, failure in failures.items() if failure.text == first.text]
+    message = f"{call.label} failed on {name_ranks(ranks)}: {first.text}"
+    if not first.is_bad_input:
+        return RemoteError(message, first.headline)
+    # A call without a line is one of trainkit's own, whose name would tell the user nothing.
+    return InputError(message if call.site else first.text)

@@ -1,0 +1,226 @@
+"""Moves tensors of any shapes between ranks, as raw bytes and without padding.
+
+A handshake first tells every rank the dtypes and shapes that the others have. Small tensors come along in its
+messages. Larger ones follow in a second round, over gloo or NCCL, straight into the memory where they belong.
+"""
+
+import ctypes
+import mmap
+import pickle
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from trainkit.comm.calls import Call
+from trainkit.comm.group import Group, PeerBuffer
+from trainkit.comm.handshake import handshake, room
+from trainkit.comm.virtual_group import Message, VirtualGroup
+from trainkit.device import CPU
+from trainkit.errors import InputError
+
+Note = TypeVar("Note")
+_PREFIX = struct.Struct("<I?")  # the length of the pickled part, and whether the tensors' bytes follow it
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+class Spec(NamedTuple):
+    """All that the other ranks learn of a tensor before its bytes."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    on_gpu: bool
+    needs_gradient: bool
+
+
+class Slot(NamedTuple):
+    """One tensor of a transfer."""
+
+    rank: int
+    position: int
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor is no more than numbers in CPU or GPU memory."""
+    return (
+        tensor.layout == torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_quantized or tensor.is_nested)
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def require_plain(value: object, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(value).__name__}.")
+    if not is_plain(value):
+        raise InputError(f"{name} must be a dense, unquantised and unsharded tensor on the CPU or a GPU.")
+
+
+def needs_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory for a result. Touching it for the first time takes longer than the transfer, unless its pages are huge."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= 2**22 and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        to_next_page = -tensor.data_ptr() % mmap.PAGESIZE
+        start = ctypes.c_void_p(tensor.data_ptr() + to_next_page)
+        length = ctypes.c_size_t(tensor.nbytes - to_next_page)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The same values, in memory that holds just those, in order."""
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if not tensor.data_ptr():  # autograd's zero tensors have no memory
+        return tensor.clone()
+    return tensor
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+class Transfer(Generic[Note]):
+    """One checked handshake of a small `note` and the specs of `tensors`. `receive` then moves the tensors.
+
+    Between the two, all ranks hold the same `notes` and `specs`, so they can all refuse the same clash. With
+    `is_summand`, a large tensor of a virtual rank may arrive already added to the others.
+    """
+
+    def __init__(
+        self, group: Group, call: Call, note: Note, tensors: Sequence[Tensor], is_summand: bool = False
+    ) -> None:
+        self.group = group
+        self.call = call
+        self.notes: list[Note] = []
+        self.specs: list[list[Spec]] = []
+        self._in_message: list[bytes | None] = []  # by rank: its tensors' bytes, if they came with its message
+        self._gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+        self._own = [dense(tensor) for tensor in tensors]
+        if self._gpu:
+            group.note_gpu_call(call)
+        self._of_virtual_ranks: list[Message] = []
+        if isinstance(group, VirtualGroup):
+            self._of_virtual_ranks = group.meet(Message(call, self._payload(note, tensors), self._own, is_summand))
+            payloads = [message.payload for message in self._of_virtual_ranks]
+        else:
+            payloads = handshake(group, call, self._payload(note, tensors))
+        for payload in payloads:
+            self._read(payload)
+        group.owes_tensors = not self.has_arrived
+        # Where some ranks have launched more of DDP's buckets than others, one more NCCL call would come in a
+        # different order on each, which can deadlock. The tensors then go by way of the host.
+        self.over_nccl = group.has_nccl and group.launches_match and self.any_on_gpu()
+        if self.over_nccl:
+            group.open_nccl(self.device(on_gpu=True))
+
+    def _payload(self, note: Note, tensors: Sequence[Tensor]) -> bytes:
+        specs = [(str(tensor.dtype), tuple(tensor.shape), tensor.is_cuda, needs_gradient(tensor)) for tensor in tensors]
+        head = pickle.dumps((note, specs))  # plain tuples, which pickle several times as fast as records
+        space = max(room(self.group) - _PREFIX.size - len(head), 0)
+        stays_on_gpu = self._gpu is not None and (self.group.has_nccl or self.group.size == 1)
+        goes_beside = stays_on_gpu or isinstance(self.group, VirtualGroup)
+        fits = not goes_beside and sum(tensor.nbytes for tensor in self._own) <= space
+        pieces = [_PREFIX.pack(len(head), fits), head]
+        if fits:
+            for tensor in map(Tensor.cpu, self._own):
+                pieces.append(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+        return b"".join(pieces)
+
+    def _read(self, payload: bytes) -> None:
+        length, fits = _PREFIX.unpack_from(payload)
+        end = _PREFIX.size + length
+        note, specs = pickle.loads(payload[_PREFIX.size : end])
+        self.notes.append(note)
+        self.specs.append([Spec(_DTYPES[dtype], *rest) for dtype, *rest in specs])
+        self._in_message.append(payload[end:] if fits else None)
+
+    def any_on_gpu(self) -> bool:
+        return any(spec.on_gpu for specs in self.specs for spec in specs)
+
+    @property
+    def has_arrived(self) -> bool:
+        """Whether all tensors came with the messages."""
+        return self.group.size == 1 or bool(self._of_virtual_ranks) or None not in self._in_message
+
+    def device(self, on_gpu: bool) -> torch.device:
+        """Where a tensor belongs on this rank."""
+        if not on_gpu:
+            return CPU
+        return self._gpu or self.group.arrival_gpu()
+
+    def receive(
+        self, dst: int | None = None, src: int | None = None, into: Mapping[Slot, Tensor] | None = None
+    ) -> list[list[Tensor]]:
+        """Each rank's tensors. This rank's own are not copies; ranks other than `dst` get no others.
+
+        `src` says that only that rank has any. `into` offers contiguous memory, which is used where it is on the
+        device that the bytes arrive on.
+        """
+        if self._of_virtual_ranks:
+            return [[tensor.clone() for tensor in message.tensors] for message in self._of_virtual_ranks]
+        received: list[list[Tensor]] = []
+        incoming: list[PeerBuffer] = []
+        for rank, in_message in enumerate(self._in_message):
+            if rank == self.group.rank:
+                tensors = self._own
+            elif dst not in (None, self.group.rank):
+                tensors = []
+            else:
+                tensors = self._memory_for(rank, into or {})
+                if in_message is None:
+                    incoming += [PeerBuffer(rank, as_bytes(tensor)) for tensor in tensors if tensor.numel()]
+                else:
+                    _fill(tensors, in_message)
+            received.append(tensors)
+        if not self.has_arrived:
+            self._move(incoming, dst, src)
+        if self.over_nccl or not self.any_on_gpu():
+            return received
+        return [
+            [tensor.to(self.device(spec.on_gpu)) for tensor, spec in zip(tensors, specs)]
+            for tensors, specs in zip(received, self.specs)
+        ]
+
+    def _memory_for(self, rank: int, offered: Mapping[Slot, Tensor]) -> list[Tensor]:
+        tensors = []
+        for position, spec in enumerate(self.specs[rank]):
+            device = self.device(spec.on_gpu and self.over_nccl)
+            tensor = offered.get(Slot(rank, position))
+            if tensor is None or tensor.device != device:
+                tensor = empty(spec.shape, spec.dtype, device)
+            tensors.append(tensor)
+        return tensors
+
+    def _move(self, incoming: list[PeerBuffer], dst: int | None, src: int | None) -> None:
+        group = self.group
+        outgoing = []
+        if self._in_message[group.rank] is None:
+            outgoing = [as_bytes(tensor if self.over_nccl else tensor.cpu()) for tensor in self._own if tensor.numel()]
+        if src is not None:
+            for data in outgoing or [transfer.data for transfer in incoming]:
+                group.broadcast(self.call, data, src)
+        elif dst is None and self.over_nccl and len(outgoing) == 1 and self._is_one_equal_tensor_each():
+            outputs = [transfer.data for transfer in incoming]
+            outputs.insert(group.rank, torch.empty_like(outgoing[0]))
+            group.all_gather_on_gpu(self.call, outputs, outgoing[0])
+        else:
+            peers = [rank for rank in range(group.size) if rank != group.rank and dst in (None, rank)]
+            group.transfer(self.call, [PeerBuffer(peer, data) for peer in peers for data in outgoing], incoming)
+
+    def _is_one_equal_tensor_each(self) -> bool:
+        return len(self.specs[0]) == 1 and all(specs == self.specs[0] for specs in self.specs)
+
+
+def _fill(tensors: list[Tensor], data: bytes) -> None:
+    start = 0
+    for tensor in tensors:
+        ctypes.memmove(tensor.data_ptr(), data[start : start + tensor.nbytes], tensor.nbytes)
+        start += tensor.nbytes

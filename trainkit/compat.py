@@ -1,0 +1,275 @@
+"""Every use of a private API of torch's or Python's, and all that differs between the supported versions of torch.
+
+They are kept in this one file, so that a new release of torch can break only this one. ruff enforces that.
+"""
+
+import argparse
+import atexit
+import ctypes
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from types import FrameType
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+BatchNorm = _BatchNorm  # the base of all of torch's BatchNorm layers
+
+
+# ---- Process groups ----
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def uses_nccl() -> bool:
+    """`get_backend` says "undefined" for a group that was made without naming one."""
+    return dist.is_initialized() and torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+
+
+def raw_collectives(group: dist.ProcessGroup | None) -> int:
+    """How many collectives this rank has started on `group`, DDP's among them."""
+    if group is None:
+        return 0
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:  # a backend that doesn't count
+        return 0
+
+
+def has_collective_hooks() -> bool:
+    return hasattr(dist.ProcessGroup, "register_pre_hook")
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def wrap_in_c10d(name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Have torch call `wrapper(function, ...)` in place of one of its private functions. Returns how to undo that.
+
+    torch looks these functions up at each call, so it doesn't matter how a script has imported the public ones.
+    """
+    function = getattr(dist.distributed_c10d, name)
+    setattr(dist.distributed_c10d, name, functools.partial(wrapper, function))
+    return functools.partial(setattr, dist.distributed_c10d, name, function)
+
+
+# The functions that make a subgroup, enter any new group in torch's tables, take one out, and set the default group.
+NEW_GROUP = "_new_group_with_tag"
+REGISTER_GROUP = "_register_process_group"
+UNREGISTER_GROUP = "_unregister_process_group"
+SET_DEFAULT_GROUP = "_update_default_pg"
+
+
+def nccl_backend(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The part of a group that serves GPUs. A group can have gloo beside it, and each counts its own collectives."""
+    return cast(dist.ProcessGroup, group._get_backend(torch.device("cuda")))
+
+
+def all_gather_into_one(output: Tensor, own: Tensor, group: dist.ProcessGroup | None) -> None:
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(output, own, group=group)
+
+
+def timeout_of(group: dist.ProcessGroup) -> float:
+    """The seconds that the group's maker chose, or else torch's default."""
+    try:
+        backend: Any = group._get_backend(group._device_types[0])
+        return float(backend.options._timeout.total_seconds())
+    except (AttributeError, IndexError, RuntimeError):
+        return 1800.0
+
+
+def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    for device in group._device_types:
+        backend: Any = group._get_backend(device)
+        backend._set_default_timeout(timedelta(seconds=seconds))
+
+
+# ---- DDP and autograd ----
+
+
+def ddp_without_buffer_sync(module: nn.Module) -> DistributedDataParallel:
+    """DDP without its buffer broadcast, which is an unchecked collective in every forward call."""
+    options: dict[str, Any] = {"broadcast_buffers": False}
+    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
+        options = {"forward_sync_buffers": False}
+    return DistributedDataParallel(module, **options)
+
+
+def fsdp_takes(module: nn.Module) -> bool:
+    """An older torch refuses a list or dict of modules as a block, even one that has a forward."""
+    return torch.__version__ >= "2.14" or not isinstance(module, (nn.ModuleList, nn.ModuleDict))
+
+
+def comm_hook(ddp: DistributedDataParallel) -> str:
+    """The name of its communication hook, if it has one."""
+    return str(ddp._get_ddp_logging_data().get("comm_hook") or "")
+
+
+def reset_reducer(ddp: DistributedDataParallel) -> None:
+    """Let DDP go on after a backward pass that didn't finish. It lays its buckets out anew after the next."""
+    ddp.reducer._reset_state()  # type: ignore[attr-defined]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def keeps_the_graph() -> bool:
+    """Whether the backward pass that is running has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def gradient_hooks(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ())
+
+
+def backward_pass_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it at the end of the backward pass that is running. Callbacks run in the order in which they were added."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# ---- Tensors and modules ----
+
+
+def uncompiled(function: F) -> F:
+    """Keep torch.compile out of `function`. torch.compiler.disable would add a second to `import trainkit`."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+def multiply_all(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """As `named_buffers`, which would hide those that are None so far."""
+    return module._buffers
+
+
+def version(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors)) if tensors else []
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_children`, which would hide a layer's second name."""
+    for name, child in module._modules.items():
+        if child is not None:
+            yield name, child
+
+
+def subclass_state(tensor: Tensor) -> object:
+    """What a subclass of Tensor holds besides its numbers, as its pickle would."""
+    return torch._utils._get_obj_state(tensor)
+
+
+def as_subclass(plain: Tensor, kind: type[Tensor], state: object) -> Tensor:
+    return torch._tensor._rebuild_from_type_v2(lambda: plain, kind, (), state)
+
+
+def untyped(storage: torch.TypedStorage | torch.UntypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage
+
+
+def storage_of(data: Tensor, dtype: torch.dtype | None) -> torch.TypedStorage | torch.UntypedStorage:
+    if dtype is None:
+        return data.untyped_storage()
+    return torch.TypedStorage(wrap_storage=data.untyped_storage(), dtype=dtype, _internal=True)
+
+
+# ---- Loader workers, and the process ----
+
+
+def hide_worker_info() -> None:
+    """Make `get_worker_info()` return None in this loader worker, so that a stream doesn't shard itself."""
+    torch.utils.data._utils.worker._worker_info = None
+
+
+def pinned(batch: object) -> object:
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
+
+
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, on Linux. conda builds its Pythons without that function and the next."""
+    return _from_libc("memfd_create", name.encode(), 1)  # MFD_CLOEXEC
+
+
+def process_descriptor(pid: int) -> int:
+    """`os.pidfd_open`: it becomes readable when the process ends."""
+    return _from_libc("syscall", 434, pid, 0)  # the number is the same on all of Linux's architectures
+
+
+def _from_libc(function: str, *arguments: object) -> int:
+    descriptor = getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def flags_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    return parser._option_string_actions
+
+
+def unchecked_parser(make: Callable[[], argparse.ArgumentParser]) -> argparse.ArgumentParser:
+    """Python 3.14 refuses a flag whose help is no string, and one of Hydra 1.3's is an object that prints as one."""
+    from unittest import mock
+
+    with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
+        parser = make()
+    for action in parser._actions:
+        action.help = action.help and str(action.help)
+    return parser
+
+
+def frames_by_thread() -> dict[int, FrameType]:
+    return sys._current_frames()
+
+
+def main_threads_frame() -> FrameType | None:
+    return sys._current_frames().get(main_thread())
+
+
+def main_thread() -> int:
+    return threading.main_thread().ident or 0
+
+
+def responsible_thread() -> int:
+    """This thread, or the main one if Python didn't start this one: autograd's threads only work for another."""
+    thread = threading.current_thread()
+    is_foreign = isinstance(thread, threading._DummyThread)  # type: ignore[attr-defined]
+    return main_thread() if is_foreign else thread.ident or 0
+
+
+def excepthook_under_torchs() -> Callable[..., object]:
+    """`sys.excepthook`, without the wrapper that each `init_process_group` puts around it."""
+    hook = sys.excepthook
+    while getattr(hook, "__name__", "") == "_distributed_excepthook":
+        hook = inspect.getclosurevars(hook).nonlocals["old_hook"]
+    return hook
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()

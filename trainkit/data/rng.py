@@ -1,0 +1,141 @@
+"""Seeds the global generators of Python, NumPy and torch, so that random draws don't depend on who makes them.
+
+Each seed is derived from the run's seed and a place, such as a sample's epoch and position or a step's number. So a
+sample is augmented alike by any rank or worker, and a checkpoint needs no generator's state.
+"""
+
+import contextlib
+import hashlib
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from trainkit import device as devices
+
+T = TypeVar("T")
+Seeder = Callable[[int], object]
+WATCHED = 64  # samples that `LazySeeding` reads with all generators seeded, and watches for draws
+
+
+def derive(*key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(" ".join(map(str, key)).encode(), digest_size=8).digest(), "little")
+
+
+def of_sample(seed: int, epoch: int, draw_id: int) -> int:
+    """As `derive`, in half its time."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d %d" % (seed, epoch, draw_id), digest_size=8).digest(), "little")
+
+
+def seed_cpu(seed: int, torch_seed: int | None = None) -> None:
+    """Seed Python's, NumPy's and torch's global generators, each differently, since they share an algorithm."""
+    _seed_python_and_numpy(seed)
+    torch.default_generator.manual_seed(seed if torch_seed is None else torch_seed)
+
+
+def _seed_python_and_numpy(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+
+
+def seed_alike(device: torch.device, *key: object) -> None:
+    """The same draws on every rank, from all of its generators."""
+    seed = derive(*key)
+    seed_cpu(seed)
+    devices.seed(device, seed)
+
+
+def cpu_state() -> tuple[Any, Any, torch.Tensor]:
+    return random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+
+
+def have_drawn_since(before: tuple[Any, Any, torch.Tensor]) -> bool:
+    """Whether a global generator has moved on from that `cpu_state`."""
+    python, numpy, tensor = cpu_state()
+    is_numpy_still = all(np.array_equal(now, then) for now, then in zip(numpy, before[1]))
+    return not (python == before[0] and is_numpy_still and torch.equal(tensor, before[2]))
+
+
+class Generators:
+    """A snapshot of the global generators, the device's among them."""
+
+    def __init__(self, device: torch.device = devices.CPU) -> None:
+        self._device = device
+        self._on_cpu = cpu_state()
+        self._on_device = devices.random_state(device)
+
+    def restore(self) -> None:
+        python, numpy, tensor = self._on_cpu
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.default_generator.set_state(tensor)
+        devices.set_random_state(self._device, self._on_device)
+
+    def have_drawn(self) -> bool:
+        """Whether any of them has moved on from here."""
+        on_device = devices.random_state(self._device)
+        has_device_drawn = (
+            on_device is not None and self._on_device is not None and not on_device.equal(self._on_device)
+        )
+        return has_device_drawn or have_drawn_since(self._on_cpu)
+
+
+@contextlib.contextmanager
+def borrowed() -> Iterator[None]:
+    """Put the global generators back afterwards, so that loading leaves the model's draws alone."""
+    before = Generators()
+    try:
+        yield
+    finally:
+        before.restore()
+
+
+class LazySeeding:
+    """Seeds Python's and NumPy's generators for each sample only if the data set turns out to draw from them.
+
+    The two take longer to seed than a small sample takes to read. torch's is always seeded: that is quick, and a data
+    set can use its seed without drawing from it.
+    """
+
+    def __init__(self) -> None:
+        self._seeds_all = False  # for good
+        self._watched = 0
+        self._state: object = None  # of the two generators, since they were last seeded
+
+    def read(self, read: Callable[[Seeder], T], last_seed: int) -> T:
+        """`read` reads a local batch, and calls its argument with each sample's seed, the last of which is given.
+
+        The generators end as if all had been seeded every time. If a draw comes as a surprise, the batch is read again.
+        """
+        if not self._seeds_all and self._watched < WATCHED:
+            self._state = None
+            result = read(self._seed_and_watch)
+            self._look_for_draws()
+            return result
+        if not self._seeds_all:
+            _seed_python_and_numpy(last_seed)
+            first_draws = random.random(), np.random.random()
+            _seed_python_and_numpy(last_seed)
+            result = read(torch.default_generator.manual_seed)
+            if (random.random(), np.random.random()) == first_draws:  # ten times as quick as comparing their states
+                _seed_python_and_numpy(last_seed)
+                return result
+            self._seeds_all = True
+        return read(seed_cpu)
+
+    def _seed_and_watch(self, seed: int) -> None:
+        self._look_for_draws()
+        seed_cpu(seed)
+        self._state = _python_and_numpy_state()
+        self._watched += 1
+
+    def _look_for_draws(self) -> None:
+        if self._state is not None and self._state != _python_and_numpy_state():
+            self._seeds_all = True
+
+
+def _python_and_numpy_state() -> object:
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))

@@ -1,0 +1,138 @@
+"""Keeps a run's last scores and its best weights, and counts the evaluations since the best for `train.patience`.
+
+Whether a higher or a lower score is better is the metric's mode. `train.monitor` can say so, and otherwise the words of
+the score's name decide.
+"""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from trainkit.comm.notices import warn_once
+from trainkit.errors import InputError, printable, suggest
+from trainkit.tree import Tree
+
+log = logging.getLogger("trainkit")
+NEVER = -1
+_LOWER = """
+    loss losses err error errors nll ce bce xent entropy crossentropy perplexity ppl bpb bpc bpd
+    mse rmse mae mape smape mase msle rmsle rmsd l1 l2 absrel residual deviation
+    wer cer ter der eer fpr fnr ece brier crps regret cost latency
+    fid kid fvd fad lpips kl kld divergence distance chamfer hausdorff hd95 emd epe mpjpe ade fde
+"""
+_HIGHER = """
+    acc accuracy ap map ar iou miou dice f1 auc auroc precision recall bleu rouge psnr ssim reward likelihood
+"""
+# These count only where no part of the name has one of the words above.
+_ALSO_HIGHER = """
+    aupr auprc ndcg mrr hits r2 pearson spearman meteor chrf cider mcc kappa fscore fbeta jaccard pq
+    sensitivity specificity
+"""
+LOWER_IS_BETTER = frozenset(_LOWER.split())
+HIGHER_IS_BETTER = frozenset(_HIGHER.split())
+_ENDINGS = ("loss", "mse", "mae")  # as in logloss and nrmse
+_MERELY_END_SO = ("gloss", "floss")
+
+
+class Monitored(NamedTuple):
+    """The score that picks best.pt."""
+
+    name: str
+    sign: int  # 1 where higher is better, and else -1
+
+
+class Best(NamedTuple):
+    name: str
+    score: float
+    step: int
+    model: Tree  # the weights, on rank 0
+
+
+class Scores:
+    def __init__(self, setting: str | None, patience: int | None, set_names: Iterable[str | None]) -> None:
+        self.setting = setting  # train.monitor
+        self.patience = patience
+        self.last: dict[str, float] = {}
+        self.step = NEVER  # of the last evaluation
+        self.best: Best | None = None
+        self.stale = 0  # evaluations since the best
+        self.monitor: Monitored | None = None
+        self._stems = [f"val/{name}/" for name in set_names if name is not None]
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self.patience is not None and self.stale >= self.patience
+
+    def enter(self, scores: dict[str, float], step: int, get_weights: Callable[[], Tree]) -> None:
+        """Every rank must call it. `get_weights` gives those that were evaluated."""
+        self.last = scores
+        self.step = step
+        announced, self.monitor = self.monitor, self._monitor(scores)
+        monitor = self.monitor
+        if monitor is None:
+            return
+        if self.best and monitor.name != self.best.name:  # train.monitor has changed
+            self.best = None
+        if monitor != announced:
+            word, other = ("highest", "-") if monitor.sign > 0 else ("lowest", "+")
+            turned = other + monitor.name.removeprefix("val/")
+            line = f"best.pt is the model with the {word} {monitor.name}; train.monitor={turned} turns that round."
+            log.info(printable(line))
+        to_beat = monitor.sign * self.best.score if self.best else -math.inf
+        self.stale += 1
+        if monitor.sign * scores[monitor.name] > to_beat:
+            self.best = Best(monitor.name, scores[monitor.name], step, get_weights())
+            self.stale = 0
+
+    def _monitor(self, scores: dict[str, float]) -> Monitored | None:
+        if not scores:
+            return None
+        setting = self.setting or next(iter(scores))
+        name = "val/" + setting.lstrip("+-").removeprefix("val/")
+        if name not in scores:
+            raise InputError(f"train.monitor names {name}, which isn't a score. {suggest(name, scores)}")
+        if setting.startswith(("+", "-")):
+            return Monitored(name, 1 if setting.startswith("+") else -1)
+        stem = next((stem for stem in self._stems if name.startswith(stem)), "")  # a data set's name says nothing
+        is_lower = is_lower_better(name.removeprefix(stem))
+        if is_lower is None:
+            short = printable(name.removeprefix("val/"))
+            warn_once(
+                f"The name of the score {printable(name)} doesn't say which way is better, so best.pt takes the "
+                f"highest. Set train.monitor=+{short} if that is right, or train.monitor=-{short} for the lowest."
+            )
+        return Monitored(name, -1 if is_lower else 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        best = self.best._asdict() if self.best else None
+        return {"scores": self.last, "evaluated": self.step, "best": best, "stale": self.stale}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.last = saved["scores"]
+        self.step = saved["evaluated"]
+        self.best = Best(**saved["best"]) if saved["best"] else None
+        self.stale = saved.get("stale", 0)
+
+
+def is_lower_better(name: str) -> bool | None:
+    """None if no word of the name is known.
+
+    The first part with a known word decides, so `AP/kid` is a precision. Within a part, `dice_loss` is a loss.
+    """
+    for part in name.split("/"):
+        words = _words(part)
+        is_negated = bool(words & {"neg", "negative"})
+        if words & LOWER_IS_BETTER or any(word.endswith(_ENDINGS) and word not in _MERELY_END_SO for word in words):
+            return "neg" not in words  # scikit-learn's neg_mean_squared_error
+        if words & HIGHER_IS_BETTER:
+            return is_negated and "likelihood" in words
+    return False if _words(name).intersection(_ALSO_HIGHER.split()) else None
+
+
+def _words(text: str) -> set[str]:
+    """`top5Error` has top5, top, error and top5error."""
+    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", text)
+    words = re.findall("[a-z0-9]+", f"{spaced} {text}".lower())
+    return {*words, *re.findall("[a-z]+", " ".join(words))}

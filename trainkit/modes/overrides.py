@@ -1,0 +1,108 @@
+"""Changes how a recipe's own code computes while `mode=verify` runs it: without dropout, and in float64.
+
+Both are torch function modes, which see every call of a torch function or method.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from trainkit import compat
+from trainkit.comm.context import context
+
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
+_RATES_OF_PATH_DROPS = {"StochasticDepth": "p", "DropPath": "drop_prob"}  # torchvision's and timm's
+_CONVERSIONS = {"to", "type", "softmax", "log_softmax", "sum", "mean"}  # they take the dtype to compute in
+_FACTORIES = {"zeros", "ones", "full", "eye", "arange", "linspace", "tensor", "zeros_like", "new_zeros"}
+_IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__set__"}
+
+
+class _Override(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is not torch.autograd.backward:
+            return self.call(func, getattr(func, "__name__", ""), args, kwargs)
+        # A mode is off inside the call that it sees, and activation checkpointing would recompute without it.
+        # It doesn't see a backward pass that is given edges in place of tensors.
+        with self:
+            return func([get_gradient_edge(root) for root in args[0]], **kwargs)
+
+    def call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class NoDropout(_Override):
+    """Turns off functional dropout, which the modules use too."""
+
+    found = False
+
+    def call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name in _DROPOUTS:
+            self.found |= bool(kwargs.get("training", True) and kwargs.get("p", True))
+            return args[0] if args else kwargs["input"]
+        if name == "scaled_dot_product_attention" and kwargs.get("dropout_p"):
+            self.found = True
+            kwargs["dropout_p"] = 0.0
+        return func(*args, **kwargs)
+
+    def clear(self, model: nn.Module) -> None:
+        """Layers that drop out inside one operation, or that drop whole paths."""
+        for layer in model.modules():
+            rate = _RATES_OF_PATH_DROPS.get(type(layer).__name__)
+            if isinstance(layer, (nn.MultiheadAttention, nn.RNNBase)):
+                rate = "dropout"
+            if rate and vars(layer).get(rate):
+                self.found = True
+                setattr(layer, rate, 0.0)
+
+
+class Float64(_Override):
+    """Code that was written for float32 holds constants of that type. They are widened where they meet float64.
+
+    With `throughout`, the code can't make float32 tensors or cast to that type either, so that nothing rounds. That
+    fails where it calls something that takes only float32, so it is for a second try.
+    """
+
+    def __init__(self, throughout: bool) -> None:
+        super().__init__()
+        self.throughout = throughout
+
+    def call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        is_in_the_recipe = context.logged is not None or compat.in_backward()  # and not in the optimiser, say
+        if not is_in_the_recipe or func is torch.autograd.grad or "out" in kwargs:
+            return func(*args, **kwargs)
+        if self.throughout and name == "float":
+            return args[0].double()
+        if self.throughout and name in _CONVERSIONS:
+            args = [torch.float64 if value is torch.float32 else value for value in args]
+            kwargs |= {"dtype": torch.float64} if kwargs.get("dtype") is torch.float32 else {}
+        if self.throughout and name in _FACTORIES:
+            made = func(*args, **kwargs)
+            return func(*args, **kwargs | {"dtype": torch.float64}) if made.dtype == torch.float32 else made
+
+        dtypes = {tensor.dtype for value in (*args, *kwargs.values()) for tensor in _tensors_in(value)}
+        is_explicit_cast = name in ("to", "type_as") and not self.throughout
+        if not {torch.float32, torch.float64} <= dtypes or is_explicit_cast:
+            return func(*args, **kwargs)
+        is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        target = next(iter(_tensors_in(args[0])), None) if is_in_place and args else None
+        dtype = torch.float32 if target is not None and target.dtype == torch.float32 else torch.float64
+
+        def converted(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(converted, value))
+            is_float = isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64)
+            return value.to(dtype) if is_float else value
+
+        return func(*map(converted, args), **{key: converted(value) for key, value in kwargs.items()})
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    values = value if isinstance(value, (list, tuple)) else [value]
+    return [each for each in values if isinstance(each, Tensor)]

@@ -1,0 +1,168 @@
+"""Works out what this rank is doing when it has made no progress for a while.
+
+The watchdog's thread asks, and posts the answer as a `RankState` for the other ranks to read. It comes from flags that
+are set where a wait happens: in trainkit's collectives, in raw ones (recorder.py), and in waiting for a loader worker.
+A wait for a GPU sets no flag, so the GPU itself is asked.
+"""
+
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from trainkit import compat
+from trainkit import device as devices
+from trainkit.comm.callsite import script_line
+from trainkit.comm.context import context
+from trainkit.comm.group import Group
+from trainkit.comm.trace import Blocked, Wait
+from trainkit.monitor.recorder import RAW, Recorder, instruction_of
+
+PARKED = 2.0  # seconds at one instruction, before the GPU is asked whether it moves
+BUSY = 0.1  # of a core. It only chooses between the words "computing" and "sleeping"
+
+Activity = Literal["waiting", "connecting", "raw", "gpu", "loading", "busy", "idle", "silent", "left"]
+IN_OURS = ("waiting", "connecting")
+BLOCKED = ("waiting", "raw", "gpu")  # by other ranks, as far as it can tell
+RUNNING = ("busy", "idle")  # in the program's own code
+_WORDS: dict[Activity, str] = {
+    "waiting": "waiting in {what}   {site}",
+    "connecting": "connecting to {what}",
+    "raw": "waiting in {what}   {site}",
+    "gpu": "its GPU makes no progress   {site}   last queued: {what}",
+    "loading": "sleeping, or waiting for input or output   {what}",
+    "busy": "computing   {site}",
+    "idle": "sleeping, or waiting for input or output   {site}",
+    "silent": "not responding: frozen, dead, not started, or in a call that holds the GIL",
+    "left": "has left the program",
+}
+
+
+class RankState(NamedTuple):
+    activity: Activity
+    what: str = ""
+    site: str = ""
+    remedy: str = ""
+    sequence_numbers: Mapping[str, int] = {}  # of the last operation that it has begun, by channel
+    waits: Sequence[Sequence[Wait]] = ()  # of each thread that has communicated. One that isn't waiting has none
+    queued: Sequence[Wait] = ()  # on a stalled GPU, in the order of their launch
+    described: Sequence[str] = ()  # each of those with its line
+    stopped: Sequence[tuple[int, str]] = ()  # the ranks on its machine that a signal has, and their last collectives
+    beat: int = 0  # it changes with every state that a rank posts
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> "RankState":
+        state = RankState(*fields)
+        waits = [[Wait(*wait) for wait in of_thread] for of_thread in state.waits]
+        return state._replace(waits=waits, queued=[Wait(*wait) for wait in state.queued])
+
+    def __str__(self) -> str:
+        return _WORDS[self.activity].format(what=self.what, site=self.site)
+
+
+class GpuFailure(Exception):
+    """Its cause is CUDA's error."""
+
+
+class GpuWatch:
+    """Tells a host that waits for a stalled GPU from one that computes, though both keep a core busy.
+
+    It asks the GPU only once the main thread has stood at one instruction for a while. At other times the question
+    could spoil the capture of a CUDA graph.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.parked_since = time.monotonic()
+        self.probe: devices.Probe | None = None
+        self._instruction: tuple[int, int] | None = None
+
+    def is_stalled(self, frame: FrameType | None) -> bool:
+        now = time.monotonic()
+        if self.probe is not None:
+            if self.probe.is_alive():
+                return True
+            if self.probe.error:
+                raise GpuFailure from self.probe.error
+            self.probe, self.parked_since = None, now
+        instruction = instruction_of(frame) if frame else None
+        if instruction != self._instruction:
+            self._instruction, self.parked_since = instruction, now
+        if now - self.parked_since >= PARKED:
+            self.probe = devices.Probe(self.device)
+            self.probe.start()
+        return False
+
+
+class Inspector:
+    """Each stall gets a new one, since it remembers what it saw the last time."""
+
+    def __init__(self, group: Group, recorder: Recorder, device: torch.device) -> None:
+        self.group = group
+        self.recorder = recorder
+        self.gpu = GpuWatch(device) if devices.is_gpu(device) else None
+        self._clocks = time.monotonic(), time.process_time()
+
+    def rank_state(self) -> RankState:
+        frames = compat.frames_by_thread()
+        main = compat.main_thread()
+        state = self._activity(frames.get(main))
+        if state.activity not in BLOCKED:
+            return state
+
+        self.recorder.groups()  # so that the trace has the groups in which nothing has happened yet
+        trace = self.group.trace
+        queued = list(trace.awaited_on_gpu.copy().values()) if state.activity == "gpu" else []
+        waits = []
+        for thread in {main, *trace.threads.copy()} & frames.keys():
+            blocked = self._blocked(thread, frames[thread])
+            waits.append(blocked.waits if blocked else queued if thread == main else [])
+        described = [str(trace.channels[wait.channel].record_at(wait.number) or "") for wait in queued]
+        numbers = trace.sequence_numbers()
+        return state._replace(sequence_numbers=numbers, waits=waits, queued=queued, described=described)
+
+    def _blocked(self, thread: int, frame: FrameType | None) -> Blocked | None:
+        call, handshakes = self.group.waiting_in, self.group.handshakes
+        if call and self.group.waiting_thread == thread:
+            return Blocked(call.what, [Wait(handshakes.name, handshakes.length)])
+        return self.recorder.blocked(thread, frame)
+
+    def _activity(self, frame: FrameType | None) -> RankState:
+        is_busy = self._is_busy()
+        call, peer = self.group.waiting_in, self.group.connecting_to
+        if peer:
+            return RankState("connecting", peer)
+        if call:
+            return RankState("waiting", call.what, call.site, call.remedy)
+        site = script_line(frame)
+        if self.gpu is not None and self.gpu.is_stalled(frame):
+            return RankState("gpu", self.last_queued(), site)
+        blocked = self.recorder.blocked(compat.main_thread(), frame)
+        if blocked:
+            return RankState("raw", blocked.what.removesuffix(f"   {site}"), site)
+        loading = context.loading
+        if loading:
+            return RankState("loading", loading(), site)
+        return RankState("busy" if is_busy else "idle", site=site)
+
+    def _is_busy(self) -> bool:
+        then, cpu_then = self._clocks
+        now, cpu_now = self._clocks = time.monotonic(), time.process_time()
+        return cpu_now - cpu_then > BUSY * (now - then)
+
+    def last_queued(self) -> str:
+        ours, latest = self.group.last_on_gpu, self.group.trace.latest
+        raw = f"{RAW}: {latest[1]}" if latest else RAW
+        if not self.group.has_nccl and self.recorder.gpu:
+            return raw
+        if self.group.raw_nccl_launches() > self.group.raw_before_last_on_gpu:
+            return f"{raw}, after {ours}" if ours else raw
+        return str(ours) if ours else "no collective"
+
+
+def main_threads_stack() -> str:
+    frame = compat.main_threads_frame()
+    return "".join(traceback.format_stack(frame)) if frame else "has no stack\n"

@@ -1,0 +1,112 @@
+"""Turns what torch tells a hook about a collective into a `Record`: words for a report, and a hash to compare."""
+
+import functools
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainkit.comm.callsite import is_in_a_library, script_line
+from trainkit.comm.trace import Record, hashed
+
+_NAMES = {"ALLREDUCE": "all_reduce", "ALLGATHER": "all_gather", "ALLTOALL": "all_to_all"}
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+_SIZED_BY_OUTPUT = ("all_gather", "scatter", "recv")
+_CALLERS = {
+    "torch.distributed.fsdp": "of FSDP",
+    "torch.distributed.tensor": "of DTensor",
+    "torch.nn.parallel": "of DDP",
+    "torch.autograd": "in the backward pass",
+}
+
+
+@functools.cache
+def operation_of(kind: Any) -> str:
+    """By torch's name for the function. Asking its enum for a name takes longer than all the rest."""
+    if kind.name in ("SPLIT", "NEW_WINDOW", "UNKNOWN"):
+        return ""
+    return _NAMES.get(kind.name) or kind.name.lower()
+
+
+def tensors_of(operation: str, arguments: Any) -> list[Tensor]:
+    """Those whose sizes all ranks must agree on."""
+    return arguments.output_tensors if operation in _SIZED_BY_OUTPUT else arguments.input_tensors
+
+
+def record_of(operation: str, tensors: list[Tensor], root: int | None, label: str, caller: FrameType | None) -> Record:
+    return _record(
+        operation,
+        _reduction(caller) if operation in _REDUCING else "",
+        tuple((tensor.dtype, tensor.shape) for tensor in tensors),
+        root,
+        _origin(caller) + label,
+        script_line(caller),
+    )
+
+
+def pools_data(operation: str, caller: FrameType | None) -> bool:
+    """Whether it joins or adds up the ranks' own values, and doesn't just move weights for DDP, FSDP or DTensor."""
+    return operation in (*_REDUCING, "all_gather", "gather", "all_to_all") and not moves_weights(caller)
+
+
+def moves_weights(caller: FrameType | None) -> bool:
+    return _origin(caller) in (", of DDP", ", of FSDP", ", of DTensor")
+
+
+def _reduction(caller: FrameType | None) -> str:
+    """The hook isn't told, but torch's functions have it as their argument `op`. DDP's calls from C++ are sums."""
+    if caller is None or caller.f_globals is not vars(dist.distributed_c10d):
+        return "sum"
+    given = caller.f_locals.get("op")
+    return _name_of_reduction(getattr(given, "op", given))
+
+
+@functools.cache
+def _name_of_reduction(kind: object) -> str:
+    return str(getattr(kind, "name", "sum")).lower()
+
+
+def _origin(frame: FrameType | None) -> str:
+    """Which part of torch made the call, where that says more than the operation does."""
+    while frame is not None and is_in_a_library(frame):
+        words = _origin_in(frame.f_globals["__name__"], frame.f_code.co_name)
+        if words:
+            return f", {words}"
+        frame = frame.f_back
+    return ""
+
+
+@functools.cache
+def _origin_in(module: str, function: str) -> str:
+    if "_object" in function:
+        return f"of {function}"
+    return next((words for package, words in _CALLERS.items() if module.startswith(package)), "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _record(
+    operation: str,
+    reduction: str,
+    tensors: tuple[tuple[torch.dtype, torch.Size], ...],
+    root: int | None,
+    origin: str,
+    site: str,
+) -> Record:
+    """Shapes may differ where the number of values doesn't, and all_to_all's sizes may differ altogether."""
+    shown = f"{operation}({reduction})" if reduction else operation
+    if root is not None:
+        shown += f" from rank {root}" if operation in ("broadcast", "scatter", "recv") else f" to rank {root}"
+    must_be_equal = shown
+    if tensors:
+        dtype = str(tensors[0][0]).removeprefix("torch.")
+        values = sum(shape.numel() for _, shape in tensors)
+        if operation != "all_to_all":
+            must_be_equal += f" {dtype} {values}"
+        shapes = {shape for _, shape in tensors}
+        sizes = str(list(shapes.pop())) if len(shapes) == 1 else f"{values} values"
+        if len(tensors) > 1 and not shapes:
+            sizes = f"{len(tensors)} x {sizes}"
+        shown += f" of {dtype} {sizes}"
+    return Record(operation, hashed(must_be_equal), shown + origin, site)

@@ -1,0 +1,1 @@
+"""How the ranks share one model: averaging its gradients under DDP or FSDP, and checking that its replicas agree."""

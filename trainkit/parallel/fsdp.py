@@ -1,0 +1,238 @@
+"""Averages gradients with FSDP2, which keeps only a shard of each weight on each rank.
+
+FSDP gathers a block's weights whenever the block is called, and hangs if a rank skips one. So a handshake names each
+block first, and a token leads every rank's backward pass through all of them. This module also converts between sharded
+and whole tensors. FSDP takes half a second to import, so only a job that shards does.
+"""
+
+import contextlib
+import functools
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from trainkit import compat, tree
+from trainkit.comm import transport
+from trainkit.comm.calls import SAME_LAYERS, Call
+from trainkit.comm.callsite import user_line
+from trainkit.comm.context import context, dummy_input
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import handshake
+from trainkit.device import CPU
+from trainkit.errors import InputError
+from trainkit.parallel.unused_parameters import UsedParameters, token_for
+from trainkit.tree import Tree
+
+T = TypeVar("T")
+NO_AUTO_UNDER_FSDP = (
+    "train.accumulate=auto doesn't work under FSDP, whose ranks can't leave a backward pass together. "
+    "Give train.accumulate a number; a run can be resumed with a higher one."
+)
+NOT_EXACT_UNDER_FSDP = (
+    "train.exact doesn't work under FSDP, whose sums depend on the number of ranks. Set train.strategy=ddp, or leave "
+    "train.exact out: train.virtual_ranks alone gives the same run to rounding."
+)
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def shard(root: nn.Module, model: nn.Module, device: torch.device) -> nn.Module:
+    """Make units of the blocks of `model`, of at most a quarter of its parameters, and one of `root` for the rest."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    assert torch.distributed.group.WORLD is not None
+    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)
+    for parameter in root.parameters():  # FSDP refuses channels-last weights
+        parameter.data = parameter.data.contiguous()
+    uses = Counter(id(parameter) for _, parameter in root.named_parameters(remove_duplicate=False))
+    for block in _blocks(model, _size(root) // 4):
+        if all(uses[id(parameter)] == 1 for parameter in block.parameters()):  # tied weights stay with the root
+            fully_shard(block, mesh=mesh)
+    fully_shard(root, mesh=mesh)
+    return root
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _blocks(module: nn.Module, limit: int) -> Iterator[nn.Module]:
+    """The outermost blocks with at most `limit` parameters, or with no blocks inside them.
+
+    A single layer outside a container is none, since its owner may read its weights without calling it.
+    """
+    for child in module.children():
+        inner = list(_blocks(child, limit))
+        is_block = isinstance(module, _CONTAINERS) or bool(list(child.children()))
+        can_be_called = type(child).forward is not nn.Module.forward and not isinstance(child, nn.ParameterList)
+        has_right_size = _size(child) > 0 and (_size(child) <= limit or not inner)
+        if is_block and can_be_called and has_right_size and compat.fsdp_takes(child):
+            yield child
+        else:
+            yield from inner
+
+
+def units_in(module: nn.Module) -> list[Any]:
+    """The modules that gather their weights together, the outer ones first."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
+        return []
+    return [unit for unit in module.modules() if isinstance(unit, fsdp.FSDPModule)]
+
+
+def is_sharded(value: object) -> bool:
+    return isinstance(value, Tensor) and hasattr(value, "full_tensor")
+
+
+def own_part(tensor: Any) -> Tensor:
+    """This rank's shard, or all of a tensor that has none."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(group: Group, value: Tree) -> Tree:
+    """A copy of the tree on rank 0's CPU, with sharded tensors joined. Every rank must call it.
+
+    The others get None in place of each tensor.
+    """
+
+    def fetch(tensor: Any) -> Tensor | None:
+        if is_sharded(tensor):
+            tensor = tensor.full_tensor()
+        if not group.is_main:
+            return None
+        if type(tensor) in (Tensor, nn.Parameter) and transport.is_plain(tensor):
+            source = tensor if tensor.is_contiguous() else tensor.cpu()  # or a GPU would need memory to rearrange it
+            return transport.empty(tensor.shape, tensor.dtype, CPU).copy_(source.detach())
+        layout = torch.preserve_format if tensor.is_sparse else torch.contiguous_format
+        return tensor.detach().to("cpu", copy=True, memory_format=layout)
+
+    return tree.map_tensors(fetch, value)
+
+
+def sharded_like(value: Tensor, parameter: Any) -> Tensor:
+    """This rank's shard of a whole tensor that every rank has."""
+    from torch.distributed.tensor import distribute_tensor
+
+    value = value.to(parameter.device)
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def _refuse_second_derivatives(_gradient: Tensor | None) -> None:
+    if torch.is_grad_enabled():
+        raise InputError(
+            "create_graph=True can't pass through a block of FSDP, which frees the block's weights after the first "
+            "backward pass. Use train.strategy=ddp."
+        )
+
+
+class _Weight(NamedTuple):
+    """Where FSDP puts a parameter's gathered tensor while its unit runs."""
+
+    layer: nn.Module
+    attribute: str
+    number: int  # in `UsedParameters`
+
+
+class Sharded:
+    is_whole_on_main = False
+    leaves_equal_gradients = False
+    seconds_waited = 0.0  # the ranks meet in a handshake before each block
+
+    def __init__(self, group: Group, wrapped: nn.Module, model: nn.Module) -> None:
+        self.group = group
+        self.wrapped = wrapped
+        self.used = UsedParameters(model)
+        self._units = units_in(wrapped)
+        self._device = next(wrapped.parameters()).device
+        self._hooked: set[int] = set()
+        self._hooks = contextlib.ExitStack()
+        names = {module: name for name, module in model.named_modules()}
+        for unit in self._units:
+            check = functools.partial(self._before_unit, names.get(unit, ""))
+            self._hooks.enter_context(unit.register_forward_pre_hook(check, prepend=True))
+
+    def prepare_to_train(self, survives_oom: bool) -> None:
+        if survives_oom:
+            raise InputError(NO_AUTO_UNDER_FSDP)
+        numbers = {id(parameter): number for number, parameter in enumerate(self.used.parameters)}
+        taken: set[nn.Module] = set()
+        for unit in reversed(self._units):  # a layer belongs to the innermost unit around it
+            layers = [layer for layer in unit.modules() if layer not in taken]
+            taken.update(layers)
+            weights = [
+                _Weight(layer, attribute, numbers[id(parameter)])
+                for layer in layers
+                for attribute, parameter in layer.named_parameters(recurse=False)
+                if id(parameter) in numbers
+            ]
+            leave_token = functools.partial(self._after_unit, weights)
+            self._hooks.enter_context(unit.register_forward_hook(leave_token, prepend=True))
+
+    def recover(self) -> None:
+        raise InputError(NO_AUTO_UNDER_FSDP)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def microbatch(self, is_last: bool) -> contextlib.AbstractContextManager[object]:
+        """Around a forward and backward pass. Each shares its gradients, so that they never lie whole."""
+        return contextlib.nullcontext()
+
+    def forward(self, work: Callable[[], T]) -> T:
+        """FSDP hangs its backward pass on the outputs, so there must be one with a graph even for a constant loss."""
+        result, token = self.wrapped(lambda: (work(), dummy_input(self._device).clone()))
+        context.keep(token)
+        return result
+
+    def backward(self, roots: list[Tensor], gradients: list[Tensor], is_last: bool) -> None:
+        if roots:
+            torch.autograd.backward(roots, gradients)
+        self.used.require_frozen_to_stay_so()
+
+    def begin_turns(self) -> bool:
+        return False
+
+    def share_next_gradients(self) -> None:
+        pass
+
+    def infer(self, work: Callable[[], T]) -> T:
+        return self.wrapped(work)
+
+    def end_inference(self) -> None:
+        """FSDP may have kept weights whole, for a backward pass that won't come."""
+        for unit in self._units:
+            unit.reshard()
+
+    @compat.uncompiled
+    def _before_unit(self, name: str, _unit: nn.Module, _inputs: object) -> None:
+        """FSDP's collectives are unchecked, so the ranks compare each unit's name before it gathers its weights."""
+        handshake(self.group, Call(f'sharded layer "{name}"', user_line(), remedy=SAME_LAYERS))
+
+    @compat.uncompiled
+    def _after_unit(self, weights: list[_Weight], unit: nn.Module, _inputs: object, output: Tree) -> None:
+        """A unit's backward pass has collectives too, so it must run whatever this rank's loss uses."""
+        if not torch.is_grad_enabled():
+            return
+        to_visit = [tensor for tensor in tree.tensors(output) if tensor.requires_grad]
+        if unit is not self.wrapped:
+            for tensor in to_visit:
+                tensor.register_hook(_refuse_second_derivatives)
+        for layer, attribute, number in weights:
+            gathered = getattr(layer, attribute)
+            if is_sharded(gathered):
+                continue
+            to_visit.append(gathered)
+            if number not in self._hooked:
+                self._hooked.add(number)
+                self._hooks.enter_context(gathered.register_hook(functools.partial(self._note, number, gathered)))
+        if to_visit:
+            context.keep(token_for(to_visit))
+
+    def _note(self, number: int, gathered: Tensor, gradient: Tensor | None) -> None:
+        self.used.note(number, gradient)
+        if gradient is None and gathered.grad is None:  # FSDP reduces only the gradients that exist
+            gathered.grad = torch.zeros_like(gathered)

@@ -1,0 +1,182 @@
+"""Checks that the ranks' copies of a model are still equal, and makes them so at the start.
+
+DDP shares only gradients, so anything else that changes a weight on one rank goes unnoticed. The ranks compare
+checksums first, so equal replicas cost one pass over the weights and one small handshake.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainkit import world
+from trainkit.collectives.objects import broadcast_over
+from trainkit.comm.calls import Call
+from trainkit.comm.callsite import user_line
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import all_gather_values
+from trainkit.comm.notices import warn_once
+from trainkit.comm.transport import dense, is_plain
+from trainkit.errors import RankMismatch
+from trainkit.nn.batchnorm import is_local_batchnorm
+from trainkit.nn.capture import layers_of
+
+LANES = 251  # sums in a checksum. It is a prime, so rows that have changed places change it too
+_TENSORS_AT_ONCE = 32  # in a copy from rank 0, to bound its memory
+_WORDS = {1: torch.int8, 2: torch.int16}  # by the size of an element; all others are whole int32s
+
+UNKNOWN_CAUSE = (
+    "Something changes it on some ranks only, or from this rank's data alone, or its gradient isn't shared. "
+    "Make every change to the weights on all ranks alike, and take its data from trainkit.gather."
+)
+MAX_NORM = (
+    "nn.Embedding(max_norm=...) rescales only the rows that this rank looks up. Drop max_norm, and rescale all rows on "
+    "every rank, in Recipe.after_step: weight.data.renorm_(2, 0, max_norm)."
+)
+
+
+class Difference(NamedTuple):
+    name: str
+    size: float
+    rank: int  # the one that is furthest from rank 0
+    has_max_norm: bool
+
+    def __str__(self) -> str:
+        return f'"{self.name}" differs by {self.size:.3g} between rank 0 and rank {self.rank}.'
+
+    @property
+    def likely_cause(self) -> str:
+        return MAX_NORM if self.has_max_norm else UNKNOWN_CAUSE
+
+    @property
+    def as_buffer(self) -> str:
+        return (
+            f"the buffer {self} It is probably updated from this rank's batch alone, so the result depends on the "
+            "number of ranks. Update it from all ranks' rows, with trainkit.Mean(...).reduce() or trainkit.gather."
+        )
+
+
+class Differences(NamedTuple):
+    """The first of each kind that is beyond rounding."""
+
+    parameter: Difference | None = None
+    buffer: Difference | None = None
+
+
+class _Entry(NamedTuple):
+    layer: nn.Module
+    tensor: Tensor
+    is_buffer: bool
+
+
+def check_replicas(model: nn.Module) -> None:
+    """Raise RankMismatch on all ranks if a parameter differs between them by more than rounding.
+
+    Every rank must call it. A buffer that differs gives one warning, unless it is a local BatchNorm's.
+    """
+    found = compare_replicas(world.group(), Call("check_replicas", user_line()), model)
+    if found.parameter:
+        raise RankMismatch(f"the ranks' weights differ.\n  {found.parameter}\n{found.parameter.likely_cause}")
+    if found.buffer:
+        warn_once(found.buffer.as_buffer, about=f"buffer {found.buffer.name}")
+
+
+def compare_replicas(group: Group, call: Call, model: nn.Module, resync: bool = False) -> Differences:
+    """The same on all ranks. With `resync`, parameters that differ by rounding become rank 0's, lest it grow."""
+    if group.size == 1:
+        return Differences()
+    entries = dict(_entries(model))
+    own = _checksums(entries)
+    overall = hashlib.blake2b(repr(own).encode(), digest_size=8).digest()
+    if len(set(all_gather_values(group, call, overall))) == 1:
+        return Differences()
+
+    mains = broadcast_over(group, own)
+    own_suspects = [name for name in {**mains, **own} if own.get(name) != mains.get(name)]
+    suspects = dict.fromkeys(name for names in all_gather_values(group, call, own_suspects) for name in names)
+    parameter = buffer = None
+    for name in sorted(suspects, key=lambda name: list(mains).index(name) if name in mains else len(mains)):
+        entry = entries.get(name)
+        is_buffer = any(all_gather_values(group, call, entry is not None and entry.is_buffer))
+        if is_buffer:
+            buffer = buffer or _difference(group, call, name, entry, is_buffer, resync=False)
+        else:
+            parameter = parameter or _difference(group, call, name, entry, is_buffer, resync)
+    return Differences(parameter, buffer)
+
+
+def copy_from_main(group: Group, tensors: dict[str, Tensor]) -> None:
+    """Give this rank's tensors the values of rank 0's, in place. Every rank must call it."""
+    if group.size == 1:
+        return
+    names = broadcast_over(group, list(tensors))
+    for start in range(0, len(names), _TENSORS_AT_ONCE):
+        own = {name: tensors[name].detach() for name in names[start : start + _TENSORS_AT_ONCE] if name in tensors}
+        for name, value in broadcast_over(group, own).items():
+            if name in own and own[name].shape == value.shape:  # a cache may have grown to this rank's longest input
+                own[name].copy_(value)
+
+
+def _entries(model: nn.Module) -> Iterator[tuple[str, _Entry]]:
+    """What should be equal. FSDP's shards aren't, nor are the statistics of a BatchNorm that was left local."""
+    seen = set()
+    for prefix, layer in layers_of(model):
+        tensors: dict[str, Tensor] = dict(layer.named_parameters(prefix, recurse=False))
+        if not is_local_batchnorm(layer):
+            tensors.update(layer.named_buffers(prefix, recurse=False))
+        for name, tensor in tensors.items():
+            if id(tensor) not in seen and not nn.parameter.is_lazy(tensor) and is_plain(tensor):
+                seen.add(id(tensor))
+                yield name, _Entry(layer, tensor.detach(), is_buffer=not isinstance(tensor, nn.Parameter))
+
+
+def _checksums(entries: dict[str, _Entry]) -> dict[str, bytes]:
+    """Sums of the values' bits, which are exact in any order, and are taken on the device."""
+    lanes = [_lanes(entry.tensor) for entry in entries.values()]
+    if not lanes:
+        return {}
+    table = torch.stack([each.to(lanes[0].device) for each in lanes]).cpu().numpy()
+    return {name: hashlib.blake2b(row, digest_size=8).digest() for name, row in zip(entries, table)}
+
+
+def _lanes(tensor: Tensor) -> Tensor:
+    word = _WORDS.get(tensor.itemsize, torch.int32)
+    words = dense(tensor).as_strided((tensor.numel(),), (1,)).view(word)
+    rest = len(words) % LANES
+    lanes = words[rest:].view(-1, LANES).sum(0, dtype=word)
+    lanes[:rest] += words[:rest]
+    return lanes.int()
+
+
+def _difference(
+    group: Group, call: Call, name: str, entry: _Entry | None, is_buffer: bool, resync: bool
+) -> Difference | None:
+    mains = broadcast_over(group, entry.tensor if entry and group.is_main else None)
+    if entry is None or mains is None or mains.shape != entry.tensor.shape:
+        own_gap = 0.0 if is_buffer else math.inf  # a cache may have grown to this rank's longest input
+    else:
+        own_gap = _gap(entry.tensor, mains.to(entry.tensor.device))
+    gaps = all_gather_values(group, call, own_gap)
+    size = max(gaps)
+    if size > 0:
+        has_max_norm = entry is not None and getattr(entry.layer, "max_norm", None) is not None
+        return Difference(name, size, gaps.index(size), has_max_norm)
+    if resync and entry and mains is not None:
+        entry.tensor.copy_(mains)
+    return None
+
+
+def _gap(own: Tensor, mains: Tensor) -> float:
+    """The largest difference, or 0 where that is rounding: beyond two thirds of the digits of the largest value."""
+    if not own.numel():
+        return 0.0
+    is_rounded = own.is_floating_point() or own.is_complex()
+    wide = torch.promote_types(own.dtype, torch.float32) if is_rounded else torch.float64
+    tolerance = torch.finfo(own.dtype).eps ** (2 / 3) if is_rounded else 0.0
+    own, mains = own.to(wide), mains.to(wide)
+    is_same = (own == mains) | (own.isnan() & mains.isnan())
+    gap = float((own - mains).abs().nan_to_num(math.inf, math.inf).masked_fill(is_same, 0).max())
+    return gap if gap > tolerance * float(mains.abs().nan_to_num(0, 0).max()) else 0.0

@@ -1,0 +1,77 @@
+"""Wraps a model in DDP or FSDP, as `train.strategy` says, and hides the difference from the training step.
+
+The wrapper goes around an `Outer` module and not around the model, so that a recipe can call any part of its model, as
+often as it likes. `Replicated` (ddp.py) and `Sharded` (fsdp.py) then drive the wrapper, with the same few methods.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainkit import compat, world
+from trainkit.comm.group import Group
+from trainkit.errors import InputError
+from trainkit.parallel import fsdp
+from trainkit.parallel.ddp import Replicated
+from trainkit.parallel.fsdp import Sharded
+
+T = TypeVar("T")
+Strategy = Literal["ddp", "fsdp"]
+Parallel = Replicated | Sharded
+
+
+class Outer(nn.Module):
+    """What DDP or FSDP wraps. Its forward runs any code on the model, so a recipe never sees the wrapper."""
+
+    def __init__(self, model: nn.Module, strategy: Strategy, device: torch.device) -> None:
+        super().__init__()
+        self.model = model
+        self.strategy = strategy
+        self.device = device
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+def wrap(module: nn.Module) -> nn.Module:
+    """The default of `Recipe.wrap`. `module` is an `Outer`, or what a recipe has put around one."""
+    outer = next((inner for inner in module.modules() if isinstance(inner, Outer)), None)
+    if outer is not None and outer.strategy == "fsdp":
+        return fsdp.shard(module, outer.model, outer.device)
+    return compat.ddp_without_buffer_sync(module) if world.current().size > 1 else module
+
+
+def adopt(group: Group, wrapped: nn.Module, model: nn.Module) -> Parallel:
+    """Take charge of whatever `Recipe.wrap` has returned."""
+    other = _other_parallelism(group, wrapped)
+    if other:
+        raise InputError(
+            f"Recipe.wrap gave {other}, as tensor or pipeline parallelism does. Those need the same samples on "
+            "several ranks, and trainkit gives each rank its own. Use DDP or fully_shard over all ranks."
+        )
+    if fsdp.units_in(wrapped):
+        return Sharded(group, wrapped, model)
+    return Replicated(group, wrapped, model)
+
+
+def _other_parallelism(group: Group, wrapped: nn.Module) -> str:
+    """In words, anything that isn't data parallelism over all ranks."""
+    if group.size == 1:
+        return ""
+    has_fsdp = bool(fsdp.units_in(wrapped))
+    for name, parameter in wrapped.named_parameters():
+        if fsdp.is_sharded(parameter) and not (has_fsdp and _is_data_parallel(parameter, group.size)):
+            return f"a model whose {name.removeprefix('module.').removeprefix('model.')} isn't sharded by FSDP alone"
+    for module in wrapped.modules():
+        if isinstance(module, DistributedDataParallel) and module.process_group.size() != group.size:
+            return f"a DDP over {module.process_group.size()} of the {group.size} ranks"
+    return ""
+
+
+def _is_data_parallel(parameter: Any, ranks: int) -> bool:
+    """FSDP shards over the last dimension of its mesh, and HSDP replicates over one before that."""
+    *outer, last = parameter.placements
+    return parameter.device_mesh.size() == ranks and last.is_shard() and all(each.is_replicate() for each in outer)

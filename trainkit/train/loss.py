@@ -1,0 +1,199 @@
+"""Weighs the losses that `Recipe.loss` returns on each rank and microbatch, so that they add up to one process's loss.
+
+Each loss is a sum over some things, such as samples or tokens, and must be divided by their count in the whole step.
+The backward pass needs only those counts, so the ranks pool them first. The values follow at the end of the step, so
+that a GPU isn't waited for in between.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from trainkit.collectives.differentiable import reduce_over
+from trainkit.collectives.reduce import Mean, unpack_mean
+from trainkit.comm.calls import Call
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import all_gather_values
+from trainkit.comm.notices import warn_once
+from trainkit.data.fetch import Microbatch
+from trainkit.errors import InputError, abbreviate
+from trainkit.metrics.accumulator import Accumulator, Entry, Sums
+from trainkit.optim.phases import PhaseName
+
+Note = TypeVar("Note")
+# Of one local batch: its samples, each term's count, and the keys that have a total though their count is 0.
+LocalCounts = tuple[int, dict[str, float | None], list[str]]
+END_OF_LOSS = Call("the end of Recipe.loss")
+_COUNTS = Call("pooling the losses' counts")
+
+
+@dataclass
+class Term:
+    """One of the losses that this rank returned for a microbatch."""
+
+    value: Tensor
+    count: float | None  # of a Mean. None: a plain tensor, the mean over this rank's samples
+    unread_count: Tensor | None = None  # one that is still on the GPU. `count` is 0 until it is read
+
+
+def terms_of(result: object, reads_counts: bool = True) -> dict[str, Term]:
+    """A constant 0, None or a missing key is no term: this rank has nothing to add."""
+    named = result if isinstance(result, Mapping) else {"loss": result}
+    terms = {}
+    for key, loss in named.items():
+        if loss is None:
+            continue
+        term = _term(key, loss, reads_counts)
+        is_constant = torch.is_grad_enabled() and not term.value.requires_grad
+        if term.count is None and is_constant and term.value.item() == 0:
+            continue
+        terms[str(key)] = term
+    return terms
+
+
+def _term(key: object, loss: object, reads_counts: bool) -> Term:
+    count = unread = None
+    if isinstance(loss, Mean):
+        if not reads_counts and isinstance(loss.count, Tensor) and loss.count.is_cuda and loss.count.numel() == 1:
+            unread, loss = loss.count.detach().reshape(()).double(), Mean(loss.total, 0)
+        loss, count = unpack_mean(loss)
+    elif isinstance(loss, Real):
+        loss = torch.tensor(float(loss), dtype=torch.float64)
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return Term(loss, count, unread)
+    found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+    raise InputError(f"Recipe.loss gave {found} for {key!r}. Return one number, a Mean, or a dict of these.")
+
+
+def warn_of_wrong_weights(terms: dict[str, Term], microbatch: Microbatch) -> None:
+    """A plain loss is weighted by its number of samples, which is wrong if it is a mean over fewer rows."""
+    if microbatch.lacks_rows and any(term.count is None for term in terms.values()):
+        warn_once(
+            f"The batch of the samples {abbreviate(microbatch.index, limit=8)} has fewer rows than samples, as when "
+            "the collate drops some. A loss that is a plain tensor counts as the mean over all of those samples, so "
+            "ranks and batches get the wrong weights. Return trainkit.Mean(total, rows) instead.",
+            about="rows and samples",
+        )
+
+
+def enter_values(values: Accumulator, terms: dict[str, Term], samples: list[int], turn: int = 0) -> None:
+    """`LossCounts.means` turns their sums into losses."""
+    for key, term in terms.items():
+        is_plain = term.count is None
+        values.entries.append(Entry((key, is_plain), term.value.detach(), None if is_plain else 0.0, samples, turn))
+
+
+def local_counts(terms: dict[str, Term], samples: int, is_followed: bool = False) -> LocalCounts:
+    """If the microbatch `is_followed` by another, its counts must have been read."""
+    counts = {key: term.count for key, term in terms.items()}
+    uncounted = [key for key, term in terms.items() if is_followed and term.count == 0 and term.value.item() != 0]
+    return samples, counts, uncounted
+
+
+class LossCounts:
+    """What each loss is divided by, in one step or one evaluation, over all ranks and all microbatches so far."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.samples = 0
+        self.counts: dict[str, float] = {}  # of the keys that are a Mean; the others count samples
+        self.unread: dict[str, Tensor] = {}  # counts over all ranks that are still on the GPU
+        self.correction = 1.0
+        self.uneven: set[str] = set()  # keys whose counts weren't in proportion from microbatch to microbatch
+        self._keys: set[str] = set()
+        self._uncounted: set[str] = set()  # keys that had a total though their count was 0
+
+    def _count(self, key: str) -> float:
+        return self.counts.get(key, self.samples) or 1
+
+    def add(self, terms: dict[str, Term], local_samples: int, note: Note, is_followed: bool = False) -> list[Note]:
+        """Pool a microbatch's counts and `enter` them. Every rank must call it, and gets every rank's `note`."""
+        own_unread = [key for key, term in terms.items() if term.unread_count is not None]
+        own = (local_counts(terms, local_samples, is_followed), own_unread, note)
+        counts, unread_keys, notes = zip(*all_gather_values(self.group, END_OF_LOSS, own))
+        self.enter(counts)
+        if any(unread_keys):
+            self._pool_on_the_gpu(sorted({key for keys in unread_keys for key in keys}), terms)
+        return list(notes)
+
+    def enter(self, microbatch: Iterable[LocalCounts]) -> None:
+        """All ranks' counts of one microbatch.
+
+        The gradients of earlier microbatches were divided by the counts until then, and `correction` is the factor that
+        mends them. One serves all keys if the counts keep their proportions; more would take gradients for each key.
+        """
+        with_gradients = [key for key in sorted(self._keys) if self.counts.get(key) != 0 or key in self._uncounted]
+        counts_before = {key: self._count(key) for key in with_gradients}
+        for samples, counts, uncounted in microbatch:
+            self.samples += samples
+            self._keys.update(counts)
+            self._uncounted.update(uncounted)
+            for key, count in counts.items():
+                if count is not None:
+                    self.counts[key] = self.counts.get(key, 0.0) + count
+
+        factors = {key: before / self._count(key) for key, before in counts_before.items()}
+        self.correction = next(iter(factors.values()), 1.0)
+        if any(not math.isclose(factor, self.correction, rel_tol=1e-9) for factor in factors.values()):
+            self.uneven.update(factors)
+
+    def common_count(self) -> float | None:
+        """The one that all losses are divided by, or None where theirs differ."""
+        counts = {self._count(key) for key in self._keys} or {1.0}
+        return counts.pop() if len(counts) == 1 else None
+
+    def _pool_on_the_gpu(self, keys: list[str], terms: dict[str, Term]) -> None:
+        own = torch.zeros(len(keys), dtype=torch.float64, device=self.group.arrival_gpu())
+        for place, key in enumerate(keys):
+            unread = terms[key].unread_count if key in terms else None
+            if unread is not None:
+                own[place] = unread
+        totals = reduce_over(self.group, _COUNTS, own)
+        self.unread = {key: total + self.counts[key] for key, total in zip(keys, totals)}
+
+    def enter_unread(self, numbers: list[float]) -> None:
+        """The values of `unread`."""
+        for key, count in zip(self.unread, numbers):
+            if not 0 <= count < math.inf:
+                raise InputError(f"the count of a Mean must be finite and not negative, not {count}.")
+            self.counts[key] = count
+
+    def weight(self, key: str, term: Term, local_samples: int) -> float | Tensor:
+        """The factor of this rank's term in the loss so far."""
+        if term.count is None:
+            return local_samples / self._count(key)
+        if key in self.unread:
+            return 1 / self.unread[key].masked_fill(self.unread[key] == 0, 1)
+        return 1 / self._count(key)
+
+    def without_count(self) -> list[str]:
+        return [key for key, count in self.counts.items() if count == 0]
+
+    def means(self, sums: Sums) -> dict[str, float]:
+        """From all ranks' `enter_values`: the sum of all terms as "loss", then each term unless it is the only one."""
+        totals: dict[str, float] = {}
+        for (key, is_plain), (total, _) in sums.items():
+            if is_plain and total != 0 and key in self.counts:  # a plain 0 goes with anything
+                raise InputError(
+                    f"the loss {key!r} is a Mean on some ranks or microbatches only. Return a Mean everywhere."
+                )
+            totals[key] = totals.get(key, 0.0) + total
+        terms = {key: total / self._count(key) for key, total in totals.items()}
+        means = {"loss": float(sum(terms.values()))}
+        if list(terms) != ["loss"]:
+            for key, mean in terms.items():
+                means["loss_term" if key == "loss" else key] = mean
+        return means
+
+
+def joined_losses(by_phase: Mapping[PhaseName, dict[str, float]]) -> dict[str, float]:
+    """The sum over the phases as "loss", and then each one's losses under its name."""
+    if None in by_phase:
+        return by_phase[None]
+    named = {f"{name}/{key}": value for name, losses in by_phase.items() for key, value in losses.items()}
+    return {"loss": sum(losses.get("loss", 0.0) for losses in by_phase.values()), **named} if named else {}

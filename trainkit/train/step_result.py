@@ -1,0 +1,187 @@
+"""Brings the ranks to one view of a step: its losses, whether all is finite, and whether any rank asks to save or stop.
+
+Each rank sends a small report, and all draw the same `StepResult` from the reports. So they all commit the step or all
+roll it back, with no further discussion.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from trainkit import device as devices
+from trainkit.comm.calls import Call
+from trainkit.comm.handshake import all_gather_values
+from trainkit.comm.notices import warn_once
+from trainkit.errors import abbreviate, rank_table
+from trainkit.metrics import accumulator
+from trainkit.metrics.accumulator import Accumulator, Sums
+from trainkit.metrics.timing import Clock, SentTiming
+from trainkit.optim.optimizer import Phase
+from trainkit.optim.phases import Phases, Rates
+from trainkit.parallel import finite
+from trainkit.train.loss import LossCounts
+from trainkit.train.replica import Replica
+
+HUGE = 1e15  # a gradient's norm from which its square, as optimisers keep it, may overflow
+_REPORTS = Call("the end of the step")
+
+SentReport = tuple[Any, ...]  # a `_Report` as a plain tuple, which pickles several times as fast
+
+
+class Requests(NamedTuple):
+    """What one rank may ask of all, at the end of a step."""
+
+    stop: bool = False
+    save: bool = False
+
+
+@dataclass
+class StepResult:
+    """The same on every rank."""
+
+    losses: dict[str, float] = field(default_factory=dict)
+    logged: dict[str, float] = field(default_factory=dict)
+    rates: list[Rates] = field(default_factory=list)  # by rank
+    requests: Requests = field(default_factory=Requests)
+    not_finite: str = ""  # in words. Then the attempt mustn't be committed
+    remedy: str = ""
+    has_huge_gradient: bool = False
+    skipped_updates: int = 0  # by fp16's loss scaler, whose scale was too high
+    samples: int = 0
+    timings: list[SentTiming] = field(default_factory=list)  # by rank
+    out_of_memory: dict[int, list[int]] = field(default_factory=dict)  # such ranks' samples. Nothing else is set then
+
+
+@dataclass
+class StepState:
+    """What this rank's forward passes have given so far, in one phase."""
+
+    counts: LossCounts
+    logged: Accumulator  # in the whole step
+    is_last_phase: bool
+    losses: Accumulator = field(default_factory=Accumulator)
+    timing: SentTiming | None = None
+    early_reports: list[SentReport | None] = field(default_factory=list)  # by rank
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.losses.tensors(), *self.logged.tensors()]
+
+
+class _Report(NamedTuple):
+    losses: list[Sums]
+    logged: list[Sums]
+    bad_loss: str
+    rates: Rates
+    stop: bool
+    save: bool
+    timing: SentTiming | None  # in the step's last phase
+    # These are known after the backward pass.
+    used: int | None = None  # see `UsedParameters`
+    bad_gradient: str = ""
+    has_overflowed: bool = False  # under fp16, where that is the loss scaler's business
+    has_huge_gradient: bool = False
+
+
+class StepReducer:
+    def __init__(self, replica: Replica, phases: Phases, requests: Callable[[], Requests]) -> None:
+        self.model = replica.model
+        self.group = replica.group
+        self.used = replica.parallel.used
+        self.phases = phases
+        self.clock = Clock(replica.device, lambda: replica.group.seconds_waited + replica.parallel.seconds_waited)
+        self._own_requests = requests
+        self._reports_early = (
+            not devices.is_gpu(replica.device)
+            and replica.parallel.leaves_equal_gradients
+            and replica.settings.accumulate != "auto"  # a rank may yet run out of memory in the backward pass
+        )
+
+    def early_report(self, state: StepState) -> SentReport | None:
+        """A CPU can tell its losses before the backward pass for free, and send them with their counts.
+
+        If the gradients then show every rank that all parameters were used and are well, no second handshake is needed.
+        """
+        return tuple(self._report(state, devices.read(state.tensors()))) if self._reports_early else None
+
+    def reduce(self, step: int, state: StepState, phase: Phase) -> StepResult:
+        """After the backward pass. Every rank must call it."""
+        reports = [_Report(*report) for report in self._final_reports(state, phase)]
+        losses = state.counts.means(accumulator.added(report.losses for report in reports))
+        if state.counts.uneven:
+            warn_once(
+                f"The counts of the losses {', '.join(sorted(state.counts.uneven))} aren't in proportion from "
+                "microbatch to microbatch, so train.accumulate weighs them only approximately.",
+                about="uneven counts",
+            )
+        used = [report.used for report in reports if report.used is not None]
+        if used:
+            self.used.drop_gradients_outside(functools.reduce(operator.or_, used))
+        return StepResult(
+            losses if state.counts.samples else {"loss": math.nan},
+            accumulator.means(accumulator.added(report.logged for report in reports)),
+            [report.rates for report in reports],
+            Requests(stop=any(report.stop for report in reports), save=any(report.save for report in reports)),
+            *_problem_and_remedy(step, reports),
+            has_huge_gradient=any(report.has_huge_gradient for report in reports),
+            skipped_updates=int(any(report.has_overflowed for report in reports)),
+            samples=state.counts.samples,
+            timings=[report.timing for report in reports if report.timing],
+        )
+
+    def _report(self, state: StepState, numbers: list[float]) -> _Report:
+        """`numbers` are the values of `state.tensors()`."""
+        bad_loss = ""
+        for entry, number in zip(state.losses.entries, numbers):
+            if not math.isfinite(number) and not bad_loss:
+                bad_loss = f"{entry.key[0]} is {number} on samples {abbreviate(entry.samples, limit=64)}"
+        if state.is_last_phase:
+            state.timing = state.timing or self.clock.timing()
+        remaining = iter(numbers)
+        losses, logged = state.losses.sums(remaining), state.logged.sums(remaining)
+        return _Report(losses, logged, bad_loss, self.phases.rates(), *self._own_requests(), state.timing)
+
+    def _final_reports(self, state: StepState, phase: Phase) -> list[SentReport]:
+        """Reading the losses and the gradients' norms is the step's one wait for a GPU."""
+        values = state.tensors()
+        counts = list(state.counts.unread.values())
+        read = devices.read([*counts, *values, *finite.norms(self.used.gradients())])
+        state.counts.enter_unread(read[: len(counts)])
+        numbers, norms = read[len(counts) :][: len(values)], read[len(counts) + len(values) :]
+        all_is_well = len(norms) == len(self.used.parameters) and all(0 < norm < HUGE for norm in norms)
+        given = [report for report in state.early_reports if report is not None]
+        if all_is_well and len(given) == self.group.size:
+            return given
+
+        own = self._report(state, numbers)._replace(used=self.used.with_gradient)
+        if not all(norm < HUGE for norm in norms):
+            bad_gradient = self._bad_gradient(phase)
+            if bad_gradient and phase.expects_overflows():
+                own = own._replace(has_overflowed=True, has_huge_gradient=True)
+            else:
+                own = own._replace(bad_gradient=bad_gradient, has_huge_gradient=True)
+        return all_gather_values(self.group, _REPORTS, tuple(own))
+
+    def _bad_gradient(self, phase: Phase) -> str:
+        updated = set(phase.parameters)
+        for name, parameter in self.model.named_parameters():
+            kind = "" if parameter.grad is None else finite.kind_of_fault(parameter.grad)
+            if kind and parameter in updated:
+                return f"the gradient of {name} holds {kind}"
+        return ""
+
+
+def _problem_and_remedy(step: int, reports: list[_Report]) -> tuple[str, str]:
+    bad_losses = {rank: report.bad_loss for rank, report in enumerate(reports) if report.bad_loss}
+    if bad_losses:
+        remedy = "Look at these samples, or start a new run with a lower optimizer.lr or with train.clip_norm."
+        return f"the loss isn't finite at step {step}.\n{rank_table(bad_losses)}", remedy
+    for report in reports:
+        if report.bad_gradient:
+            remedy = "The loss was finite: look for a square root, norm, power or logarithm at 0."
+            return f"{report.bad_gradient} at step {step}.", remedy
+    return "", ""

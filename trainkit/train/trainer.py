@@ -1,0 +1,383 @@
+"""`fit` and the `Trainer` behind it: how a run starts, its loop over steps, and what its checkpoints hold.
+
+Each turn of the loop takes the next global batch and attempts a step on it (step.py). All ranks get the same result,
+and commit the step, or else roll it back and recover (recovery.py). Between steps the run is checked, evaluated and
+saved.
+"""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+
+from trainkit import world
+from trainkit.checkpoint import io
+from trainkit.checkpoint.emergency import EmergencyCheckpoint
+from trainkit.checkpoint.manager import CheckpointManager, State
+from trainkit.checkpoint.resume import Ranks, ResumeCheck, facts_of_the_command, facts_once_built
+from trainkit.comm.handshake import on_main
+from trainkit.data.fetch import Microbatch
+from trainkit.errors import InputError, printable
+from trainkit.metrics.best import NEVER, Scores
+from trainkit.metrics.reporter import describe
+from trainkit.metrics.timing import Timing
+from trainkit.optim.lr_scheduler import SchedulerFactory
+from trainkit.optim.optimizer import OptimizerFactory, is_zero
+from trainkit.train import checks, own_buffers, schedules
+from trainkit.train.checks import Checks
+from trainkit.train.config import Settings, checked
+from trainkit.train.datasets import DataSets
+from trainkit.train.evaluate import call_after_eval, evaluate
+from trainkit.train.job import Job
+from trainkit.train.preemption import Preemption
+from trainkit.train.progress import Due, Progress
+from trainkit.train.recipe import Recipe
+from trainkit.train.recovery import Skipping, Splitting, attempt
+from trainkit.train.step_result import Requests, StepResult
+from trainkit.train.virtual_step import build_step
+
+log = logging.getLogger("trainkit")
+SETTLING = 5.0  # seconds for a model that is still running to come to rest, after a failure
+
+
+def fit(
+    recipe: Recipe,
+    out: str | os.PathLike[str] | None = None,
+    optimizer: OptimizerFactory | None = None,
+    scheduler: SchedulerFactory | None = None,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    **train_settings: object,
+) -> dict[str, float]:
+    """Train `recipe` into the folder `out`, or resume it there. Every rank must call it, and gets the last scores.
+
+    `optimizer(parameters)` and `scheduler(optimizer[, steps])` are factories: AdamW and a cosine by default.
+    The first may return a list of optimisers.
+    `train_settings` are the `train.*` keys. After SIGTERM or SIGUSR1 it saves and raises SystemExit; after Ctrl-C
+    or SIGHUP it saves and then lets the signal take its course.
+    """
+    job = Job(recipe, checked(Settings, train_settings, "train"), "train", out, weights)
+    return run_train(job, optimizer or schedules.adamw, scheduler or schedules.cosine)
+
+
+def run_train(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> dict[str, float]:
+    """`mode=train`."""
+    # After an error, the signals stay caught while the job cleans up. torchrun's SIGTERM would otherwise end this rank
+    # without a word, and it would be reported as one that had died.
+    with contextlib.ExitStack() as signals, job.running():
+        trainer = Trainer(job, optimizer, scheduler)
+        monitor = world.monitor()
+        assert monitor
+        monitor.limits.is_told_to_end = lambda: trainer.preemption.received is not None
+        signals.enter_context(trainer.preemption.catching())
+        with trainer.emergency.standing_by(monitor.shutdown), job.reporter.profiling(job.settings.profile):
+            try:
+                trainer.run()
+            finally:
+                monitor.limits.is_told_to_end = bool
+                with contextlib.suppress(InputError):  # the run's own error comes first
+                    trainer.checkpoints.wait()
+        signals.close()
+    if trainer.preemption.must_end:
+        trainer.preemption.end()
+    return trainer.scores.last
+
+
+class Trainer:
+    def __init__(self, job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> None:
+        self.job = job
+        recipe, settings = job.recipe, job.settings
+
+        # 1. Look for a checkpoint, and refuse it if the command has changed. The recipe gets its own state first.
+        self.checkpoints = CheckpointManager(job.group, job.out)
+        saved = self.checkpoints.read_newest()
+        self.is_resuming = saved is not None
+        self.resume_check = ResumeCheck(job.out, saved and saved["identity"])
+        arguments = (job.config or {}).get("recipe", {})
+        self.resume_check.add(facts_of_the_command(vars(settings), type(recipe), arguments, optimizer, scheduler))
+        self.ranks = Ranks(job.out, saved, job.group.size, settings.virtual_ranks)
+        weights = None if saved else job.read_weights()
+        if saved and saved["recipe"]:
+            recipe.global_step = saved["step"]  # by which load_state_dict can tell a resume from weights
+            recipe.load_state_dict(saved["recipe"])
+            recipe.global_step = 0
+
+        # 2. Open the data at the run's position, and check that all ranks have the same.
+        self.batches = job.data.for_training()
+        self.validation = job.data.for_evaluation("val", required=False)
+        if saved:
+            self.batches.load_state_dict(saved["data"])
+        job.data.compare(DataSets("train", {None: self.batches}))
+        job.data.compare(self.validation)
+        self.progress = Progress(settings, self.batches, self.checkpoints)
+
+        # 3. Build the model, give it its weights, and spread it over the ranks.
+        self.replica = job.build_replica(weights)
+        if saved:
+            self.replica.load_state_dict(saved["model"])
+        self.replica.warn_of_layers_left_in_eval_mode()
+        self.replica.distribute()
+
+        # 4. Build the optimisers, which need the sharded parameters, and the rest of the step.
+        self.phases = self.replica.build_phases(optimizer, scheduler, self.progress.total)
+        self.resume_check.add(facts_once_built(self.batches, self.phases))
+        self._require_scores_where_needed()
+        io.require_storable(recipe.state_dict(), "Recipe.state_dict")
+        self.step = build_step(self.replica, self.phases, self._requests)
+        self.scores = Scores(settings.monitor, settings.patience, self.validation.by_name)
+        self.skipping = Skipping(job.group, job.out, settings.skip)
+        self.splitting = Splitting(settings, self.batches, self.validation)
+
+        # 5. Restore all of that.
+        if saved:
+            for part in (self.progress, self.phases, self.step.ema, self.scores, self.skipping.skips, self.splitting):
+                part.load_state_dict(saved)
+            if settings.exact:
+                own_buffers.load_state_dict(self.replica, saved)
+            job.reporter.load_state_dict(saved["reports"])
+            self.checkpoints.rewrite_weights_files(saved)
+        self.progress.is_out_of_patience = self.scores.is_out_of_patience
+        recipe.global_step = self.progress.step
+        self._is_saved = self.is_resuming  # whether the newest checkpoint holds the run as it stands
+
+        # 6. Set up what watches over the run. Only now does the job write to its folder.
+        self.checks = Checks(self.replica, self.phases, self.progress.step)
+        self.preemption = Preemption()
+        self.emergency = EmergencyCheckpoint(self._save_alone if job.group.is_main else None, self.checkpoints)
+        self.timing = Timing(ranks_are_alike=(settings.virtual_ranks or 0) % job.group.size == 0)
+        job.open_reports(self.progress.step)
+        self.skipping.write()
+
+    def state_dict(self) -> State:
+        """What a checkpoint holds (see docs/checkpoints.md). Unless something is sharded, rank 0 may call it alone."""
+        return {
+            "identity": self.resume_check.facts,
+            "recipe": self.job.recipe.state_dict(),
+            "data": self.batches.state_dict(),
+            "model": self.replica.state_dict(),
+            **self.ranks.state_dict(),
+            **self.progress.state_dict(),
+            **self.phases.state_dict(self.job.group, io.is_plain),
+            **self.step.ema.state_dict(self.job.group),
+            **self.step.schedule_free.state_dict(self.job.group),
+            **self.scores.state_dict(),
+            **self.skipping.skips.state_dict(),
+            **self.splitting.state_dict(),
+            "reports": self.job.reporter.state_dict(),
+        }
+
+    def _state_of_all_ranks(self) -> State:
+        return self.state_dict() | (own_buffers.state_dict(self.replica) if self.job.settings.exact else {})
+
+    def _require_scores_where_needed(self) -> None:
+        settings = self.job.settings
+        if self.validation.by_name and settings.eval_every != 0:
+            return
+        remedy = 'It needs Recipe.dataset("val"), and a train.eval_every other than 0.'
+        if settings.patience:
+            raise InputError(f"train.patience follows a score, and the run has none until its end. {remedy}")
+        if any(scheduler.needs_scores for scheduler in self.phases.schedulers):
+            raise InputError(f"ReduceLROnPlateau follows a score, and the run has none until its end. {remedy}")
+
+    def run(self) -> None:
+        progress, batches, step = self.progress, self.batches, self.step
+        self._announce()
+        self._do(progress.due_on_resuming())
+
+        while not (progress.is_finished or progress.is_stopping):
+            number = progress.step + 1  # of the step in hand
+            microbatches = self._next_batch()
+            if microbatches is None:
+                progress.next_epoch()
+                self.phases.begin_epoch(batches.epoch)
+                self._do(progress.due_after_epoch())
+                continue
+            self._stop_if_refused(self.skipping.leave_out_samples(number, batches.bad))
+
+            with self._saving_on_failure():
+                result = attempt(step, number, microbatches)  # the same on every rank
+            self._look_for_draws(number)
+            if result.out_of_memory:
+                step.roll_back()
+                self._stop_if_refused(self.splitting.split_finer(number, result.out_of_memory))
+                continue
+            if result.not_finite:
+                step.roll_back()
+                self._leave_out_step(number, microbatches, result)
+            else:
+                result.logged |= step.commit(number)
+            batches.advance()
+            step.reducer.clock.stop()
+            self._record(number, result)
+            self.checks.after_step(number, result)
+            self._do(progress.due_after_step(result.requests.save))
+
+        self._do(Due(evaluation=not progress.is_stopping, checkpoint=True))
+        self.checkpoints.finish()
+        self._summarise()
+        self.preemption.agree_on_the_end(self.job.group)
+
+    def _next_batch(self) -> list[Microbatch] | None:
+        self.step.reducer.clock.start()
+        with self._saving_on_failure():
+            microbatches = self.batches.peek()
+        if microbatches is not None:
+            self.step.reducer.clock.has_data()
+        return microbatches
+
+    def _look_for_draws(self, number: int) -> None:
+        """Now and then, so that a resume on other ranks can offer virtual ones."""
+        is_due = number == self._first_step + 1 or number % checks.EVERY == 0
+        if is_due and not (self.ranks.has_drawn or self.ranks.virtual):
+            self.ranks.has_drawn = self.step.has_drawn(number)
+
+    def _requests(self) -> Requests:
+        """What this rank asks of all. It travels with the step's result, so they all act after the same step."""
+        has_failed = self.job.reporter.failure is not None or self.checkpoints.has_failed()  # saving raises that
+        must_save = has_failed or self.progress.save_is_overdue()
+        return Requests(stop=self.preemption.received is not None, save=must_save)
+
+    def _leave_out_step(self, number: int, microbatches: list[Microbatch], result: StepResult) -> None:
+        """It still counts as a step of the run and of its schedule."""
+        self.checks.require_sound(number - 1)  # the last update may be to blame
+        self._stop_if_refused(self.skipping.leave_out_step(number, microbatches, result.not_finite, result.remedy))
+        self.phases.advance_schedules()
+
+    def _record(self, number: int, result: StepResult) -> None:
+        self.progress.step = self.job.recipe.global_step = number
+        self.progress.is_interrupted = result.requests.stop
+        self._is_saved = False
+        if not self.job.group.is_main:
+            return
+        rates = result.rates[0]
+        named_rates = dict(zip(["lr", *self.phases.rate_names], [*rates[:1], *rates]))
+        values = result.losses | {name: value for name, value in result.logged.items() if name not in result.losses}
+        if result.skipped_updates and not result.not_finite:
+            values["skipped_updates"] = result.skipped_updates
+            log.info(f"Step {number} skips an update, since its gradients overflow in fp16. The loss scale is halved.")
+        is_last = self.progress.is_finished or self.progress.is_stopping
+        timing = self.timing.enter(result.timings, result.samples, is_last) if result.timings else {}
+        self.job.reporter.record_step(number, self.batches.epoch, values, named_rates | timing)
+
+    # ---- When the run can't go on ----
+
+    def _stop_if_refused(self, refusal: str) -> None:
+        """All ranks have the same refusal, or none, so they can still save together."""
+        if refusal:
+            if self.progress.step:
+                self._save()
+                self.checkpoints.finish()
+                self._say_saved()
+            raise InputError(refusal)
+
+    @contextlib.contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Around the user's code. If it fails, on this rank or another, rank 0 saves the last commit."""
+        with self.emergency.user_code():
+            try:
+                yield
+            except Exception as error:
+                self.batches.blame_a_dead_worker(error)
+                raise
+
+    def _save_alone(self) -> None:
+        """On rank 0, perhaps from another thread than the one that runs the model."""
+        self.checkpoints.wait()
+        has_the_state = self.replica.parallel.is_whole_on_main and not any(map(is_zero, self.phases.optimizers))
+        if self._is_saved or not self.progress.step or not has_the_state:
+            return
+        rollback = self.step.rollback
+        # A GPU may be stuck in the attempt's collectives, so this goes round them on a stream of its own. It mustn't
+        # allocate there: on a full GPU that frees the cache, which waits for the stuck stream.
+        with rollback.updating, rollback.settled.side_stream(patience=SETTLING):
+            deadline = time.monotonic() + SETTLING
+            while True:
+                rollback.undo()
+                self.step.restore_training_weights()
+                state = self.state_dict()
+                if rollback.is_undone():
+                    break
+                if time.monotonic() > deadline:
+                    raise TimeoutError("the model is still running")
+            problem = self.checks.own_numbers_problem(self.progress.step, on_cpu=True)
+        if problem:
+            raise InputError(problem)
+        self.checkpoints.write(state)
+        self._say_saved()
+
+    def _say_saved(self) -> None:
+        log.info(f"Saved after step {self.progress.step}. {self.job.how_to_resume}")
+
+    # ---- Between steps ----
+
+    def _do(self, due: Due) -> None:
+        if due.evaluation:
+            self._evaluate()
+        if due.checkpoint:
+            self._save()
+
+    def _evaluate(self) -> None:
+        step = self.progress.step
+        if not self.validation.by_name or self.scores.step == step:
+            return
+        self.checks.require_sound(step)
+        if self.scores.step == NEVER:  # a fault in predict, score or the data shows now, and mustn't cost the training
+            self._save()
+        with self.step.eval_weights():
+            with self._saving_on_failure():
+                scores = evaluate(self.replica, self.validation, lambda: self.preemption.received is not None)
+            if scores is None:
+                self.progress.is_interrupted = True
+                return
+            log.info(f"step {step}: {describe(scores) or 'no scores'}")
+            self.scores.enter(scores, step, self.replica.state_dict)
+        logged = call_after_eval(self.replica, "val", scores)
+        self.checks.after_evaluation(step)
+        self._is_saved = False
+        self.job.reporter.record(step, logged | scores)
+        if self.scores.monitor:
+            self.phases.after_evaluation(scores[self.scores.monitor.name], self.scores.monitor.sign)
+        self.progress.is_out_of_patience = self.scores.is_out_of_patience
+
+    def _save(self) -> None:
+        if not self._is_saved:
+            self.checks.require_sound(self.progress.step)
+            on_main(self.job.group, "writing the metrics", self.job.reporter.flush)
+            self.checkpoints.save(self._state_of_all_ranks)
+            self._is_saved = True
+
+    def _announce(self) -> None:
+        progress, settings = self.progress, self.job.settings
+        if self.is_resuming and progress.is_finished:
+            limit = "train.patience" if progress.is_out_of_patience else "train.epochs or train.steps"
+            log.info(f"This run is finished; raise {limit} to extend it.")
+        elif self.is_resuming:
+            log.info(f"Resuming after step {progress.step}, in epoch {self.batches.epoch + 1}.")
+        size = sum(parameter.numel() for parameter in self.replica.model.parameters())
+        log.info(
+            f"{type(self.job.recipe).__name__}: {size:,} parameters, {progress.total or 'an unknown number of'} steps, "
+            f"{settings.precision}, {settings.strategy}"
+        )
+        self._first_step = progress.step
+        self._started = self.checkpoints.saved_at = time.monotonic()
+        self.job.reporter.start(progress.step, progress.total)
+
+    def _summarise(self) -> None:
+        step, out, best = self.progress.step, self.job.out, self.scores.best
+        self.job.reporter.close()
+        if self.skipping.summary():
+            log.info(self.skipping.summary())
+        if self.progress.is_stopping:
+            log.info(f"Saved and stopped after step {step}. {self.job.how_to_resume}")
+            return
+        if self.progress.is_out_of_patience:
+            log.info(f"The run ends after step {step}: {self.scores.stale} evaluations brought no better score.")
+        seconds = time.monotonic() - self._started
+        log.info(f"Done: {step - self._first_step} steps in {seconds:.0f} s. {describe(self.scores.last)}")
+        line = f"The weights are {out / 'model.pt'}."
+        if self.job.settings.ema is not None:
+            line += " Their average, which was evaluated, is ema.pt."
+        if best:
+            line += f" The best {printable(best.name)}, {best.score:.4g} at step {best.step}, is best.pt."
+        log.info(line)
