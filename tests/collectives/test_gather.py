@@ -187,7 +187,7 @@ BAD = {
     "structure": (lambda: {"x": [1.0]}, r"(?s)tree\['x'\] is of different kinds.*rank 1 +list"),
     "cycle": (loop, r"rank 1: tree\['self'\] contains itself"),
     "depth": (deep, "rank 1: .* more than 64 levels"),
-    "strings": (lambda: {"t": ("a", "b")}, r"rank 1: tree\['t'\] is a tuple of strings.*list"),
+    "strings": (lambda: {"t": ("a", "b")}, r"rank 1: tree\['t'\] is a tuple of strings.*list.*in place of torch's"),
 }
 
 

@@ -84,7 +84,7 @@ class TreeSpec:
         if type(value) is tuple and value and all(isinstance(item, str) for item in value):
             raise InputError(
                 f"{name(path)} is a tuple of strings, which could be fields or samples. Samples go in a list: "
-                "pass list(...), or use trainkit.collate in node of torch's default_collate."
+                "pass list(...), or use trainkit.collate in place of torch's default_collate."
             )
         kind: type = type(value)
         self.nodes[path] = NodeSpec(kind.__qualname__, len(children), keys=tuple(children), pickled_type=_pickled(kind))
