@@ -2,23 +2,22 @@
 
 It keeps the position, which is the same on all ranks and so can be resumed on any number of them. The sampler says what
 to read, and a fetcher reads it, under torch's DataLoader. Where ranks could fall out of step, as at the end of a stream
-or after a bad sample, they agree here on how to go on. `Loader` and the training loop both stand on this class.
+or after a bad sample, uneven_inputs.py has them agree. `Loader` and the training loop both stand on this class.
 """
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
 from trainkit import world
-from trainkit.collectives.objects import broadcast_over
 from trainkit.comm.calls import Call
 from trainkit.comm.callsite import user_line
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
-from trainkit.comm.handshake import all_gather_values
+from trainkit.data import uneven_inputs
 from trainkit.data.collate import Collate
 from trainkit.data.fetch import (
     ITEM,
@@ -36,19 +35,11 @@ from trainkit.data.sampler import Costs, RankSampler, Turns, cut, global_batches
 from trainkit.data.skips import BadSample
 from trainkit.data.stream import StreamFetcher
 from trainkit.data.stream_state import StreamState
+from trainkit.data.uneven_inputs import Steps
 from trainkit.data.workers import MAX_WORKERS, Workers, WorkerStatus
-from trainkit.errors import InputError, rank_table
+from trainkit.errors import InputError
 
-SAME_STREAM = (
-    "If it shards itself by rank, declare that: Loader(..., sharded=True), or `sharded = True` on a recipe's data set. "
-    "Otherwise seed its shuffling and augmentation alike on all ranks, and sort any listing of files."
-)
 SHARDED = "sharded=True is for an IterableDataset, with a batch_size of at least the number of ranks."
-Steps = Iterator[list[Microbatch]]
-
-
-def _refuse(problem: str) -> None:
-    raise InputError(problem)
 
 
 class Batches:
@@ -82,7 +73,7 @@ class Batches:
         keep_draws: bool = True,
         skips: bool = False,
         bad_sample_remedy: str = "",
-        on_difference: Callable[[str], None] = _refuse,
+        on_difference: Callable[[str], None] = uneven_inputs.refuse,
         options: Mapping[str, Any] | None = None,
     ) -> None:
         require_count(workers, "workers", least=0)
@@ -231,22 +222,7 @@ class Batches:
             raise RuntimeError(dead) from error
 
     def _without_bad_samples(self, step: list[Microbatch]) -> list[Microbatch]:
-        """A microbatch with nothing left on any rank is dropped. Otherwise a rank with nothing borrows a filler."""
-        microbatches = self.turns.by_microbatch(step)
-        own = [_Left.of(local_batches) for local_batches in microbatches]
-        everyone = all_gather_values(self.get_group(), Call("the next batch of a loader that skips"), own)
-        self.bad = []
-        kept = []
-        for local_batches, by_rank in zip(microbatches, zip(*everyone)):
-            self.bad += [sample for left in by_rank for sample in left.bad]
-            lenders = [rank for rank, left in enumerate(by_rank) if left.has_samples]
-            if not lenders:
-                continue
-            if any(left.lacks_a_batch for left in by_rank):
-                offer = next((local.batch for local in local_batches if not local.is_filler), None)
-                lent = broadcast_over(self.get_group(), offer, src=lenders[0])
-                local_batches = [Microbatch(lent, []) if local.is_empty else local for local in local_batches]
-            kept += local_batches
+        kept, self.bad = uneven_inputs.without_bad_samples(self.get_group(), self.turns.by_microbatch(step))
         return kept
 
     def _request(self, epoch: int, batch: list[int]) -> Request:
@@ -281,7 +257,16 @@ class Batches:
         options: dict[str, Any] = self._options | {"persistent_workers": False}  # each pass has its own fetcher
         steps = self._watched(iter(Workers(fetcher, self.workers, self._device, options)))
         call = Call("the next batch of a stream", user_line())
-        return self._evened_out(call, steps) if self.is_sharded else self._compared(call, steps)
+        if self.is_sharded:
+            return uneven_inputs.evened_out(self.get_group, call, steps, self.collate)
+        return self._noting_the_state(
+            uneven_inputs.compared(self.get_group, call, steps, self.step, self.on_difference)
+        )
+
+    def _noting_the_state(self, steps: Steps) -> Steps:
+        for microbatches in steps:
+            self._next_stream_state = microbatches[0].stream_state
+            yield microbatches
 
     def _tell_the_stream_its_epoch(self) -> None:
         """Such as Hugging Face's, which shuffles by it. One whose epoch the user has set is left alone."""
@@ -289,57 +274,6 @@ class Batches:
         if hasattr(self.dataset, "set_epoch") and is_ours_to_set and self.epoch != self._streams_epoch:
             self.dataset.set_epoch(self.epoch)
             self._streams_epoch = self.epoch
-
-    def _compared(self, call: Call, steps: Steps) -> Steps:
-        """Each rank reads the whole stream, and all must find the same items in the same order."""
-        number = self.step
-        while True:
-            number += 1
-            microbatches = next(steps, [])
-            own = f"items with the hash {microbatches[0].digest}" if microbatches else "no more items"
-            seen = all_gather_values(self.get_group(), call, (own, [microbatch.digest for microbatch in microbatches]))
-            if any(each != seen[0] for each in seen):
-                table = rank_table({rank: words for rank, (words, _) in enumerate(seen)})
-                problem = f"the ranks read different items from the stream: in batch {number},\n{table}\n{SAME_STREAM}"
-                if len({len(digests) for _, digests in seen}) > 1:  # they can't go on together
-                    _refuse(problem)
-                self.on_difference(problem)
-            if not microbatches:
-                return
-            self._next_stream_state = microbatches[0].stream_state
-            yield microbatches
-
-    def _evened_out(self, call: Call, steps: Steps) -> Steps:
-        """Shards end at different times. A rank that has run out borrows fillers until all have."""
-        while True:
-            microbatches: list[Microbatch] = next(steps, [])
-            counts = all_gather_values(self.get_group(), call, len(microbatches))
-            most = max(counts)
-            if most == 0:
-                return
-            if min(counts) < most:
-                spare = broadcast_over(
-                    self.get_group(), microbatches[0].spare if microbatches else None, src=counts.index(most)
-                )
-                while len(microbatches) < most:
-                    microbatches.append(Microbatch(self.collate([spare]), []))
-            yield microbatches
-
-
-class _Left(NamedTuple):
-    """What is left of a rank's local batches of one microbatch, without the samples that raised."""
-
-    bad: list[BadSample]
-    has_samples: bool
-    lacks_a_batch: bool
-
-    @staticmethod
-    def of(local_batches: list[Microbatch]) -> "_Left":
-        return _Left(
-            [sample for local in local_batches for sample in local.bad],
-            has_samples=not all(local.is_filler for local in local_batches),
-            lacks_a_batch=any(local.is_empty for local in local_batches),
-        )
 
 
 class _Requests:

@@ -24,10 +24,10 @@ from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import on_main
 from trainkit.data import rng
-from trainkit.data.batches import SAME_STREAM
 from trainkit.data.checks import data_problem
 from trainkit.data.fetch import SAMPLE, AnyDataset, LocalBatch, MapFetcher, Microbatch, Request, unwrap
 from trainkit.data.sampler import split_slice
+from trainkit.data.uneven_inputs import SAME_STREAM
 from trainkit.data.workers import WorkerStatus
 from trainkit.errors import InputError
 from trainkit.metrics.accumulator import Accumulator
