@@ -1,11 +1,10 @@
-"""`watch` beyond a DDP loop, and the same cover from `init`."""
+"""`watch` beyond a DDP loop."""
 
 import re
 
 import pytest
 
 from tests.monitor.test_watch import HERE
-from tests.monitor.test_watchdog import since_fault
 from tests.ranks import Job, free_port, torchrun
 from trainkit.cli import launch
 from trainkit.comm.trace import Wait
@@ -44,23 +43,6 @@ def test_a_script_that_spawns_its_ranks_and_whose_store_ends_with_rank_0(tmp_pat
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     job = Job(tmp_path, "python", *WATCH, "early_exit", "4", env=env, fresh=True).finish(45)
     assert job.code != 0 and re.search(rf"rank 0 +the end of the program.*\n +rank 1 +barrier +{LINE}", job.output)
-
-
-@slow
-@pytest.mark.parametrize(
-    ("script", "report"),
-    [
-        (
-            "barrier_against_ddp",
-            r"rank 0 +barrier +own_loops.py:\d+.*\n +rank 1 +all_reduce.*backward.*own_loops.py:\d+",
-        ),
-        ("raw_sizes", r"rank 0 +all_reduce.*\[2\] +own_loops.py:\d+.*\n +rank 1 +all_reduce.*\[3\] +own_loops.py:\d+"),
-    ],
-    ids=["barrier", "sizes"],
-)
-def test_init_gives_the_same_cover(tmp_path, script, report):
-    job = torchrun(tmp_path, 2, "-m", "tests.monitor.own_loops", script).finish(45)
-    assert job.code != 0 and len(re.findall(report, job.output)) == 1 and since_fault(job) < 15, job.output
 
 
 def test_what_follows_the_script_is_the_scripts():

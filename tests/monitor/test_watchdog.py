@@ -66,11 +66,16 @@ def test_a_frozen_rank_is_named_and_the_timeout_ends_the_job(tmp_path):
             r"rank 0 +backward of gather.*own_loops.py:\d+.*\n +rank 1 +a collective of DDP.*\n.*must reach the loss",
         ),
         ("one_step_more", r"rank 1 left the program while rank 0 waited in own_loops.py:\d+"),
+        (
+            "barrier_against_ddp",
+            r"rank 0 +barrier +own_loops.py:\d+.*\n +rank 1 +all_reduce.*backward.*own_loops.py:\d+",
+        ),
+        ("raw_sizes", r"rank 0 +all_reduce.*\[2\] +own_loops.py:\d+.*\n +rank 1 +all_reduce.*\[3\] +own_loops.py:\d+"),
     ],
-    ids=["deadlock", "gone early"],
+    ids=["deadlock", "gone early", "raw barrier", "raw sizes"],
 )
 def test_faults_in_the_users_own_loop(tmp_path, script, report):
-    job = torchrun(tmp_path, 2, "-m", "tests.monitor.own_loops", script).finish()
+    job = torchrun(tmp_path, 2, "-m", "tests.monitor.own_loops", script).finish(45)
     assert job.code != 0 and len(re.findall(report, job.output)) == 1, job.output
     assert since_fault(job) < 15
 
