@@ -13,15 +13,8 @@ from trainkit.comm.handshake import on_main
 from trainkit.train.config import Settings
 from trainkit.train.job import Config
 
-_OF_TRAIN = (
-    "batch_size",
-    "accumulate",
-    "max_cost",
-    "precision",
-    "seed",
-    "virtual_ranks",
-    "exact",
-)  # they bear on the scores
+# These bear on the scores.
+_OF_TRAIN = ("batch_size", "accumulate", "max_cost", "precision", "seed", "virtual_ranks", "exact")
 # These describe one data set's files, and so don't hold for another's.
 _OF_THE_DATA = ("train_file", "val_file", "encoding", "text_column", "label_column", "header")
 # These shape the built-in recipes' weights, and so hold for fine-tuning too.

@@ -5,13 +5,12 @@ group, for trainkit's own use.
 """
 
 import contextlib
-import os
-import socket
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from trainkit import world
 from trainkit.collectives.pickling import Packed, pack, unpack
+from trainkit.comm import network
 from trainkit.comm.calls import Call
 from trainkit.comm.callsite import user_line
 from trainkit.comm.group import Group
@@ -76,10 +75,8 @@ def require_rank(group: Group, value: int, name: str) -> None:
 
 
 def machine_leader(group: Group, call: Call) -> int:
-    """The first rank that shares this one's machine: its kernel and, in containers, its processes."""
-    machine = [socket.gethostname()]
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        machine += [boot.read(), os.readlink("/proc/self/ns/pid")]
+    """The first rank that shares this one's machine."""
+    machine = network.machine_id()
     return all_gather_values(group, call, machine).index(machine)
 
 

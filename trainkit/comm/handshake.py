@@ -13,7 +13,6 @@ import hashlib
 import pickle
 import struct
 import threading
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -22,6 +21,7 @@ import numpy as np
 from trainkit.comm.calls import ONE_THREAD, SAME_ORDER, Call, mismatch_report
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
+from trainkit.comm.trace import hashed
 from trainkit.comm.virtual_group import Message, VirtualGroup
 from trainkit.device import is_out_of_memory
 from trainkit.errors import InputError, RankMismatch, RemoteError, headline_of, name_ranks, rank_table
@@ -200,7 +200,7 @@ def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
         _signature(call.what, call.identity),
         call.layer_number,
         call.layers_built,
-        zlib.crc32(threading.current_thread().name.encode(errors="replace")),
+        hashed(threading.current_thread().name),
         purpose,
         len(payload),
         len(group.held),

@@ -18,6 +18,14 @@ CHOOSE_INTERFACE = (
 _FOREVER = timedelta(days=30)  # the watchdog keeps the time
 
 
+def machine_id() -> str:
+    """Equal for processes that can see each other. Containers and cloned machines may share a host name."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        parts += [boot.read().strip(), os.readlink("/proc/self/ns/pid")]
+    return "/".join(parts)
+
+
 @contextlib.contextmanager
 def batch_scheduled_threads() -> Iterator[None]:
     """Threads started in here don't preempt others when they wake.

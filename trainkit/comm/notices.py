@@ -10,9 +10,10 @@ import mmap
 import os
 import sys
 import warnings
-import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from trainkit.comm.trace import hashed
 
 log = logging.getLogger("trainkit")
 
@@ -36,7 +37,7 @@ def warn_once(text: str, about: str = "") -> None:
 
     Texts that are `about` the same thing count as one.
     """
-    place = zlib.crc32((about or text).encode(errors="replace")) % len(_given)
+    place = hashed(about or text) % len(_given)
     if not _is_first(place):
         return
     if _outbox is not None:

@@ -109,14 +109,14 @@ class BatchedReader:
         if self._has_given_up or not _reads_batches(dataset):
             return None
         rng.seed_cpu(seed)
-        before = rng.cpu_state()
+        before = rng.Generators()
         try:
             samples = dataset.__getitems__(list(positions))
             is_alike = isinstance(samples, list) and len(samples) == len(positions)
             is_alike = is_alike and self._equals_single_readings(dataset, positions, samples)
         except Exception:
             return None
-        self._has_given_up = not is_alike or rng.have_drawn_since(before)
+        self._has_given_up = not is_alike or before.have_drawn()
         return None if self._has_given_up else samples
 
     def _equals_single_readings(self, dataset: Any, positions: list[int], samples: list[Tree]) -> bool:

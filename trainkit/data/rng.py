@@ -48,39 +48,29 @@ def seed_alike(device: torch.device, *key: object) -> None:
     devices.seed(device, seed)
 
 
-def cpu_state() -> tuple[Any, Any, torch.Tensor]:
-    return random.getstate(), np.random.get_state(), torch.default_generator.get_state()
-
-
-def have_drawn_since(before: tuple[Any, Any, torch.Tensor]) -> bool:
-    """Whether a global generator has moved on from that `cpu_state`."""
-    python, numpy, tensor = cpu_state()
-    is_numpy_still = all(np.array_equal(now, then) for now, then in zip(numpy, before[1]))
-    return not (python == before[0] and is_numpy_still and torch.equal(tensor, before[2]))
-
-
 class Generators:
     """A snapshot of the global generators, the device's among them."""
 
     def __init__(self, device: torch.device = devices.CPU) -> None:
         self._device = device
-        self._on_cpu = cpu_state()
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state()
+        self._torch = torch.default_generator.get_state()
         self._on_device = devices.random_state(device)
 
     def restore(self) -> None:
-        python, numpy, tensor = self._on_cpu
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.default_generator.set_state(tensor)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.default_generator.set_state(self._torch)
         devices.set_random_state(self._device, self._on_device)
 
     def have_drawn(self) -> bool:
         """Whether any of them has moved on from here."""
-        on_device = devices.random_state(self._device)
-        has_device_drawn = (
-            on_device is not None and self._on_device is not None and not on_device.equal(self._on_device)
-        )
-        return has_device_drawn or have_drawn_since(self._on_cpu)
+        now = Generators(self._device)
+        if now._on_device is not None and self._on_device is not None and not now._on_device.equal(self._on_device):
+            return True
+        is_numpy_still = all(map(np.array_equal, now._numpy, self._numpy))
+        return not (now._python == self._python and is_numpy_still and now._torch.equal(self._torch))
 
 
 @contextlib.contextmanager

@@ -11,13 +11,13 @@ import mmap
 import os
 import selectors
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainkit import compat
+from trainkit.comm import network
 from trainkit.comm.trace import Channel, Record
 from trainkit.monitor.store import Store, Unreachable
 
@@ -53,7 +53,7 @@ class LocalRanks:
         if not self._has_met_all:
             self._descriptor = compat.memory_file("trainkit-trace")
             os.ftruncate(self._descriptor, _SIZE)
-            self._topic = f"machine/{socket.gethostname()}/{_namespace()}"
+            self._topic = f"machine/{network.machine_id()}"
             store.post(self._topic, [os.getpid(), self._descriptor])
             if store.rank == 0:
                 store.post("first machine", self._topic)
@@ -167,12 +167,3 @@ def _has_crashed(pid: int) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _encoded(record: Record) -> bytes:
     return str(record).encode(errors="replace")[: _WORDS - 1] + b"\0"
-
-
-def _namespace() -> str:
-    """Containers and cloned machines may share a host name, and number their processes apart."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as boot:
-            return f"{boot.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
-    except OSError:
-        return ""

@@ -98,9 +98,8 @@ class Replicated:
 
     def backward(self, roots: list[Tensor], gradients: list[Tensor], is_last: bool) -> None:
         if self._buckets is not None:
-            had_collectives = (
-                self.group.handshakes.length > self._handshakes_before + 1
-            )  # one pooled the losses' counts
+            # One handshake has pooled the losses' counts.
+            had_collectives = self.group.handshakes.length > self._handshakes_before + 1
             self._buckets.must_agree = had_collectives or (self._survives_oom and self.group.size > 1)
         self.used.reached = 0
         self.used.reached_at = time.perf_counter()
