@@ -19,8 +19,9 @@ train:
   steps: null             # the run's length in steps; it overrides epochs
   stop_at: null           # save and stop after this step, without changing the schedule
   patience: null          # finish after this many evaluations without a better monitored score
-  precision: fp32         # fp32, fp64, bf16 or fp16
-  strategy: ddp           # ddp or fsdp
+  precision: fp32         # fp32, fp64, bf16, fp16, or bf16-true, which keeps no float32 master weights
+  strategy: ddp           # ddp, fsdp, or hsdp, which shards within groups of ranks and replicates across them
+  shard_ranks: null       # the size of hsdp's groups; null: one machine's ranks
   device: auto            # auto, cpu or cuda
   seed: 0
   workers: 0              # loader processes per rank
@@ -33,6 +34,8 @@ train:
   eval_every: null        # steps between evaluations; null: after each epoch; 0: only at the end
   monitor: null           # the score that picks best.pt; +name: higher is better; -name: lower; null: the first score
   checkpoint_every: null  # steps between saves; null: every ten minutes, and after epochs if cheap; 0: only at the end
+  keep_checkpoints: 2     # how many of the newest are kept; 0: all
+  sharded_checkpoints: null  # each rank saves its own part; null: if the model is built on the meta device
   profile: 0              # profile this many steps into trace.json
   timeout: null           # seconds that ranks wait for one another; null: 600
 

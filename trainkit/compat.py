@@ -19,12 +19,13 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm  # the base of all of torch's BatchNorm layers
+NormBase = _NormBase  # and of its InstanceNorm layers too
 
 
 # ---- Process groups ----
@@ -34,9 +35,9 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def uses_nccl() -> bool:
+def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
     """`get_backend` says "undefined" for a group that was made without naming one."""
-    return dist.is_initialized() and torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+    return dist.is_initialized() and torch.cuda.is_available() and "nccl" in dist.get_backend_config(group)
 
 
 def raw_collectives(group: dist.ProcessGroup | None) -> int:
@@ -163,6 +164,24 @@ def multiply_all(tensors: list[Tensor], factor: float) -> None:
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """As `named_buffers`, which would hide those that are None so far."""
     return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """As `named_parameters(recurse=False)`, in a fraction of its time, and with a tied one under each name."""
+    return module._parameters
+
+
+def reset_parameters(module: nn.Module) -> None:
+    """If the layer can. MultiheadAttention has the method under a private name."""
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    if reset is not None:
+        reset()
+
+
+def shard_offsets(sharded: Any) -> tuple[int, ...]:
+    """Where this rank's shard of a DTensor begins, as it tells torch.distributed.checkpoint."""
+    (chunk,) = sharded.__create_chunk_list__()
+    return tuple(chunk.offsets)
 
 
 def version(tensor: Tensor) -> int:

@@ -28,6 +28,7 @@ from trainkit.comm import launcher, rendezvous
 from trainkit.comm.callsite import script_line
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
+from trainkit.comm.subgroup import Subgroup
 from trainkit.errors import InputError
 from trainkit.monitor import shutdown
 from trainkit.monitor.local_ranks import LocalRanks
@@ -140,8 +141,27 @@ def joined() -> World:
     return current()
 
 
-def group() -> Group:
-    """The group of all ranks. Beside a process group that someone else made, the first call connects it."""
+def members(given: dist.ProcessGroup | None) -> list[int] | None:
+    """The global ranks of a `group=` argument, or None if it stands for all. It doesn't communicate."""
+    if given is None or given is dist.group.WORLD or _is_alone:
+        return None
+    if given is dist.GroupMember.NON_GROUP_MEMBER:
+        raise InputError(
+            f"rank {dist.get_rank()} isn't in the group that it passes. Only the members may call with it."
+        )
+    if not isinstance(given, dist.ProcessGroup) or given not in compat.process_groups():
+        raise InputError(
+            "group must be a process group that hasn't been destroyed, as from torch.distributed.new_group or "
+            f"DeviceMesh.get_group, not {str(given)[:100]}."
+        )
+    if context.virtual is not None:
+        raise InputError("a process group holds real ranks, so group= doesn't work with train.virtual_ranks.")
+    return dist.get_process_group_ranks(given)
+
+
+def group(given: dist.ProcessGroup | None = None) -> Group:
+    """The group of all ranks, or of those of a `group=` argument. The first call connects it, unless `init` has."""
+    is_subgroup = given is not None and members(given) is not None
     if context.virtual is not None:
         return context.virtual
     torch_group = dist.group.WORLD
@@ -153,10 +173,21 @@ def group() -> Group:
         membership = _stand_by(torch_group, compat.timeout_of(torch_group))
     if membership.monitor.is_in_a_fork and membership.group.size > 1:
         raise InputError("a loader worker can't take part in a collective. Call it from the rank's own process.")
+    if given is not None and is_subgroup:
+        return _subgroup(membership, given)
     if not membership.group.is_connected:
         membership.group.connect(membership.store)
         membership.group.stand_beside(torch_group, _backend_timeout(compat.timeout_of(torch_group)))
     return membership.group
+
+
+def _subgroup(membership: _Membership, given: dist.ProcessGroup) -> Group:
+    known = membership.group.subgroups
+    if given not in known:
+        for destroyed in known.keys() - compat.process_groups():
+            known.pop(destroyed).close()
+        known[given] = Subgroup(membership.group, given, membership.store)
+    return known[given]
 
 
 @contextlib.contextmanager

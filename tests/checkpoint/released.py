@@ -1,4 +1,4 @@
-"""Run with a release's trainkit or with today's: `released.py OUT [STOP_AT]`. It uses only the first release's API."""
+"""Run with a release's trainkit or with today's: `released.py CASE OUT [STOP_AT]`, with the first release's API."""
 
 import random
 import sys
@@ -31,10 +31,21 @@ class Drawing(trainkit.Recipe):
         return (model(batch) - random.random() - np.random.rand()).square().mean()
 
 
+class InHalf(Drawing):
+    def model(self):
+        return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).bfloat16()
+
+
+CASES = {
+    "drawing": (Drawing(), {"precision": "fp64"}),
+    "half": (InHalf(), {"precision": "bf16"}),
+    "sharded": (Drawing(), {"precision": "bf16", "strategy": "fsdp"}),
+}
+
 if __name__ == "__main__":
-    out, *stop_at = sys.argv[1:]
-    settings = {"batch_size": 4, "epochs": 3, "precision": "fp64", "stop_at": int(stop_at[0]) if stop_at else None}
-    trainkit.fit(Drawing(), out, **settings)
+    case, out, *stop_at = sys.argv[1:]
+    recipe, settings = CASES[case]
+    trainkit.fit(recipe, out, batch_size=4, epochs=3, stop_at=int(stop_at[0]) if stop_at else None, **settings)
     if trainkit.init().is_main:
         torch.save(trainkit.sync_batchnorm(Drawing().model()), f"{out}/whole model.pt")
         print("trainkit is", trainkit.__file__)

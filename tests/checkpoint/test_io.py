@@ -8,6 +8,7 @@ from torch.utils.serialization import config
 
 from trainkit import InputError
 from trainkit.checkpoint import io, weights
+from trainkit.comm.group import Group
 
 STATE = {"step": 3, "weight": torch.linspace(1, 2, 50), "twin": torch.linspace(1, 2, 50), "none": torch.ones(0)}
 STATE |= {"view": STATE["weight"][5:9], "half": torch.ones(3).bfloat16(), "sparse": torch.eye(2).to_sparse()}
@@ -65,7 +66,7 @@ def test_files_of_plain_torch_load(tmp_path, has_checksums, is_zip):
 def test_safetensors_load(tmp_path):
     path = tmp_path / "model.safetensors"
     safetensors.torch.save_file({"weight": STATE["weight"]}, path)
-    assert weights.read(path, averaged=False).model["weight"].equal(STATE["weight"])
+    assert weights.read(Group(), path, averaged=False).model["weight"].equal(STATE["weight"])
     path.write_bytes(path.read_bytes()[:-4])
     with pytest.raises(InputError, match="cut short"):
         io.load(path)

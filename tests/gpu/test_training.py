@@ -54,7 +54,7 @@ def test_half_precision_with_a_fused_optimiser(tmp_path, precision, strategy):
     trainkit.fit(Toy(samples=8), tmp_path, ADAMW, batch_size=8, epochs=30, **settings)
     assert metrics(tmp_path)[-1][1] < 0.8 * metrics(tmp_path)[0][1]
     saved = torch.load(tmp_path / "checkpoints/step-00000030.pt")
-    assert bool(saved["optimizer"]["param_groups"][0]["fused"]) == (strategy == "ddp")
+    assert saved["optimizer"]["param_groups"][0]["fused"]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

@@ -4,9 +4,12 @@ A file is written under another name and then renamed, so it is either whole or 
 `weights_only=True`, so no code from it runs, and what is loaded must fit its checksums.
 """
 
+import contextlib
 import io
 import os
 import pickle
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,12 +32,35 @@ def save(value: object, path: Path, with_checksums: bool = False) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
-        _sync_folder(path.parent)  # the new name must be on disk before an older checkpoint goes
+        sync(path.parent)  # the new name must be on disk before an older checkpoint goes
     except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
         partial.unlink(missing_ok=True)
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        remedy = "Earlier checkpoints are whole; make room and run again."
-        raise InputError(f"can't write {path}: {cause}. {remedy}") from error
+        raise cannot_write(path, cause) from error
+
+
+def cannot_write(path: Path, cause: BaseException) -> InputError:
+    return InputError(f"can't write {path}: {cause}. Earlier checkpoints are whole; make room and run again.")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def remove(path: Path) -> None:
+    """A folder is renamed first, so that none is left half empty under its own name."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    partial = path.with_suffix(".partial")
+    if path != partial:
+        remove(partial)
+        path.replace(partial)
+    shutil.rmtree(partial, ignore_errors=True)  # NFS keeps a file that a reader has open, until the next try
 
 
 def _without_numpy_numbers(value: Tree) -> Tree:
@@ -44,8 +70,9 @@ def _without_numpy_numbers(value: Tree) -> Tree:
     return tree.map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, value)
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -56,10 +83,6 @@ def load(path: Path) -> Any:
     if not path.is_file():
         raise missing_path("weights", path)
     try:
-        if path.suffix == ".safetensors":
-            from safetensors.torch import load_file
-
-            return load_file(path)
         return _load_plain(path, checksums.Checksums(path).check)
     except (PermissionError, MemoryError):
         raise

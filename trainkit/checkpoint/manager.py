@@ -1,109 +1,202 @@
 """Decides where and how checkpoints are written, and which one a run resumes from.
 
-A checkpoint is one dict in one file, which rank 0 writes atomically, in the background if it is large. The newest two
-are kept, so that a damaged one can be passed over. The files that users load, such as model.pt, follow each of them.
+In format 1 a checkpoint is one dict in one file, which rank 0 writes, and the files that users load, such as model.pt,
+follow each of them. In format 2 each rank writes its own part (sharded.py). Either is written atomically, and in the
+background if it is large. Several are kept, so that a damaged one can be passed over.
 """
 
 import copy
-import logging
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainkit import tree
-from trainkit.checkpoint import io
+from trainkit.checkpoint import io, listing
+from trainkit.checkpoint.listing import State
+from trainkit.checkpoint.sharded import Draft, Files, ShardedWriter
 from trainkit.checkpoint.weights import averaged_model, plain_model
-from trainkit.collectives.objects import load_on_main
+from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
-from trainkit.comm.handshake import on_main
+from trainkit.comm.handshake import all_gather_values, on_each, on_main
 from trainkit.comm.notices import warn_once
 from trainkit.errors import InputError
+from trainkit.parallel.chunks import Chunked, as_chunked, joined
+from trainkit.parallel.fsdp import whole
+from trainkit.tree import Tree
 
-log = logging.getLogger("trainkit")
-FORMAT = 1  # docs/checkpoints.md describes it
-KEEP = 2  # the newest, and one to fall back on
 LARGE = 2**26  # bytes from which training doesn't wait for the write
-
-State = dict[str, Any]
+WEIGHTS_FILES = ("model.pt", "best.pt", "ema.pt", "recipe.pt")
+_SAVING = "saving a checkpoint"
 
 
 class CheckpointManager:
-    """Every rank must make it and call it alike. Only rank 0 reads and writes."""
+    """Every rank must make it and call it alike, unless a method says otherwise."""
 
-    def __init__(self, group: Group, out: Path) -> None:
+    def __init__(self, group: Group, out: Path, keep: int = 2) -> None:
+        """`keep` checkpoints are kept, or all if that is 0."""
         self.group = group
         self.out = out
+        self.keep = keep
+        self.sharded: ShardedWriter | None = None  # None: it writes format 1
         self.saved_at = time.monotonic()
         self.seconds_to_save = 0.0  # of the last time
-        self._writing: Future[None] | None = None
+        self.draft: Draft | None = None  # a sharded checkpoint that is yet to be committed
+        self._writing: Future[Files] | None = None
+        self._written: Files = {}  # by this rank, for the draft
         self._exported_best: tuple[str, int] | None = None
+        self._outdated: list[Path] = []  # by the first sharded checkpoint
 
-    def read_newest(self) -> State | None:
-        """On every rank. None in a folder where no training has been saved."""
-        return load_on_main(self.group, "reading the checkpoint", lambda: _read_newest(self.out))
+    # ---- Starting ----
 
-    def rewrite_weights_files(self, resumed: State) -> None:
-        """The last job may have died between its checkpoint and them."""
-        on_main(self.group, "restoring the weights files", lambda: self._export(resumed))
+    def read_newest(self) -> listing.Newest | None:
+        """None in a folder where no training has been saved."""
+        newest = listing.read_newest(self.group, self.out)
+        if newest is None:
+            on_main(self.group, "looking for weights", self._refuse_weights_alone)
+            return None
+        on_main(self.group, "setting damaged checkpoints aside", lambda: _set_aside(newest.damaged))
+        return newest
+
+    def _refuse_weights_alone(self) -> None:
+        if (self.out / "model.pt").exists():
+            raise InputError(
+                f"{self.out} holds a model.pt but no checkpoint to resume. Choose another out; "
+                f"weights={self.out / 'model.pt'} starts from it."
+            )
+
+    def open(self, model: nn.Module, is_sharded: bool, saved: State | None) -> None:
+        """Choose the format. `saved` is what the run resumes from, and its best weights are made fit to be held."""
+        best = saved and saved["best"]
+        if is_sharded:
+            self.sharded = ShardedWriter(self.group, self.out, model, saved["step"] if saved else 0, saved or {})
+            if best:
+                best["model"] = self.sharded.keep(best["model"], model)
+            if saved and saved["format"] == 1:
+                self._outdated = [self.out / name for name in WEIGHTS_FILES]
+        elif saved:
+            if best:
+                best["model"] = joined(best["model"]) if self.group.is_main else None
+            if saved["format"] == 1:  # the last job may have died between its checkpoint and them
+                on_main(self.group, "restoring the weights files", lambda: self._export(saved))
+
+    # ---- Saving ----
+
+    def copy(self, value: Tree) -> Tree:
+        """A copy of live tensors, as far as this rank writes them."""
+        return self.sharded.copy(value) if self.sharded else whole(self.group, value)
+
+    def copy_model(self, model: nn.Module, alone: bool = False) -> Tree:
+        return self.sharded.copy_model(model, alone) if self.sharded else whole(self.group, model.state_dict())
 
     def save(self, collect: Callable[[], State]) -> None:
         """A large state is written in the background. The next `save` or `finish` raises if that has failed."""
         began = time.monotonic()
         self.finish()  # so that there is one copy of the state at a time
         state = collect()
-        on_main(self.group, "saving a checkpoint", lambda: self._begin_to_write(state))
+        on_each(self.group, _SAVING, lambda: _refuse_nan(state))
+        if self.sharded is None:
+            on_main(self.group, _SAVING, lambda: self._begin_whole(state))
+        else:
+            draft, chunks = self.sharded.begin(self.group, listing.path_of(self.out, state["step"], True), state)
+            size = sum(chunk.values.nbytes for chunk in chunks.values())
+            on_each(self.group, _SAVING, lambda: self._begin(functools.partial(draft.write_own_file, chunks), size))
+            self.draft = draft
+            self.commit_if_written()
         self.saved_at = time.monotonic()
         if self._writing is None or not self.seconds_to_save:
             self.seconds_to_save = self.saved_at - began
 
-    def finish(self) -> None:
-        on_main(self.group, "saving a checkpoint", self.wait)
+    def save_alone(self, state: State) -> None:
+        """On rank 0 alone, which must hold the whole state. It returns when the checkpoint is complete."""
+        _refuse_nan(state)
+        if self.sharded is None:
+            self._write_whole(state)
+            return
+        draft, chunks = self.sharded.begin(Group(), listing.path_of(self.out, state["step"], True), state)
+        self._commit(draft, draft.write_own_file(chunks))
 
-    def wait(self) -> None:
-        """As `finish`, for rank 0 alone."""
+    def commit_if_written(self) -> None:
+        """After each step. It communicates only while a sharded checkpoint is being written."""
+        is_written = self._writing is None or self._writing.done()
+        if self.draft is not None and all(all_gather_values(self.group, Call(_SAVING), is_written)):
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait until the last checkpoint is complete."""
+        by_rank = on_each(self.group, _SAVING, self.wait)
+        draft, self.draft = self.draft, None
+        if draft is not None:
+            files = {name: checksum for own in by_rank for name, checksum in own.items()}
+            on_main(self.group, _SAVING, lambda: self._commit(draft, files))
+
+    def wait(self) -> Files:
+        """For this rank's own write. It doesn't communicate."""
         writing = self._writing
         if writing is not None:
             try:
-                writing.result()
+                self._written = writing.result()
             finally:
                 self._writing = None
+        return self._written
 
     def has_failed(self) -> bool:
         return self._writing is not None and self._writing.done() and self._writing.exception() is not None
 
-    def _begin_to_write(self, state: State) -> None:
-        if sum(tensor.numel() * tensor.itemsize for tensor in tree.tensors(state)) < LARGE:
-            self.write(state)
+    def _begin(self, write: Callable[[], Files], size: int) -> None:
+        if size < LARGE:
+            self._written = write()
             return
-        # The tensors are copies, but the run may go on changing the lists and dicts.
-        tensors = {id(tensor): tensor for key in state.keys() - {"recipe"} for tensor in tree.tensors(state[key])}
+
+        def timed_write() -> Files:
+            began = time.monotonic()
+            files = write()
+            self.seconds_to_save = time.monotonic() - began
+            return files
+
         writer = ThreadPoolExecutor(1, "trainkit-checkpoint")
-        self._writing = writer.submit(self._timed_write, copy.deepcopy(state, tensors))
+        self._writing = writer.submit(timed_write)
         writer.shutdown(wait=False)
 
-    def _timed_write(self, state: State) -> None:
-        began = time.monotonic()
-        self.write(state)
-        self.seconds_to_save = time.monotonic() - began
+    def _commit(self, draft: Draft, files: Files) -> None:
+        assert self.sharded is not None
+        self.sharded.commit(draft, files)
+        self._remove_old(draft.folder)
 
-    def write(self, state: State) -> None:
-        _refuse_nan(state)
-        folder = self.out / "checkpoints"
-        folder.mkdir(exist_ok=True)
-        path = folder / f"step-{state['step']:08d}.pt"
-        io.save({"format": FORMAT, **state}, path, with_checksums=True)
+    def _remove_old(self, newest: Path) -> None:
+        others = [path for path in listing.paths_in(self.out) if path != newest]
+        of_other_format = [path for path in others if path.stem == newest.stem]
+        earlier = [path for path in others if path.stem != newest.stem]
+        surplus = earlier[: max(len(earlier) + 1 - self.keep, 0)] if self.keep else []
+        for path in [*self._outdated, *newest.parent.glob("*.partial"), *of_other_format, *surplus]:
+            io.remove(path)
+        self._outdated = []
+
+    # ---- Format 1 ----
+
+    def _begin_whole(self, state: State) -> None:
+        size = sum(tensor.numel() * tensor.itemsize for tensor in tree.tensors(state))
+        if size >= LARGE:  # the tensors are copies, but the run may go on changing the lists and dicts
+            tensors = {id(tensor): tensor for key in state.keys() - {"recipe"} for tensor in tree.tensors(state[key])}
+            state = copy.deepcopy(state, tensors)
+        self._begin(functools.partial(self._write_whole, state), size)
+
+    def _write_whole(self, state: State) -> Files:
+        path = listing.path_of(self.out, state["step"], is_sharded=False)
+        path.parent.mkdir(exist_ok=True)
+        io.save({"format": 1, **state}, path, with_checksums=True)
         foreign = io.foreign_classes(path)
         if foreign:
             warn_once(
                 f"The checkpoint holds {foreign}, so it can't be resumed. Keep only tensors and plain data in states."
             )
-        for old in [*paths_in(self.out)[:-KEEP], *folder.glob("*.partial")]:
-            old.unlink()
+        self._remove_old(path)
         self._export(state)
+        return {}
 
     def _export(self, state: State) -> None:
         """The files that users load."""
@@ -118,48 +211,15 @@ class CheckpointManager:
         io.save(plain_model(state), self.out / "model.pt")
 
 
-def _refuse_nan(state: State) -> None:
+def _refuse_nan(state: Mapping[str, Any]) -> None:
     """`Checks` has seen to the parameters. A buffer may be infinite by design, but not NaN."""
     for name, value in state["model"].items():
-        if isinstance(value, Tensor) and value.isnan().any():
+        chunks = as_chunked(value).chunks if isinstance(value, (Tensor, Chunked)) else []
+        if any(chunk.values.isnan().any() for chunk in chunks):
             raise InputError(f"{name} holds NaN after step {state['step']}, so nothing was saved.")
 
 
-def paths_in(out: Path) -> list[Path]:
-    """A run's checkpoints, the oldest first."""
-    by_step = {}
-    for path in (out / "checkpoints").glob("step-*.pt"):
-        step = path.stem.removeprefix("step-")
-        if step.isdigit():
-            by_step[int(step)] = path
-    return [by_step[step] for step in sorted(by_step)]
-
-
-def _read_newest(out: Path) -> State | None:
-    """The newest one that is whole."""
-    damaged: dict[Path, InputError] = {}
-    for path in reversed(paths_in(out)):
-        try:
-            state = io.load(path)
-            if not isinstance(state, dict) or "format" not in state:
-                raise InputError(f"{path} is no checkpoint.")
-        except InputError as error:
-            damaged[path] = error
-            continue
-        if state["format"] > FORMAT:
-            raise InputError(
-                f"{path} has format {state['format']}, and this trainkit reads up to {FORMAT}. Upgrade it."
-            )
-        for bad, reason in damaged.items():
-            log.warning(f"A checkpoint is damaged, so the run falls back to {path.name}: {reason}")
-            bad.replace(bad.with_suffix(".damaged"))
-        return state
-    if damaged:
-        newest_reason = next(iter(damaged.values()))
-        raise InputError(f"every checkpoint in {out} is damaged; {newest_reason} Choose another out.")
-    if (out / "model.pt").exists():
-        raise InputError(
-            f"{out} holds a model.pt but no checkpoint to resume. Choose another out; "
-            f"weights={out / 'model.pt'} starts from it."
-        )
-    return None
+def _set_aside(damaged: list[Path]) -> None:
+    for path in damaged:
+        io.remove(path.with_suffix(".damaged"))
+        path.replace(path.with_suffix(".damaged"))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit import fingerprint
+from trainkit.checkpoint.listing import is_sharded_run
 from trainkit.data.batches import Batches
 from trainkit.errors import InputError
 from trainkit.optim.lr_scheduler import SchedulerFactory
@@ -95,7 +96,7 @@ def refusal(out: Path, changes: list[str]) -> InputError:
     lines = "".join(f"  {change}\n" for change in changes)
     return InputError(
         f"{out} holds a run with other settings:\n{lines}Restore them to resume it, or choose another out. "
-        f"The same model can start there from weights={out / 'model.pt'}."
+        f"The same model can start there from weights={out if is_sharded_run(out) else out / 'model.pt'}."
     )
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit import world
-from trainkit.checkpoint import manager
+from trainkit.checkpoint import listing, sharded
 from trainkit.comm import launcher
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
@@ -96,12 +96,12 @@ def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
         log.debug("This file system has no locks.")
 
 
-def check_shared(group: Group, out: Path) -> None:
-    """Rank 0 alone reads and writes the folder. But after a restart, rank 0 may be on another machine."""
+def check_shared(group: Group, out: Path) -> list[int]:
+    """The ranks that can't see the folder. Rank 0 alone needs it for format 1, but may move to another machine."""
     call = Call("probing the folder")
     probe = out / on_main(group, call.what, lambda: f".probe-{uuid.uuid4().hex}")
     on_main(group, call.what, probe.touch)
-    own_newest = max((path.name for path in manager.paths_in(out)), default="")
+    own_newest = max((path.name for path in listing.paths_in(out)), default="")
     sees_probe, newest = zip(*all_gather_values(group, call, (probe.exists(), own_newest)))
     on_main(group, call.what, probe.unlink)
 
@@ -116,6 +116,15 @@ def check_shared(group: Group, out: Path) -> None:
         log.warning(
             f"{name_ranks(blind)} can't see {out}. Without a shared file system, a resume needs rank 0 on this machine."
         )
+    return blind
+
+
+def require_shared(out: Path, blind: list[int]) -> None:
+    if blind:
+        raise InputError(
+            f"{name_ranks(blind)} can't see {out}, and each rank writes and reads its own part of a sharded "
+            "checkpoint. Put out on a shared file system, or start a new run with train.sharded_checkpoints=false."
+        )
 
 
 def write_config(folder: Path, config: Mapping[str, object]) -> None:
@@ -125,9 +134,11 @@ def write_config(folder: Path, config: Mapping[str, object]) -> None:
 
 
 def config_beside(weights: Path) -> dict[str, Any]:
-    """The config of the run that made a weights file or checkpoint. It is empty if they aren't a run's of ours."""
+    """The config of the run that made a weights file, folder or checkpoint. It is empty if that is no run of ours."""
     import yaml
 
+    if weights.is_dir() and not sharded.is_checkpoint(weights):
+        weights /= "model.pt"
     run = weights.parent.parent if weights.parent.name == "checkpoints" else weights.parent
     try:
         config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainkit import tree
 from trainkit.checkpoint.run_folder import config_beside
+from trainkit.checkpoint.weights import is_hub_name
 from trainkit.cli.config import defaults_of
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import on_main
@@ -61,10 +62,10 @@ def with_the_weights_settings(
             recipe[key] = defaults[key]
     take("recipe", defaults, lambda key: key not in left and (key in defaults or key in recipe))
     take("train", dataclasses.asdict(Settings()), lambda key: key in _OF_TRAIN)
-    if config["train"].get("accumulate") == "auto" and config["train"].get("strategy") == "fsdp":
+    if config["train"].get("accumulate") == "auto" and config["train"].get("strategy") in ("fsdp", "hsdp"):
         config["train"]["accumulate"] = 1
     return config
 
 
 def _stored(source: Path) -> Config:
-    return config_beside(source / "model.pt" if source.is_dir() else source)
+    return {} if is_hub_name(source) else config_beside(source)

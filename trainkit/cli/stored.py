@@ -20,7 +20,8 @@ def load(path: str | os.PathLike[str], recipe: Recipe | None = None) -> nn.Modul
 
     Without `recipe` it builds the one that the run's config.yaml names, so load only folders that you trust.
     """
-    weights = weights_files.read(Path(path).expanduser(), averaged=True)
+    with world.alone():
+        weights = weights_files.read(world.group(), Path(path).expanduser(), averaged=True)
     config = config_beside(weights.source)
     seed = config.get("train", {}).get("seed", 0)
     if recipe is None:
@@ -34,6 +35,7 @@ def load(path: str | os.PathLike[str], recipe: Recipe | None = None) -> nn.Modul
             rng.seed_alike(CPU, seed, "recipe")
             recipe = factory(config["recipe"])()
         recipe.run_mode = "export"
+        recipe.run_precision = config.get("train", {}).get("precision", "fp32")
     if weights.recipe:
         recipe.load_state_dict(weights.recipe)
     return trained_model(recipe, weights, seed)

@@ -47,9 +47,9 @@ def reduce_with_notes(
         return None, transfer.notes
     shapes = {rank: spec.shape for rank, spec in specs.items()}
     dtypes = {rank: spec.dtype for rank, spec in specs.items()}
-    require_equal(call, "the shapes differ", shapes, "Use gather for unequal shapes.")
+    require_equal(group, call, "the shapes differ", shapes, "Use gather for unequal shapes.")
     if not promote:
-        require_equal(call, "the dtypes differ", dtypes, "Convert them to one dtype.")
+        require_equal(group, call, "the dtypes differ", dtypes, "Convert them to one dtype.")
     dtype = functools.reduce(torch.promote_types, set(dtypes.values()))
     wide = _wide(dtype)
     device = transfer.device(transfer.any_on_gpu())

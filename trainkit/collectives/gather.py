@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn.utils.rnn import pack_sequence
 
 from trainkit import world
 from trainkit.collectives.differentiable import warn_if_accumulating, with_backward
-from trainkit.collectives.objects import require_rank
+from trainkit.collectives.objects import group_rank
 from trainkit.collectives.pickling import Packed, pack, unpack
 from trainkit.collectives.reduce import Index, as_index
 from trainkit.collectives.tree_spec import NodeSpec, NodeSpecs, Planner, SparseRows, TreeSpec, all_keys, name
@@ -28,7 +29,7 @@ from trainkit.comm.group import Group
 from trainkit.comm.handshake import require_equal, shared_errors
 from trainkit.comm.transport import Slot, Spec, Transfer, empty
 from trainkit.compat import uncompiled
-from trainkit.errors import InputError, name_ranks
+from trainkit.errors import InputError
 from trainkit.tree import Path, Tree, rebuild
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -49,15 +50,22 @@ class _Note(NamedTuple):
 
 
 @uncompiled
-def gather(tree: Tree, *, index: Index | None = None, dst: int | None = None, pad: float | None = None) -> Tree:
+def gather(
+    tree: Tree,
+    *,
+    index: Index | None = None,
+    dst: int | None = None,
+    pad: float | None = None,
+    group: ProcessGroup | None = None,
+) -> Tree:
     """Join the ranks' trees: tensors and arrays on dim 0, with gradients; lists end to end; structures by field.
 
     Anything else becomes a list with one entry per rank. None, an empty value or a missing key adds nothing.
     Every rank must call it, from any line. Rows come in rank order, or ascend by `index`, the data set position
     of each of this rank's rows. With `dst` only that rank receives, without gradients; the others get None.
-    `pad` is the fill value for tensors whose later dimensions differ.
+    `pad` is the fill value for tensors whose later dimensions differ. With `group`, only its ranks take part.
     """
-    return gather_over(world.group(), tree, index, dst, pad)
+    return gather_over(world.group(group), tree, index, dst, pad)
 
 
 def gather_over(group: Group, tree: Tree, index: Index | None, dst: int | None, pad: float | None = None) -> Tree:
@@ -65,7 +73,7 @@ def gather_over(group: Group, tree: Tree, index: Index | None, dst: int | None, 
     with torch.set_grad_enabled(torch.is_grad_enabled() and dst is None):
         with shared_errors(group, call):
             if dst is not None:
-                require_rank(group, dst, "dst")
+                dst = group_rank(group, dst, "dst")
             if pad is not None and not isinstance(pad, (int, float, complex, np.number)):
                 raise InputError(f"pad must be a number, not {pad!r}.")
             is_filler = context.is_filler()
@@ -109,14 +117,14 @@ class _Join:
         self.pad = pad
         self.notes = [_Note(*note) for note in transfer.notes]
         self.tree_specs = [{path: NodeSpec(*node) for path, node in note.nodes.items()} for note in self.notes]
-        require_equal(self.call, "pad differs", {rank: note.pad for rank, note in enumerate(self.notes)})
+        require_equal(self.group, self.call, "pad differs", {rank: note.pad for rank, note in enumerate(self.notes)})
 
         self.order: Tensor | None = None  # the joined rows by ascending index, unless rank order gives that
         self.rows_of: dict[int, Tensor] = {}  # then: where each rank's rows go
         if any(note.positions is not None for note in self.notes):
             self._sort_by_index()
         indexed = [rank for rank, note in enumerate(self.notes) if note.positions]
-        self.plan = Planner(self.call, self.tree_specs, indexed, can_pad=pad is not None).plan()
+        self.plan = Planner(self.group, self.call, self.tree_specs, indexed, can_pad=pad is not None).plan()
         self.raw = {path: nodes for path, nodes in self.plan.items() if _first(nodes).position is not None}
         if pad is not None:
             self._check_pad()
@@ -128,7 +136,8 @@ class _Join:
             if self.notes[rank].positions is None and any(node.rows for node in tree_spec.values())
         ]
         if lacking:
-            raise InputError(f"{self.call.label}: index is missing on {name_ranks(lacking)}. Pass it on every rank.")
+            ranks = self.group.name_ranks(lacking)
+            raise InputError(f"{self.call.label}: index is missing on {ranks}. Pass it on every rank.")
         indices = [note.positions or [] for note in self.notes]
         joined = torch.tensor([position for index in indices for position in index], dtype=torch.int64)
         if (joined[1:] < joined[:-1]).any():

@@ -1,12 +1,14 @@
 """Sending Python objects between ranks, and waiting for one another.
 
-Objects are pickled (pickling.py), so the ranks must trust each other. Each public function has a twin that takes the
-group, for trainkit's own use.
+Objects are pickled (pickling.py), so the ranks must trust each other. A public function takes a process group of
+torch's, and has a twin that takes trainkit's `Group`. Both take global ranks.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
+
+from torch.distributed import ProcessGroup
 
 from trainkit import world
 from trainkit.collectives.pickling import Packed, pack, unpack
@@ -21,17 +23,17 @@ from trainkit.errors import InputError
 T = TypeVar("T")
 
 
-def barrier() -> None:
+def barrier(*, group: ProcessGroup | None = None) -> None:
     """Wait until every rank has called it, from any line."""
-    handshake(world.group(), Call("barrier", user_line()))
+    handshake(world.group(group), Call("barrier", user_line()))
 
 
-def all_gather_object(obj: T) -> list[T]:
+def all_gather_object(obj: T, *, group: ProcessGroup | None = None) -> list[T]:
     """A copy of every rank's object, in rank order. Every rank must call it, from any line.
 
     Tensors come without gradients, and one from a GPU arrives on this rank's device.
     """
-    return all_gather_over(world.group(), obj)
+    return all_gather_over(world.group(group), obj)
 
 
 def all_gather_over(group: Group, obj: T) -> list[T]:
@@ -45,15 +47,15 @@ def all_gather_over(group: Group, obj: T) -> list[T]:
     ]
 
 
-def broadcast(obj: T, src: int = 0) -> T:
+def broadcast(obj: T, src: int = 0, *, group: ProcessGroup | None = None) -> T:
     """A copy of rank `src`'s object, on every rank. Every rank must call it; the others' `obj` is ignored."""
-    return broadcast_over(world.group(), obj, src)
+    return broadcast_over(world.group(group), obj, src)
 
 
 def broadcast_over(group: Group, obj: T, src: int = 0) -> T:
     call = Call(f"broadcast(src={src})", user_line())
     with shared_errors(group, call):
-        require_rank(group, src, "src")
+        src = group_rank(group, src, "src")
         packed = pack(obj, "obj") if group.rank == src else Packed(None, [], [])
     transfer = Transfer(group, call, packed.stream, packed.buffers)
     buffers = transfer.receive(src=src)[src]
@@ -69,9 +71,12 @@ def load_on_main(group: Group, what: str, read: Callable[[], T]) -> T:
     return loaded[0]
 
 
-def require_rank(group: Group, value: int, name: str) -> None:
-    if not hasattr(value, "__index__") or not 0 <= value < group.size:
-        raise InputError(f"{name} must be a rank from 0 to {group.size - 1}, not {value!r}.")
+def group_rank(group: Group, global_rank: int, name: str) -> int:
+    """Its number within the group."""
+    if not hasattr(global_rank, "__index__") or global_rank not in group.members:
+        wanted = f"a global rank{group.label}" if group.label else f"a rank from 0 to {group.size - 1}"
+        raise InputError(f"{name} must be {wanted}, not {global_rank!r}.")
+    return group.members.index(global_rank)
 
 
 def machine_leader(group: Group, call: Call) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from trainkit import world
 from trainkit.collectives.differentiable import (
@@ -26,7 +27,7 @@ from trainkit.comm.group import Group, Reduction
 from trainkit.comm.handshake import all_gather_values, require_equal, shared_errors
 from trainkit.comm.transport import needs_gradient, require_plain
 from trainkit.compat import uncompiled
-from trainkit.errors import InputError, name_ranks, suggest
+from trainkit.errors import InputError, suggest
 
 Index = Tensor | np.ndarray | Sequence[int]
 
@@ -41,26 +42,28 @@ def _none_of(gradient: Tensor) -> Tensor:
 
 
 @uncompiled
-def all_reduce(tensor: Tensor, op: str = "sum", *, name: str | None = None) -> Tensor:
+def all_reduce(
+    tensor: Tensor, op: str = "sum", *, name: str | None = None, group: ProcessGroup | None = None
+) -> Tensor:
     """The `sum`, `mean`, `max` or `min` of the ranks' tensors, as a new tensor. `sum` and `mean` carry gradients.
 
     It reduces over ranks and knows nothing of samples: for a mean over unequal local batches, use `Mean`.
     """
-    group = world.group()
+    ranks = world.group(group)
     call = reduction(f"all_reduce({op})", name)
-    with shared_errors(group, call):
+    with shared_errors(ranks, call):
         _require_choice(op, "op", ("sum", "mean", "max", "min"))
         require_plain(tensor, "tensor")
         if tensor.is_complex() and op in ("max", "min"):
             raise InputError(f"complex numbers have no {op}.")
     if op in ("max", "min"):
-        return reduce_over(group, call, tensor, cast(Reduction, op))
+        return reduce_over(ranks, call, tensor, cast(Reduction, op))
     if op == "sum":
-        return _sum(group, call, tensor)
+        return _sum(ranks, call, tensor)
     # The sum may not fit in a dtype where the mean does.
     is_whole = not (tensor.is_floating_point() or tensor.is_complex())
     wide = torch.int64 if is_whole else torch.promote_types(tensor.dtype, torch.float32)
-    mean = _sum(group, call, tensor.to(wide)) / group.size
+    mean = _sum(ranks, call, tensor.to(wide)) / ranks.size
     return mean.to(torch.result_type(tensor, 1.0))
 
 
@@ -71,13 +74,15 @@ def _sum(group: Group, call: Call, tensor: Tensor) -> Tensor:
 
 
 @uncompiled
-def all_index_add(size: int, index: Tensor, source: Tensor, *, name: str | None = None) -> Tensor:
+def all_index_add(
+    size: int, index: Tensor, source: Tensor, *, name: str | None = None, group: ProcessGroup | None = None
+) -> Tensor:
     """`zeros(size, ...).index_add_(0, index, source)` over all ranks' rows, on every rank, with gradients."""
-    group = world.group()
+    ranks = world.group(group)
     call = reduction(f"all_index_add({size})", name)
-    with shared_errors(group, call):
+    with shared_errors(ranks, call):
         index, source = _own_rows(size, index, source)
-    return _index_add(group, call, size, index, source)
+    return _index_add(ranks, call, size, index, source)
 
 
 class _Source(NamedTuple):
@@ -90,44 +95,46 @@ class _Source(NamedTuple):
 
 
 @uncompiled
-def all_index_reduce(size: int, index: Tensor, source: Tensor, reduce: str, *, name: str | None = None) -> Tensor:
+def all_index_reduce(
+    size: int, index: Tensor, source: Tensor, reduce: str, *, name: str | None = None, group: ProcessGroup | None = None
+) -> Tensor:
     """As `all_index_add`, for `mean`, `amax`, `amin` and `copy`. Rows that nobody names are 0."""
-    group = world.group()
+    ranks = world.group(group)
     call = reduction(f"all_index_reduce({size}, {reduce})", name)
-    with shared_errors(group, call):
+    with shared_errors(ranks, call):
         _require_choice(reduce, "reduce", ("mean", "amax", "amin", "copy"))
         index, source = _own_rows(size, index, source)
         if source.is_complex() and reduce in ("amax", "amin"):
             raise InputError(f"complex numbers have no {reduce}.")
 
     mine = _Source(len(index), source.dtype, tuple(source.shape[1:]), needs_gradient(source))
-    counts, sources = reduce_with_notes(group, call, torch.bincount(index, minlength=size), mine)
+    counts, sources = reduce_with_notes(ranks, call, torch.bincount(index, minlength=size), mine)
     assert counts is not None
     filled = {rank: each for rank, each in enumerate(sources) if each.rows} or {0: sources[0]}
     layouts = {rank: (each.dtype, each.row_shape) for rank, each in filled.items()}
-    require_equal(call, "the dtypes or row shapes of source differ", layouts)
+    require_equal(ranks, call, "the dtypes or row shapes of source differ", layouts)
     dtype, row_shape = layouts[min(layouts)]
     counts = _by_row(counts, row_shape)
 
     if reduce == "copy":
-        _refuse_repeats(group, call, index, counts)
-        return _index_add(group, call, size, index, source).to(dtype)
+        _refuse_repeats(ranks, call, index, counts)
+        return _index_add(ranks, call, size, index, source).to(dtype)
     if reduce == "mean":
         rounding = None if dtype.is_floating_point or dtype.is_complex else "floor"
-        return _index_add(group, call, size, index, source).div(counts.clamp(min=1), rounding_mode=rounding).to(dtype)
+        return _index_add(ranks, call, size, index, source).div(counts.clamp(min=1), rounding_mode=rounding).to(dtype)
 
     rows = source.detach() if len(index) else source.new_zeros((0, *row_shape), dtype=dtype)
     lowest, highest = _extremes(dtype)
     best = rows.new_full((size, *row_shape), lowest if reduce == "amax" else highest)
     best.scatter_reduce_(0, _by_row(index, row_shape).expand_as(rows), rows, reduce)
-    best = reduce_over(group, call, best, "max" if reduce == "amax" else "min").masked_fill(counts == 0, 0)
+    best = reduce_over(ranks, call, best, "max" if reduce == "amax" else "min").masked_fill(counts == 0, 0)
     if not any(each.needs_gradient for each in sources):
         return best
     # Rows that tie share the gradient, across ranks too.
     wins = (rows == best[index]).to(dtype)
-    ties = reduce_over(group, call, torch.zeros_like(best).index_add_(0, index, wins))
+    ties = reduce_over(ranks, call, torch.zeros_like(best).index_add_(0, index, wins))
     weights = wins / ties[index].clamp(min=1)
-    return with_backward(group, call, best, source, lambda gradient: gradient[index] * weights)
+    return with_backward(ranks, call, best, source, lambda gradient: gradient[index] * weights)
 
 
 def _by_row(values: Tensor, row_shape: tuple[int, ...]) -> Tensor:
@@ -140,7 +147,7 @@ def _refuse_repeats(group: Group, call: Call, index: Tensor, counts: Tensor) -> 
     if len(repeated):
         row = int(repeated[0])
         names_it = all_gather_values(group, call, bool((index == row).any()))
-        ranks = name_ranks(rank for rank in range(group.size) if names_it[rank])
+        ranks = group.name_ranks(rank for rank in range(group.size) if names_it[rank])
         raise InputError(f"{call.label}: index {row} is repeated, on {ranks}. Use mean, amax or amin to merge rows.")
 
 
@@ -209,11 +216,11 @@ class Mean:
         return f"Mean(total={self.total!r}, count={self.count!r})"
 
     @uncompiled
-    def reduce(self, *, name: str | None = None) -> Tensor:
+    def reduce(self, *, name: str | None = None, group: ProcessGroup | None = None) -> Tensor:
         """All ranks' totals over all ranks' counts (over 1 where that is 0): right to log and to call backward on."""
-        group = world.group()
+        ranks = world.group(group)
         call = reduction("Mean.reduce", name)
-        with shared_errors(group, call):
+        with shared_errors(ranks, call):
             is_filler = context.is_filler() or self._filler
             total, count = unpack_mean(self)
         mine = torch.zeros_like(total) if is_filler else total
@@ -225,11 +232,11 @@ class Mean:
 
         # A bare 0 stands for "nothing" beside totals of any shape.
         is_nothing = isinstance(self.total, (int, float)) and self.total == 0
-        result, summands = reduce_with_notes(group, call, None if is_nothing else mine, summand, promote=True)
+        result, summands = reduce_with_notes(ranks, call, None if is_nothing else mine, summand, promote=True)
         if result is None:
             result = mine
         if any(each.needs_gradient for each in summands):
-            result = with_backward(group, call, result, total, _none_of if is_filler else unchanged)
+            result = with_backward(ranks, call, result, total, _none_of if is_filler else unchanged)
         global_count = sum(each.things for each in summands) or 1
         dtypes = [each.dtype for each in summands if each.dtype]
         widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float64)

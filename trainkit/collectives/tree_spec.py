@@ -17,9 +17,10 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from trainkit import tree
 from trainkit.comm.calls import Call
+from trainkit.comm.group import Group
 from trainkit.comm.handshake import require_equal
 from trainkit.comm.transport import require_plain
-from trainkit.errors import InputError, name_ranks
+from trainkit.errors import InputError
 from trainkit.tree import Path, Tree
 
 PAD_OR_LIST = "Pass pad=0 to fill them out, or put the samples in a list."
@@ -160,7 +161,10 @@ def _pickled(kind: type) -> bytes | None:
 class Planner:
     """Finds the ranks that fill each node of the joined tree. It raises on all ranks if their tree specs clash."""
 
-    def __init__(self, call: Call, tree_specs: list[dict[Path, NodeSpec]], indexed: list[int], can_pad: bool) -> None:
+    def __init__(
+        self, group: Group, call: Call, tree_specs: list[dict[Path, NodeSpec]], indexed: list[int], can_pad: bool
+    ) -> None:
+        self.group = group
         self.call = call
         self.tree_specs = tree_specs
         self.indexed = indexed  # the ranks whose `index` has rows, which must then fill every leaf
@@ -186,7 +190,9 @@ class Planner:
         self._plan[path] = nodes
 
         kinds = {rank: _kind(node) for rank, node in nodes.items()}
-        require_equal(self.call, f"{name(path)} is of different kinds", kinds, "Give all ranks the same structure.")
+        require_equal(
+            self.group, self.call, f"{name(path)} is of different kinds", kinds, "Give all ranks the same structure."
+        )
         if nodes[min(nodes)].keys is None:
             self._check_leaves(name(path), nodes)
             return
@@ -198,30 +204,32 @@ class Planner:
         first = nodes[min(nodes)]
         if first.kind == "tuple":
             lengths = {rank: node.rows for rank, node in nodes.items()}
-            require_equal(self.call, f"{where} is a tuple of different lengths", lengths, "Samples go in a list.")
+            require_equal(
+                self.group, self.call, f"{where} is a tuple of different lengths", lengths, "Samples go in a list."
+            )
         if first.pickled_type is None and len(nodes) < len(self.tree_specs):
             raise InputError(
-                f"{self.call.label}: only {name_ranks(nodes)} gave {where}, "
+                f"{self.call.label}: only {self.group.name_ranks(nodes)} gave {where}, "
                 f"and its class {first.kind} can't be pickled."
             )
 
     def _check_leaves(self, where: str, nodes: NodeSpecs) -> None:
         dtypes = {rank: node.dtype for rank, node in nodes.items()}
         if not _are_whole_beside_fractions(set(dtypes.values())) or any(p.position is None for p in nodes.values()):
-            require_equal(self.call, f"{where} has different dtypes", dtypes, "Convert them to one dtype.")
+            require_equal(self.group, self.call, f"{where} has different dtypes", dtypes, "Convert them to one dtype.")
 
         row_shapes = {node.row_shape for node in nodes.values()}
         shapes = {rank: (node.rows, *node.row_shape) for rank, node in nodes.items()}
         problem = f"{where} has shapes that differ after the first dimension"
         if self.can_pad and len(set(map(len, row_shapes))) > 1:
-            require_equal(self.call, problem, shapes, "pad can't add dimensions.")
+            require_equal(self.group, self.call, problem, shapes, "pad can't add dimensions.")
         if not self.can_pad and len(row_shapes) > 1:
-            require_equal(self.call, problem, shapes, PAD_OR_LIST)
+            require_equal(self.group, self.call, problem, shapes, PAD_OR_LIST)
 
         lacking = [rank for rank in self.indexed if rank not in nodes]
         if lacking:
             raise InputError(
-                f"{self.call.label}: {where} is missing on {name_ranks(lacking)}, where index isn't empty."
+                f"{self.call.label}: {where} is missing on {self.group.name_ranks(lacking)}, where index isn't empty."
             )
 
 

@@ -68,14 +68,14 @@ def reduction(what: str, name: str | None) -> Call:
     return Call(what, site, line, SAME_LINE)
 
 
-def mismatch_report(calls: Mapping[int, Call], step: int | None) -> str:
+def mismatch_report(calls: Mapping[int, Call], step: int | None, group_label: str = "") -> str:
     names = {rank: call.what for rank, call in calls.items()}
     are_namesakes = len(set(names.values())) == 1 and len({call.layer_number for call in calls.values()}) > 1
     if are_namesakes:
         names = {rank: f"{call.what} (layer #{call.layer_number})" for rank, call in calls.items()}
     width = max(map(len, names.values()))
     table = rank_table({rank: f"{names[rank]:<{width}}  {call.site}" for rank, call in calls.items()})
-    return f"the ranks are in different collectives{at_step(step)}.\n{table}\n{_remedy(calls.values())}"
+    return f"the ranks are in different collectives{group_label}{at_step(step)}.\n{table}\n{_remedy(calls.values())}"
 
 
 def _remedy(calls: Collection[Call]) -> str:

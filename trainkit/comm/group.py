@@ -23,8 +23,8 @@ from trainkit import compat
 from trainkit import device as devices
 from trainkit.comm import network
 from trainkit.comm.calls import ONE_THREAD, Call
-from trainkit.comm.trace import Trace
-from trainkit.errors import InputError
+from trainkit.comm.trace import Trace, Wait
+from trainkit.errors import InputError, name_ranks
 
 Reduction = Literal["sum", "max", "min"]
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -84,11 +84,14 @@ class Group:
     ) -> None:
         self.rank = rank
         self.size = size
+        self.members = list(range(size))  # the global rank of each. Users give and are told those
+        self.label = ""  # that follows a call's name in reports
+        self.subgroups: dict[dist.ProcessGroup, Group] = {}
         self.message_size = message_size(size)
         self.device = device  # as `init` chose it
         self.torch_group = torch_group  # of the same ranks: the one that DDP and the user call
         self.trace = Trace()
-        self.handshakes = self.trace.channel("trainkit", list(range(size)))  # its length is the same on every rank
+        self.handshakes = self.trace.channel("trainkit", self.members)  # its length is the same on every rank
         # Launches on `torch_group` that wait until all ranks have them ready. See parallel/gradient_buckets.py.
         self.held: list[Callable[[], None]] = []
         # Asked on every rank when their calls differ. True: it has resolved something, and they try again.
@@ -131,10 +134,17 @@ class Group:
         """Connect to this rank's partners in a handshake. Every rank must call it. Other pairs wait until they talk."""
         self._store = store
         with self._round(Call("trainkit's first collective")):
-            self._gloo: Any
-            self._gloo, self._address = network.listen(dist.PrefixStore("gloo", store), self.rank, self.size)
-            store.set(f"address/{self.rank}", self._address)
-            self._greet(transfer.peer for pair in self._messages.transfers for transfer in pair)
+            self._listen()
+            self._greet_partners()
+
+    def _listen(self) -> None:
+        self._gloo: Any
+        self._gloo, place = network.listen(dist.PrefixStore("gloo", self._store), self.rank, self.size)
+        self._address = f"rank {self.members[self.rank]} {place}"
+        self._store.set(f"address/{self.rank}", self._address)
+
+    def _greet_partners(self) -> None:
+        self._greet(transfer.peer for pair in self._messages.transfers for transfer in pair)
 
     def stand_beside(self, torch_group: dist.ProcessGroup, timeout: float) -> None:
         """Where torch's group uses NCCL, make one of our own. Every rank must call it."""
@@ -146,10 +156,25 @@ class Group:
             self._nccl = cast(dist.ProcessGroup, dist.new_group(backend="nccl", timeout=timedelta(seconds=timeout)))
 
     def owns(self, torch_group: dist.ProcessGroup) -> bool:
-        return torch_group is self._nccl
+        """Whether a collective that is launched on it now is trainkit's own."""
+        subgroup = self.subgroups.get(torch_group)
+        return torch_group is self._nccl or (subgroup is not None and subgroup.waiting_in is not None)
+
+    def in_a_call(self) -> "Group":
+        """The subgroup in whose collective this rank is waiting, or else this group."""
+        return next((group for group in self.subgroups.copy().values() if group.waiting_in), self)
+
+    def waits(self) -> list[Wait]:
+        """What the other ranks must have begun before this one's call can end."""
+        return [Wait(self.handshakes.name, self.handshakes.length)]
+
+    def name_ranks(self, ranks: Iterable[int]) -> str:
+        return name_ranks(self.members[rank] for rank in ranks)
 
     def close(self) -> None:
         """Let go of the store, whose port the program may want again."""
+        while self.subgroups:
+            self.subgroups.popitem()[1].close()
         self._store = self._gloo = self._nccl = self._their_nccl = self.torch_group = None  # type: ignore[assignment]
 
     def set_nccl_timeout(self, seconds: float) -> None:
@@ -219,7 +244,11 @@ class Group:
     def swap_messages(self, call: Call, message: bytes) -> list[memoryview]:
         """Every rank's message, valid until the next call. Its fixed size lets any two calls meet safely."""
         self.trace.add(self.handshakes, compat.responsible_thread())
+        self._before_messages(call)
         return self._all_gather_blocks(call, self._messages, message)
+
+    def _before_messages(self, call: Call) -> None:
+        """A subgroup connects here."""
 
     def all_messages_begin_with(self, start: bytes) -> bool:
         return self._table[:, : len(start)].tobytes() == start * self.size
@@ -247,8 +276,9 @@ class Group:
         """Move buffers between pairs of ranks. Both ends list them in the same order."""
         with self._round(call):
             self._greet(peer for peer, data in [*sends, *receives] if data.is_cpu)
-            on_gpu = [dist.P2POp(dist.irecv, data, peer, self._nccl) for peer, data in receives if data.is_cuda]
-            on_gpu += [dist.P2POp(dist.isend, data, peer, self._nccl) for peer, data in sends if data.is_cuda]
+            members, nccl = self.members, self._nccl
+            on_gpu = [dist.P2POp(dist.irecv, data, members[peer], nccl) for peer, data in receives if data.is_cuda]
+            on_gpu += [dist.P2POp(dist.isend, data, members[peer], nccl) for peer, data in sends if data.is_cuda]
             works = dist.batch_isend_irecv(on_gpu) if on_gpu else []
             works += [self._gloo.recv([data], peer, _DATA) for peer, data in receives if data.is_cpu]
             works += [self._gloo.send([data], peer, _DATA) for peer, data in sends if data.is_cpu]
@@ -258,7 +288,7 @@ class Group:
     def broadcast(self, call: Call, data: Tensor, src: int) -> None:
         with self._round(call):
             if data.is_cuda:
-                dist.broadcast(data, src, group=self._nccl)
+                dist.broadcast(data, self.members[src], group=self._nccl)
             else:
                 self._gloo.broadcast(data, src).wait()
 

@@ -24,7 +24,7 @@ from trainkit.comm.group import Group
 from trainkit.comm.trace import hashed
 from trainkit.comm.virtual_group import Message, VirtualGroup
 from trainkit.device import is_out_of_memory
-from trainkit.errors import InputError, RankMismatch, RemoteError, headline_of, name_ranks, rank_table
+from trainkit.errors import InputError, RankMismatch, RemoteError, headline_of, rank_table
 
 T = TypeVar("T")
 
@@ -81,11 +81,11 @@ class _Round(NamedTuple):
 def handshake(group: Group, call: Call, payload: bytes = b"", purpose: Purpose = Purpose.CALL) -> list[bytes]:
     """Every rank's payload. Raises on all ranks if their calls differ or one of them has failed."""
     if group.size == 1:
-        _raise_unless_all_call(call, [purpose], [payload])
+        _raise_unless_all_call(group, call, [purpose], [payload])
         return [payload]
     if isinstance(group, VirtualGroup):
         if purpose == Purpose.FAILURE:  # no other virtual rank is running, and the monitor tells the real ones
-            raise _shared_error(call, {group.rank: pickle.loads(payload)})
+            raise _shared_error(group, call, {group.rank: pickle.loads(payload)})
         return [message.payload for message in group.meet(Message(call, payload))]
     return _checked_round(group, call, payload, purpose, lambda met: _payloads(group, call, payload, met))
 
@@ -106,7 +106,7 @@ def _checked_round(group: Group, call: Call, payload: bytes, purpose: Purpose, r
         met = _meet_in_one_call(group, call, payload, purpose)
         if any(header.purpose != Purpose.CALL for header in met.distinct):
             purposes = [header.purpose for header in met.headers()]
-            _raise_unless_all_call(call, purposes, _payloads(group, call, payload, met))
+            _raise_unless_all_call(group, call, purposes, _payloads(group, call, payload, met))
         result = read(met)
         if len({header.thread for header in met.distinct}) > 1:
             _refuse_crossed_threads(group, call)
@@ -115,13 +115,13 @@ def _checked_round(group: Group, call: Call, payload: bytes, purpose: Purpose, r
         group.end_turn()
 
 
-def _raise_unless_all_call(call: Call, purposes: Sequence[int], payloads: list[bytes]) -> None:
+def _raise_unless_all_call(group: Group, call: Call, purposes: Sequence[int], payloads: list[bytes]) -> None:
     if Purpose.ABANDON in purposes:
         gave_up = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.ABANDON]
         raise Abandoned({rank: pickle.loads(payloads[rank]) for rank in gave_up})
     if Purpose.FAILURE in purposes:
         failed = [rank for rank, purpose in enumerate(purposes) if purpose == Purpose.FAILURE]
-        raise _shared_error(call, {rank: pickle.loads(payloads[rank]) for rank in failed})
+        raise _shared_error(group, call, {rank: pickle.loads(payloads[rank]) for rank in failed})
 
 
 def all_gather_values(group: Group, call: Call, value: T) -> list[T]:
@@ -159,7 +159,7 @@ def shared_errors(group: Group, call: Call) -> Iterator[None]:
         if context.retries_without_memory and is_out_of_memory(error):  # the step calls `abandon` instead
             raise
         with contextlib.suppress(InputError, RuntimeError):
-            headline = headline_of(error, group.rank, context.step)
+            headline = headline_of(error, group.members[group.rank], context.step)
             _report(group, call, _Failure(False, f"{type(error).__name__}: {error}", headline))
         raise
 
@@ -174,18 +174,26 @@ def on_main(group: Group, what: str, function: Callable[[], T], remedy: str = SA
     return pickle.loads(handshake(group, call, payload)[0])
 
 
+def on_each(group: Group, what: str, function: Callable[[], T]) -> list[T]:
+    """Call `function` on every rank. All get each rank's small result, or the error of any."""
+    call = Call(what)
+    with shared_errors(group, call):
+        result = function()
+    return all_gather_values(group, call, result)
+
+
 def require_same(group: Group, call: Call, values: Mapping[str, object], remedy: str = "") -> None:
     """Raise on all ranks unless they pass equal small values. Each stands under the words for its being different."""
     everyone = all_gather_values(group, call, values)
     for problem in everyone[0]:
-        require_equal(call, problem, {rank: own.get(problem) for rank, own in enumerate(everyone)}, remedy)
+        require_equal(group, call, problem, {rank: own.get(problem) for rank, own in enumerate(everyone)}, remedy)
 
 
-def require_equal(call: Call, problem: str, values: Mapping[int, object], remedy: str = "") -> None:
+def require_equal(group: Group, call: Call, problem: str, values: Mapping[int, object], remedy: str = "") -> None:
     """As `require_same`, for values by rank that all ranks hold already."""
     first = next(iter(values.values()), None)
     if any(value != first for value in values.values()):
-        table = rank_table({rank: str(value) for rank, value in values.items()})
+        table = rank_table({group.members[rank]: str(value) for rank, value in values.items()})
         raise InputError(f"{call.label}: {problem}.\n{table}\n{remedy}".rstrip())
 
 
@@ -236,7 +244,7 @@ def _meet_in_one_call(group: Group, call: Call, payload: bytes, purpose: Purpose
             return met
         calls, can_mediate = zip(*unchecked_values(group, call, (call, group.mediator is not None)))
         if not (group.mediator and all(can_mediate) and group.mediator(call)):
-            raise RankMismatch(mismatch_report(dict(enumerate(calls)), context.step))
+            raise RankMismatch(mismatch_report(dict(zip(group.members, calls)), context.step, group.label))
 
 
 def _match(headers: list[Header]) -> bool:
@@ -259,7 +267,7 @@ def _refuse_crossed_threads(group: Group, call: Call) -> None:
     bystanders = [thread.name for thread in threading.enumerate() if thread is not caller]
     callers, everyones_bystanders = zip(*unchecked_values(group, call, (caller.name, bystanders)))
     if set(callers) & set().union(*everyones_bystanders):
-        table = rank_table({rank: f"{call.what} in the thread {name}" for rank, name in enumerate(callers)})
+        table = rank_table({rank: f"{call.what} in the thread {name}" for rank, name in zip(group.members, callers)})
         raise RankMismatch(f"the ranks are in collectives of different threads.\n{table}\n{ONE_THREAD}")
 
 
@@ -275,11 +283,11 @@ def _report(group: Group, call: Call, failure: _Failure) -> None:
     handshake(group, call, pickle.dumps(failure), Purpose.FAILURE)
 
 
-def _shared_error(call: Call, failures: dict[int, _Failure]) -> Exception:
+def _shared_error(group: Group, call: Call, failures: dict[int, _Failure]) -> Exception:
     """The error of the first rank that failed, in the name of all that failed alike."""
     first = failures[min(failures)]
     ranks = [rank for rank, failure in failures.items() if failure.text == first.text]
-    message = f"{call.label} failed on {name_ranks(ranks)}: {first.text}"
+    message = f"{call.label} failed on {group.name_ranks(ranks)}: {first.text}"
     if not first.is_bad_input:
         return RemoteError(message, first.headline)
     # A call without a line is one of trainkit's own, whose name would tell the user nothing.

@@ -68,7 +68,7 @@ def listen(store: dist.Store, rank: int, size: int) -> tuple[dist.ProcessGroupGl
     except RuntimeError as error:
         raise InputError(f"rank {rank} on host {host} can't join the network: {error}\n{CHOOSE_INTERFACE}") from None
     addresses = " and ".join(sorted(_listening() - before)) or "an unknown address"
-    return gloo, f"rank {rank} on host {host} at {addresses}"
+    return gloo, f"on host {host} at {addresses}"
 
 
 def _listening() -> set[str]:

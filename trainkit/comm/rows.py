@@ -48,7 +48,7 @@ class Rows:
         self.total, flags, doubles, for_nccl = numbers.sum(0).tolist()
         if 0 < doubles < group.size:
             dtypes = [torch.float64 if is_double else torch.float32 for is_double in numbers[:, 2]]
-            require_equal(call, "the inputs' dtypes differ", dict(enumerate(dtypes)))
+            require_equal(group, call, "the inputs' dtypes differ", dict(enumerate(dtypes)))
         self.any_flag = flags > 0
         self._has_arrived = len(payload) > _RECORD.size and not for_nccl
         self._over_nccl = for_nccl == group.size and group.launches_match  # see transport.py

@@ -49,7 +49,8 @@ class Batches:
     as they were. `on_difference` hears if the ranks read different items from a stream.
     With `skips`, samples that raise are left out and listed in `bad`, and a step may be left with no microbatch.
     With `virtual`, a step has a local batch of each microbatch for each of those turns.
-    `get_group` is called only where the ranks must talk. The other arguments are `Loader`'s.
+    `get_group` is called only where the ranks must talk, and `members` are that group's, unless it has all ranks.
+    The other arguments are `Loader`'s.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Batches:
         max_cost: float | None,
         sharded: bool,
         device: torch.device,
+        members: list[int] | None = None,
         drop_last: bool = False,
         weights: Costs | None = None,
         parts: int = 1,
@@ -98,10 +100,13 @@ class Batches:
             cost=cost,
             max_cost=max_cost,
             weights=weights,
+            rank=members.index(world.current().rank) if members else None,
+            world_size=len(members) if members else None,
         )
-        if sharded and not (self.is_stream and batch_size >= world.current().size):
+        if sharded and not (self.is_stream and batch_size >= len(members or range(world.current().size))):
             raise InputError(SHARDED)
         self.get_group = get_group
+        self.members = members
         self.dataset = dataset
         self.collate = collate
         self.is_sharded = sharded

@@ -76,24 +76,25 @@ def compare_with_others(batches: Batches, site: str) -> None:
     It is no collective: the plans meet in the store. A rank that comes late raises alone, which ends the job too.
     """
     here = world.current()
-    if here.size == 1:
+    size = len(batches.members or range(here.size))
+    if size == 1:
         return
-    store = dist.PrefixStore(f"trainkit/pass/{_moment(site)}", compat.default_store())
+    store = dist.PrefixStore(f"trainkit/pass/{_moment(site, batches.members)}", compat.default_store())
     store = dist.PrefixStore(str(store.add(f"passes of {here.rank}", 1)), store)
     plan = plan_of(batches)
     first_rank, first_plan = json.loads(store.compare_set("plan", "", json.dumps([here.rank, plan])))
     problem = disagreement({first_rank: first_plan, here.rank: plan})
     if problem:
         store.compare_set("problem", "", problem)
-    if store.add("ranks", 1) < here.size and site not in _began_alone and not _wait_for_all(store, here.size):
+    if store.add("ranks", 1) < size and site not in _began_alone and not _wait_for_all(store, size):
         _began_alone.add(site)
     if store.check(["problem"]):
         raise RankMismatch(f"the ranks' loaders differ ({site}): {store.get('problem').decode()}")
 
 
-def _moment(site: str) -> str:
+def _moment(site: str, members: list[int] | None) -> str:
     moment = (site, launcher.torchrun_restarts(), world.handshakes_so_far(), compat.raw_collectives(dist.group.WORLD))
-    return hashlib.blake2b(repr(moment).encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(repr((moment, members)).encode(), digest_size=8).hexdigest()
 
 
 def _wait_for_all(store: dist.Store, ranks: int) -> bool:

@@ -6,10 +6,12 @@ nothing.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.utils.data import IterableDataset
 
 from trainkit import device as devices
@@ -39,6 +41,7 @@ class Loader:
     Inside `with loader.step():` a filler adds nothing to gather, Mean, all_index_* or BatchNorm statistics.
     Each rank reads an IterableDataset whole and keeps its local batch, unless it is `sharded` by rank already.
     Up to `skip` samples that raise when they are read are left out; every rank must then iterate.
+    With `group`, its ranks share each batch. Other groups of that size with the same arguments get the same batches.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Loader:
         device: torch.device | str | None = None,
         skip: int = 0,
         weights: Costs | None = None,
+        group: ProcessGroup | None = None,
         **options: Any,
     ) -> None:
         workers = _either_spelling(options, "num_workers", "workers", workers, default=0)
@@ -70,7 +74,8 @@ class Loader:
         self._batches = Batches(
             dataset,
             batch_size,
-            get_group=world.group,
+            get_group=functools.partial(world.group, group),
+            members=world.members(group),
             collate=collate,
             shuffle=shuffle,
             seed=seed,
@@ -159,7 +164,7 @@ class Loader:
                 context.filler_in_backward = self.is_filler
                 yield devices.move(microbatch.batch, device)
                 if self.is_filler and not self._entered_this_step:
-                    raise InputError(f"rank {self._batches.sampler.rank}: {UNGUARDED_FILLER}")
+                    raise InputError(f"rank {world.current().rank}: {UNGUARDED_FILLER}")
             self.set_epoch(self.epoch + 1)
         finally:
             context.filler_is_unguarded = context.filler_in_backward = False

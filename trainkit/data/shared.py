@@ -54,7 +54,9 @@ class SharedDataset(Dataset):
                 built = self._build(build)
         by_rank = {rank: each for rank, each in enumerate(all_gather_values(group, call, built)) if each}
         counts = {rank: f"{each.samples} samples" for rank, each in by_rank.items()}
-        require_equal(call, "build() gave the machines different data", counts, "All machines need the same files.")
+        require_equal(
+            group, call, "build() gave the machines different data", counts, "All machines need the same files."
+        )
         with shared_errors(group, call):
             if built is None:
                 self.__setstate__(by_rank[leader].address)

@@ -39,7 +39,7 @@ def compared(
         own = f"items with the hash {microbatches[0].digest}" if microbatches else "no more items"
         seen = all_gather_values(get_group(), call, (own, [microbatch.digest for microbatch in microbatches]))
         if any(each != seen[0] for each in seen):
-            table = rank_table({rank: words for rank, (words, _) in enumerate(seen)})
+            table = rank_table({rank: words for rank, (words, _) in zip(get_group().members, seen)})
             problem = f"the ranks read different items from the stream: in batch {number},\n{table}\n{SAME_STREAM}"
             if len({len(digests) for _, digests in seen}) > 1:  # they can't go on together
                 refuse(problem)
@@ -58,7 +58,8 @@ def evened_out(get_group: Callable[[], Group], call: Call, steps: Steps, collate
         if most == 0:
             return
         if min(counts) < most:
-            spare = broadcast_over(get_group(), microbatches[0].spare if microbatches else None, src=counts.index(most))
+            lender = get_group().members[counts.index(most)]
+            spare = broadcast_over(get_group(), microbatches[0].spare if microbatches else None, lender)
             while len(microbatches) < most:
                 microbatches.append(Microbatch(collate([spare]), []))
         yield microbatches
@@ -80,7 +81,7 @@ def without_bad_samples(group: Group, microbatches: list[list[Microbatch]]) -> t
             continue
         if any(left.lacks_a_batch for left in by_rank):
             offer = next((local.batch for local in local_batches if not local.is_filler), None)
-            lent = broadcast_over(group, offer, src=lenders[0])
+            lent = broadcast_over(group, offer, src=group.members[lenders[0]])
             local_batches = [Microbatch(lent, []) if local.is_empty else local for local in local_batches]
         kept += local_batches
     return kept, bad

@@ -34,8 +34,8 @@ def run_eval(job: Job, split: str) -> dict[str, float]:
         weights = job.read_weights(required=True)
         sets = job.data.for_evaluation(split, required=True)
         job.data.compare(sets)
-        replica = job.build_replica(weights)
-        replica.distribute(wrap=job.settings.strategy == "fsdp")
+        replica = job.build_replica()
+        replica.distribute(weights, wrap=job.settings.shards)
         job.open_reports()
         scores = evaluation.evaluate(replica, sets) or {}
         job.reporter.record(0, evaluation.call_after_eval(replica, split, scores) | scores)

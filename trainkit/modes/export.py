@@ -6,12 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from trainkit import world
-from trainkit.checkpoint.weights import Weights, fill
+from trainkit.checkpoint.fill import fill
+from trainkit.checkpoint.weights import Weights
 from trainkit.comm.handshake import on_main
 from trainkit.data import rng
 from trainkit.device import CPU
 from trainkit.errors import InputError
+from trainkit.parallel.chunks import Chunked
 from trainkit.train.job import Job
+from trainkit.train.meta import MetaModel, is_on_meta
 from trainkit.train.recipe import Recipe, defines
 from trainkit.train.replica import build_model
 
@@ -48,8 +51,11 @@ def trained_model(recipe: Recipe, weights: Weights, seed: int) -> nn.Module:
             rng.seed_alike(CPU, seed, "dataset", "train")
             recipe.dataset("train")
             model = build_model(recipe, CPU, seed)
-    floats = [value for value in weights.model.values() if isinstance(value, Tensor) and value.is_floating_point()]
-    if floats and all(value.dtype == torch.float64 for value in floats):
+    dtypes = {value.dtype for value in weights.model.values() if isinstance(value, (Tensor, Chunked))}
+    if {dtype for dtype in dtypes if dtype.is_floating_point} == {torch.float64}:
         model.double()
-    fill(model, weights.model, weights.source)
+    if is_on_meta(model):
+        MetaModel(model, recipe.init_weights, seed).materialise(CPU, weights)
+    else:
+        fill(model, weights)
     return model.cpu().eval()

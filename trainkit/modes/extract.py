@@ -37,8 +37,8 @@ def run_extract(job: Job, wanted: Features) -> None:
         weights = job.read_weights(required=True)
         sets = job.data.for_evaluation(wanted.split, required=True)
         job.data.compare(sets)
-        replica = job.build_replica(weights)
-        replica.distribute(wrap=job.settings.strategy == "fsdp")
+        replica = job.build_replica()
+        replica.distribute(weights, wrap=job.settings.shards)
         if not wanted.layers:
             names = sorted(layer_names(replica.model), key=lambda name: name.count("."))
             outermost = ", ".join(names[:30])

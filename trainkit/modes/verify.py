@@ -11,6 +11,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -97,9 +98,9 @@ def _compare_once(job: Job, trial: "Trial", weights: Weights | None) -> Verdict:
         if recipe_state:
             job.recipe.load_state_dict(copy.deepcopy(recipe_state))
 
-    replica = job.build_replica(weights)
-    replica.distribute()
-    start = replica.state_dict()
+    replica = job.build_replica()
+    replica.distribute(weights)
+    start = Weights(whole(job.group, replica.model.state_dict()), {}, Path("the start"))
     many = trial.run(replica)
     reset_the_recipe()
     job.show_all_warnings()
@@ -107,9 +108,8 @@ def _compare_once(job: Job, trial: "Trial", weights: Weights | None) -> Verdict:
 
     def run_alone() -> Verdict:
         with world.alone(), _as_default_group(of_rank_0):
-            reference = job.build_replica(None, Group(device=job.device))
-            reference.load_state_dict(start)
-            reference.distribute(wrap=False)
+            reference = job.build_replica(Group(device=job.device))
+            reference.distribute(start, wrap=False)
             one = trial.run(reference, finds_the_draw=many.has_drawn)
         reset_the_recipe()
         return verdict(many, one, reference.model, job.group.size, job.settings.virtual_ranks)

@@ -1,7 +1,9 @@
 """Reads the states of all ranks together: are they deadlocked, and if not, whom is the job waiting for?
 
 A rank that waits in operation number n of a channel can't go on until the other members have begun number n. If every
-rank is blocked, and some are held up only by each other, that proves a deadlock. Anything less may just be slow.
+rank is blocked, and some are held up only by each other, that proves a deadlock. A handshake needs every member, so
+ranks that wait in trainkit's collectives prove it among themselves, whatever other groups do. Anything less may just be
+slow.
 """
 
 import itertools
@@ -24,16 +26,20 @@ def ranks_in(states: States, *activities: str) -> list[int]:
 
 def is_deadlock(states: States) -> bool:
     blocked = {rank: states[rank] for rank in ranks_in(states, *BLOCKED)}
+    gone = {rank: states[rank] for rank in ranks_in(states, "left") if states[rank].sequence_numbers}
+    if _wait_in_a_ring({rank: states[rank] for rank in ranks_in(states, "waiting")}, gone):
+        return True
     if len(blocked) + len(ranks_in(states, "left")) < len(states):
         return False
-    return _wait_in_a_ring(blocked) or _have_crossed([states[rank] for rank in ranks_in(states, "gpu")])
+    return _wait_in_a_ring(blocked, {}) or _have_crossed([states[rank] for rank in ranks_in(states, "gpu")])
 
 
-def _wait_in_a_ring(blocked: States) -> bool:
-    """Ranks with a thread that may go on are set aside, until none is left or all wait for one another."""
+def _wait_in_a_ring(blocked: States, gone: States) -> bool:
+    """Ranks with a thread that may go on are set aside, until none is left or all wait for one another or the gone."""
     while blocked:
         least = _least_begun(blocked)
-        stuck = {rank: state for rank, state in blocked.items() if _is_stuck(state, blocked, least)}
+        standing = {**blocked, **gone}
+        stuck = {rank: state for rank, state in blocked.items() if _is_stuck(state, standing, least)}
         if len(stuck) == len(blocked):
             return True
         blocked = stuck

@@ -118,7 +118,7 @@ class Monitor:
             if self.desync.is_open():
                 self.store.wait("reported", 2 * shutdown.COLLECTING)
                 self._end(EndTheJob(""))
-        self.store.post("left", True)
+        self.store.post("left", self.group.trace.sequence_numbers())
         if launcher.hosts_the_store():
             return
         if not self.group.is_main:
@@ -204,5 +204,5 @@ class Monitor:
     def _leave_a_closing_store(self) -> None:
         """torch would print an error for each request that fails."""
         if self.group.size > 1 and not launcher.hosts_the_store() and self.store.has("closing"):
-            self.store.post("left", True)
+            self.store.post("left", {})  # it may go on, so it has no last sequence numbers
             self.store.close()

@@ -125,18 +125,20 @@ class Inspector:
         return state._replace(sequence_numbers=numbers, waits=waits, queued=queued, described=described)
 
     def _blocked(self, thread: int, frame: FrameType | None) -> Blocked | None:
-        call, handshakes = self.group.waiting_in, self.group.handshakes
-        if call and self.group.waiting_thread == thread:
-            return Blocked(call.what, [Wait(handshakes.name, handshakes.length)])
+        for group in (self.group, *self.group.subgroups.copy().values()):
+            call = group.waiting_in
+            if call and group.waiting_thread == thread:
+                return Blocked(call.what, group.waits())
         return self.recorder.blocked(thread, frame)
 
     def _activity(self, frame: FrameType | None) -> RankState:
         is_busy = self._is_busy()
-        call, peer = self.group.waiting_in, self.group.connecting_to
+        group = self.group.in_a_call()
+        call, peer = group.waiting_in, group.connecting_to
         if peer:
             return RankState("connecting", peer)
         if call:
-            return RankState("waiting", call.what, call.site, call.remedy)
+            return RankState("waiting", call.what + group.label, call.site, call.remedy)
         site = script_line(frame)
         if self.gpu is not None and self.gpu.is_stalled(frame):
             return RankState("gpu", self.last_queued(), site)

@@ -207,8 +207,8 @@ class Watchdog:
                 self._heard[rank] = (state.beat, since)
             if now - since < self._silent_after:
                 states[rank] = state
-        for rank in self.store.read("left"):
-            states[rank] = RankState("left")
+        for rank, last_numbers in self.store.read("left").items():
+            states[rank] = RankState("left", sequence_numbers=last_numbers)
         return states | {self.group.rank: own}
 
     def _has_heard_enough(self, states: States) -> bool:

@@ -48,7 +48,7 @@ class SyncBatchNorm(BatchNorm):
 
     @uncompiled
     def _synchronised(self, input: Tensor) -> Tensor:
-        group = world.group()
+        group = world.group(self._tag.group)
         if group.size == 1:
             return super().forward(input)
         if self._tag.name is None:
@@ -116,33 +116,35 @@ _HARMLESS = {"__init__", "extra_repr", "__repr__", "reset_parameters", "_check_i
 _ADDED_BY_PYTHON = {"__annotate_func__", "__dict__", "__weakref__"}
 
 
-def sync_batchnorm(model: M) -> M:
+def sync_batchnorm(model: M, *, group: dist.ProcessGroup | None = None) -> M:
     """Synchronise every BatchNorm in `model`, in place, with its parameters, hooks and mode.
 
     torch's own become a `SyncBatchNorm`, and a subclass with methods of its own keeps its class. In a job of several
     ranks, a layer that would compute something else than in one process is a TypeError, and the model stays as it was.
+    With `group`, the statistics are those of its ranks.
     """
-    return sync_batchnorm_over(model, world.current().size)
+    members = world.members(group)
+    return sync_batchnorm_over(model, world.current().size, None if members is None else group)
 
 
-def sync_batchnorm_over(model: M, ranks: int) -> M:
+def sync_batchnorm_over(model: M, ranks: int, group: dist.ProcessGroup | None = None) -> M:
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, BatchNorm)}
-    obstacles = {name: reason for name, layer in layers.items() if (reason := _obstacle(layer))}
+    obstacles = {name: reason for name, layer in layers.items() if (reason := _obstacle(layer, group))}
     if obstacles and max(ranks, launcher.size()) > 1:
         name, reason = next(iter(obstacles.items()))
         raise TypeError(f'Can\'t synchronise layer "{name}" ({type(layers[name]).__name__}): it {reason}.')
     for name, layer in layers.items():
         if name not in obstacles:
-            _convert(name, layer)
+            _convert(name, layer, group)
     return model
 
 
-def _obstacle(layer: nn.Module) -> str:
+def _obstacle(layer: nn.Module, group: dist.ProcessGroup | None) -> str:
     if tag_of(layer):
         return ""
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         return "is lazy; run the model once before converting it"
-    if getattr(layer, "process_group", None) not in (None, dist.group.WORLD):
+    if getattr(layer, "process_group", None) not in (None, group or dist.group.WORLD):
         return "synchronises over a process group of its own"
     if not _own_methods(layer):
         return ""
@@ -153,13 +155,18 @@ def _obstacle(layer: nn.Module) -> str:
     return ""
 
 
-def _convert(name: str, layer: nn.Module) -> None:
+def _convert(name: str, layer: nn.Module, group: dist.ProcessGroup | None) -> None:
+    """A layer that has a group keeps it, unless another is given."""
+    before = tag_of(layer)
+    tag = Tag(name, group or (before.group if before else None))
     if isinstance(layer, SyncBatchNorm) or not _own_methods(layer):
         if not isinstance(layer, SyncBatchNorm):
             layer.__class__ = _COUNTERPARTS[_base_of(layer)]
-        vars(layer)["_tag"] = Tag(name)
-    elif not tag_of(layer):
-        vars(layer)["forward"] = OwnForward(layer, name)
+        vars(layer)["_tag"] = tag
+    elif before:
+        before.group = tag.group
+    else:
+        vars(layer)["forward"] = OwnForward(layer, tag)
 
 
 def _base_of(layer: nn.Module) -> type:

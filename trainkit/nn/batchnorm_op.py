@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from trainkit.collectives.differentiable import differentiable_sum, zeros_after
 from trainkit.comm.calls import SAME_BATCHNORMS, Call
@@ -35,13 +36,18 @@ class Tag:
 
     made = 0  # so far, in this process
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, name: str | None, group: ProcessGroup | None = None) -> None:
         Tag.made += 1
         self.name = name
+        self.group = group  # None: all ranks
         self.number = Tag.made
 
-    def __reduce__(self) -> tuple[type, tuple[str | None]]:
-        return Tag, (self.name,)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A process group can't be pickled, here as in torch's own SyncBatchNorm."""
+        return Tag, (self.name,) if self.group is None else (self.name, self.group)
+
+    def __deepcopy__(self, _memo: object) -> "Tag":
+        return Tag(self.name, self.group)
 
     def call(self, channels: int) -> Call:
         what = f'SyncBatchNorm "{self.name}"' if self.name else f"SyncBatchNorm({channels})"

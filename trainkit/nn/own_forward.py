@@ -47,9 +47,9 @@ class _InPlaceOfBatchNorm(TorchFunctionMode):
 class OwnForward:
     """It becomes the layer's attribute `forward`, and so comes before the method of the layer's class."""
 
-    def __init__(self, layer: Any, name: str) -> None:
+    def __init__(self, layer: Any, tag: Tag) -> None:
         self.layer = layer
-        self.tag = Tag(name)
+        self.tag = tag
         self.patched = vars(layer).get("forward")  # by the user, on this layer alone
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,7 @@ class OwnForward:
         layers_call = self.tag.call(layer.num_features)
 
         def normalise(input: Tensor, operands: Operands) -> Tensor:
-            group, call = world.group(), announce(layer, layers_call)
+            group, call = world.group(self.tag.group), announce(layer, layers_call)
             with shared_errors(group, call):
                 if given is not None and input.numel() * layer.num_features != given.numel() * input.shape[1]:
                     raise InputError(
@@ -100,6 +100,9 @@ def mixes_samples_by_hand(layer: Any) -> bool:
 
 
 def _first_output(layer: Any, input: Tensor) -> Tensor:
-    trial = copy.deepcopy(layer).to("cpu", torch.float32).train()
+    trial = copy.deepcopy(layer)
+    if any(tensor.is_meta for tensor in [*trial.parameters(), *trial.buffers()]):
+        trial.to_empty(device="cpu").reset_parameters()
+    trial.to("cpu", torch.float32).train()
     with torch.random.fork_rng(devices=[]), _InPlaceOfBatchNorm(lambda rows, _operands: rows.clone()):
         return trial.forward(input)[0]

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from trainkit import compat
-from trainkit.comm.group import Group
-from trainkit.optim.optimizer import laid_out_like
+from trainkit.parallel.chunks import laid_out_like
 from trainkit.parallel.finite import not_finite
-from trainkit.parallel.fsdp import own_part, whole
+from trainkit.parallel.fsdp import StateCopier, own_part
 
 
 class EMA:
@@ -55,12 +54,11 @@ class EMA:
         for tensor, values in set_aside.items():
             tensor.copy_(values)
 
-    def state_dict(self, group: Group) -> dict[str, dict[str, Tensor]]:
-        """Whole, on rank 0's CPU. Every rank must call it."""
+    def state_dict(self, copy: StateCopier) -> dict[str, dict[str, Tensor]]:
         if self.decay is None:
             return {}
         by_name = {name: self._averages[tensor] for name, tensor in self._live.items() if self._averages}
-        return {"ema": whole(group, by_name)}
+        return {"ema": copy(by_name)}
 
     def load_state_dict(self, saved: Mapping[str, Mapping[str, Tensor]]) -> None:
         for name, average in saved.get("ema", {}).items():

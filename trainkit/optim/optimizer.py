@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 from trainkit import tree
 from trainkit.errors import InputError
 from trainkit.optim.lr_scheduler import SchedulerAdapter
-from trainkit.parallel.fsdp import is_sharded, sharded_like
+from trainkit.parallel.chunks import joined, laid_out_like
+from trainkit.parallel.fsdp import is_sharded, own_part
 
 OptimizerFactory = Callable[..., Optimizer | Iterable[Optimizer]]
 LEAST_SCALE = 2.0**-14
@@ -159,26 +160,18 @@ def _load(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     for number, values in saved["state"].items():
         state[number] = {key: laid_out_like(value, parameters[number]) for key, value in values.items()}
     groups = (Optimizer.state_dict(optimizer) if is_zero(optimizer) else optimizer.state_dict())["param_groups"]
-    for group, stored in zip(groups, saved["param_groups"]):
+    for group, stored in zip(groups, joined(saved["param_groups"])):
         group.update({key: value for key, value in stored.items() if key not in _NOT_RESTORED})
     optimizer.load_state_dict({"state": state, "param_groups": groups})
     if is_zero(optimizer):
         optimizer.state.clear()  # a second copy of this rank's, which it never reads
 
 
-def laid_out_like(value: Any, parameter: Tensor) -> Any:
-    """State of a parameter's shape, sharded or strided as that is. Fused optimisers rely on the strides."""
-    if not isinstance(value, Tensor) or value.is_sparse or value.dim() == 0 or value.shape != parameter.shape:
-        return value
-    if is_sharded(parameter):
-        return sharded_like(value, parameter)
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def build_optimizers(factory: OptimizerFactory, given: Any, model: nn.Module) -> list[Optimizer]:
+def build_optimizers(factory: OptimizerFactory, given: Any, model: nn.Module, fuses_shards: bool) -> list[Optimizer]:
     """`given` are some of the model's parameters, or groups of them."""
     parameters = list(model.parameters())
-    if _leaves_fusing_open(factory) and all(map(_can_fuse, parameters)):
+    may_fuse = fuses_shards or not any(map(is_sharded, parameters))
+    if may_fuse and _leaves_fusing_open(factory) and all(map(_can_fuse, parameters)):
         factory = functools.partial(factory, fused=True)
     try:
         built: Any = factory(given)
@@ -207,6 +200,7 @@ def _leaves_fusing_open(factory: OptimizerFactory) -> bool:
 
 
 def _can_fuse(parameter: Tensor) -> bool:
-    if is_sharded(parameter) or not parameter.is_floating_point():
+    if not parameter.is_floating_point():
         return False
-    return parameter.stride() == torch.empty_like(parameter, device="meta").stride()  # as its state's will be
+    own = own_part(parameter.detach())
+    return own.stride() == torch.empty_like(own, device="meta").stride()  # as its state's will be

@@ -7,9 +7,8 @@ Otherwise there is a single phase, whose name is None.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainkit.comm.group import Group
 from trainkit.optim.optimizer import Phase
-from trainkit.parallel.fsdp import whole
+from trainkit.parallel.fsdp import StateCopier
 
 PhaseName = str | None  # None: the only one
 Rates = list[float]  # of all parameter groups
@@ -52,10 +51,9 @@ class Phases:
         for scheduler in self.schedulers:
             scheduler.after_evaluation(score, sign)
 
-    def state_dict(self, group: Group, is_storable: Callable[[object], bool]) -> dict[str, Any]:
-        """Whole, on rank 0's CPU. Every rank must call it."""
+    def state_dict(self, copy: StateCopier, is_storable: Callable[[object], bool]) -> dict[str, Any]:
         states = {name: phase.state_dict(is_storable) for name, phase in self.by_name.items()}
-        return whole(group, states.get(None) or {"phases": states})
+        return copy(states.get(None) or {"phases": states})
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         while self._steps < saved["step"]:

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainkit.comm.group import Group
-from trainkit.parallel.fsdp import own_part, whole
+from trainkit.parallel.fsdp import StateCopier, own_part
 
 
 class ScheduleFree:
@@ -41,15 +40,14 @@ class ScheduleFree:
         for parameter, values in set_aside.items():
             own_part(parameter).copy_(values)
 
-    def state_dict(self, group: Group) -> dict[str, dict[str, Tensor]]:
-        """Whole, on rank 0's CPU. Every rank must call it."""
+    def state_dict(self, copy: StateCopier) -> dict[str, dict[str, Tensor]]:
         if not self._optimizers:
             return {}
         state = self.model.state_dict(keep_vars=True)
         by_name = {name: each for name, each in state.items() if isinstance(each, Tensor) and each in self._parameters}
         self.put_in()
         try:
-            return {"eval_weights": whole(group, by_name)}
+            return {"eval_weights": copy(by_name)}
         finally:
             self.take_out()
 

@@ -140,6 +140,9 @@ class Replicated:
     def end_inference(self) -> None:
         pass
 
+    def callable_directly(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
     def _waits_for_every_parameter(self) -> bool:
         return self._ddp is not None and not (self._ddp.find_unused_parameters or self._ddp.static_graph)
 

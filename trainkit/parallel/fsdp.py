@@ -10,9 +10,11 @@ import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainkit import compat, tree
@@ -28,6 +30,7 @@ from trainkit.parallel.unused_parameters import UsedParameters, token_for
 from trainkit.tree import Tree
 
 T = TypeVar("T")
+StateCopier = Callable[[Tree], Tree]  # copies live tensors for a checkpoint, as `whole` does. Every rank must call it
 NO_AUTO_UNDER_FSDP = (
     "train.accumulate=auto doesn't work under FSDP, whose ranks can't leave a backward pass together. "
     "Give train.accumulate a number; a run can be resumed with a higher one."
@@ -39,21 +42,38 @@ NOT_EXACT_UNDER_FSDP = (
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def shard(root: nn.Module, model: nn.Module, device: torch.device) -> nn.Module:
+def shard(
+    root: nn.Module, model: nn.Module, device: torch.device, shard_ranks: int, gathered_dtype: torch.dtype | None
+) -> nn.Module:
     """Make units of the blocks of `model`, of at most a quarter of its parameters, and one of `root` for the rest."""
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    assert torch.distributed.group.WORLD is not None
-    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)
+    mesh = _mesh(device, shard_ranks)
+    policy = MixedPrecisionPolicy()
+    if gathered_dtype is not None:  # the inputs are autocast's business, which leaves coordinates and targets exact
+        policy = MixedPrecisionPolicy(gathered_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for parameter in root.parameters():  # FSDP refuses channels-last weights
         parameter.data = parameter.data.contiguous()
     uses = Counter(id(parameter) for _, parameter in root.named_parameters(remove_duplicate=False))
     for block in _blocks(model, _size(root) // 4):
         if all(uses[id(parameter)] == 1 for parameter in block.parameters()):  # tied weights stay with the root
-            fully_shard(block, mesh=mesh)
-    fully_shard(root, mesh=mesh)
+            fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(root, mesh=mesh, mp_policy=policy)
     return root
+
+
+def _mesh(device: torch.device, shard_ranks: int) -> Any:
+    """With fewer `shard_ranks` than ranks it is HSDP's, in which each row of consecutive ranks holds one replica."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    everyone = dist.group.WORLD
+    assert everyone is not None
+    if shard_ranks == everyone.size():
+        return DeviceMesh.from_group(everyone, device.type)
+    ranks = torch.arange(everyone.size(), device=CPU).view(-1, shard_ranks)
+    timeout = timedelta(seconds=compat.timeout_of(everyone))
+    groups: Any = [dist.new_subgroups_by_enumeration(table.tolist(), timeout)[0] for table in (ranks.T, ranks)]
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def _size(module: nn.Module) -> int:
@@ -93,6 +113,14 @@ def own_part(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def copy_to_cpu(tensor: Tensor) -> Tensor:
+    if type(tensor) in (Tensor, nn.Parameter) and transport.is_plain(tensor):
+        source = tensor if tensor.is_contiguous() else tensor.cpu()  # or a GPU would need memory to rearrange it
+        return transport.empty(tensor.shape, tensor.dtype, CPU).copy_(source.detach())
+    layout = torch.preserve_format if tensor.is_sparse else torch.contiguous_format
+    return tensor.detach().to("cpu", copy=True, memory_format=layout)
+
+
 def whole(group: Group, value: Tree) -> Tree:
     """A copy of the tree on rank 0's CPU, with sharded tensors joined. Every rank must call it.
 
@@ -102,23 +130,9 @@ def whole(group: Group, value: Tree) -> Tree:
     def fetch(tensor: Any) -> Tensor | None:
         if is_sharded(tensor):
             tensor = tensor.full_tensor()
-        if not group.is_main:
-            return None
-        if type(tensor) in (Tensor, nn.Parameter) and transport.is_plain(tensor):
-            source = tensor if tensor.is_contiguous() else tensor.cpu()  # or a GPU would need memory to rearrange it
-            return transport.empty(tensor.shape, tensor.dtype, CPU).copy_(source.detach())
-        layout = torch.preserve_format if tensor.is_sparse else torch.contiguous_format
-        return tensor.detach().to("cpu", copy=True, memory_format=layout)
+        return copy_to_cpu(tensor) if group.is_main else None
 
     return tree.map_tensors(fetch, value)
-
-
-def sharded_like(value: Tensor, parameter: Any) -> Tensor:
-    """This rank's shard of a whole tensor that every rank has."""
-    from torch.distributed.tensor import distribute_tensor
-
-    value = value.to(parameter.device)
-    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 def _refuse_second_derivatives(_gradient: Tensor | None) -> None:
@@ -207,6 +221,36 @@ class Sharded:
         for unit in self._units:
             unit.reshard()
 
+    @contextlib.contextmanager
+    def callable_directly(self) -> Iterator[None]:
+        """In here, the model runs outside `infer` too, without gradients. Between its calls all weights are sharded.
+
+        A block gathers its own weights. Those of the outermost unit are gathered around any call that may need them.
+        """
+        root: Any = self.wrapped
+        in_blocks = {layer for unit in self._units if unit is not root for layer in unit.modules()}
+        depth = 0
+
+        def before(*_: object) -> None:
+            nonlocal depth
+            depth += 1
+            if depth == 1:
+                self._before_unit("", root, None)
+                root.unshard()
+
+        def after(*_: object) -> None:
+            nonlocal depth
+            depth -= 1
+            if depth == 0:
+                root.reshard()
+
+        with contextlib.ExitStack() as hooks:
+            for layer in root.modules() if root in self._units else []:
+                if layer is not root and layer not in in_blocks and _size(layer):
+                    hooks.enter_context(layer.register_forward_pre_hook(before, prepend=True))
+                    hooks.enter_context(layer.register_forward_hook(after, always_call=True))
+            yield
+
     @compat.uncompiled
     def _before_unit(self, name: str, _unit: nn.Module, _inputs: object) -> None:
         """FSDP's collectives are unchecked, so the ranks compare each unit's name before it gathers its weights."""
@@ -222,8 +266,8 @@ class Sharded:
             for tensor in to_visit:
                 tensor.register_hook(_refuse_second_derivatives)
         for layer, attribute, number in weights:
-            gathered = getattr(layer, attribute)
-            if is_sharded(gathered):
+            gathered = compat.own_parameters(layer)[attribute]
+            if gathered is None or is_sharded(gathered):
                 continue
             to_visit.append(gathered)
             if number not in self._hooked:

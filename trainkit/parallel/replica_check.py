@@ -7,12 +7,12 @@ checksums first, so equal replicas cost one pass over the weights and one small 
 import hashlib
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from trainkit import world
+from trainkit import fingerprint, world
 from trainkit.collectives.objects import broadcast_over
 from trainkit.comm.calls import Call
 from trainkit.comm.callsite import user_line
@@ -23,6 +23,7 @@ from trainkit.comm.transport import dense, is_plain
 from trainkit.errors import RankMismatch
 from trainkit.nn.batchnorm import is_local_batchnorm
 from trainkit.nn.capture import layers_of
+from trainkit.parallel.fsdp import is_sharded, own_part
 
 LANES = 251  # sums in a checksum. It is a prime, so rows that have changed places change it too
 _TENSORS_AT_ONCE = 32  # in a copy from rank 0, to bound its memory
@@ -41,11 +42,12 @@ MAX_NORM = (
 class Difference(NamedTuple):
     name: str
     size: float
-    rank: int  # the one that is furthest from rank 0
+    rank: int  # the one that is furthest from the other
     has_max_norm: bool
+    other: int = 0
 
     def __str__(self) -> str:
-        return f'"{self.name}" differs by {self.size:.3g} between rank 0 and rank {self.rank}.'
+        return f'"{self.name}" differs by {self.size:.3g} between rank {self.other} and rank {self.rank}.'
 
     @property
     def likely_cause(self) -> str:
@@ -88,8 +90,11 @@ def compare_replicas(group: Group, call: Call, model: nn.Module, resync: bool = 
     """The same on all ranks. With `resync`, parameters that differ by rounding become rank 0's, lest it grow."""
     if group.size == 1:
         return Differences()
+    in_shards = _compare_shards(group, call, model)
+    if in_shards:
+        return Differences(in_shards)
     entries = dict(_entries(model))
-    own = _checksums(entries)
+    own = checksums({name: entry.tensor for name, entry in entries.items()})
     overall = hashlib.blake2b(repr(own).encode(), digest_size=8).digest()
     if len(set(all_gather_values(group, call, overall))) == 1:
         return Differences()
@@ -106,6 +111,31 @@ def compare_replicas(group: Group, call: Call, model: nn.Module, resync: bool = 
         else:
             parameter = parameter or _difference(group, call, name, entry, is_buffer, resync)
     return Differences(parameter, buffer)
+
+
+def _compare_shards(group: Group, call: Call, model: nn.Module) -> Difference | None:
+    """Under HSDP several ranks hold each shard. They get the same bits of its gradient, so no rounding is allowed."""
+    shards = {name: each for name, each in model.named_parameters() if is_sharded(each) and _has_copies(each)}
+    if not shards:
+        return None
+    own = checksums({name: own_part(tensor.detach()) for name, tensor in shards.items()})
+    first: Any = next(iter(shards.values()))
+    by_rank = all_gather_values(
+        group, call, (first.device_mesh.get_coordinate()[-1], fingerprint.digest(list(own.values())))
+    )
+    holders: dict[int, int] = {}  # the first of each shard
+    for rank, (place, digest) in enumerate(by_rank):
+        other = holders.setdefault(place, rank)
+        if digest != by_rank[other][1]:
+            theirs, ours = (broadcast_over(group, own, src) for src in (other, rank))
+            name = next(name for name in ours if ours[name] != theirs[name])
+            one, two = (broadcast_over(group, own_part(shards[name].detach()), src) for src in (other, rank))
+            return Difference(name, float((one - two).abs().max()), rank, has_max_norm=False, other=other)
+    return None
+
+
+def _has_copies(sharded: Any) -> bool:
+    return any(each.is_replicate() for each in sharded.placements)
 
 
 def copy_from_main(group: Group, tensors: dict[str, Tensor]) -> None:
@@ -133,13 +163,13 @@ def _entries(model: nn.Module) -> Iterator[tuple[str, _Entry]]:
                 yield name, _Entry(layer, tensor.detach(), is_buffer=not isinstance(tensor, nn.Parameter))
 
 
-def _checksums(entries: dict[str, _Entry]) -> dict[str, bytes]:
+def checksums(tensors: dict[str, Tensor]) -> dict[str, bytes]:
     """Sums of the values' bits, which are exact in any order, and are taken on the device."""
-    lanes = [_lanes(entry.tensor) for entry in entries.values()]
+    lanes = [_lanes(tensor) for tensor in tensors.values()]
     if not lanes:
         return {}
     table = torch.stack([each.to(lanes[0].device) for each in lanes]).cpu().numpy()
-    return {name: hashlib.blake2b(row, digest_size=8).digest() for name, row in zip(entries, table)}
+    return {name: hashlib.blake2b(row, digest_size=8).digest() for name, row in zip(tensors, table)}
 
 
 def _lanes(tensor: Tensor) -> Tensor:

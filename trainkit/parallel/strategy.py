@@ -12,25 +12,38 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit import compat, world
+from trainkit.comm import launcher, network
+from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
+from trainkit.comm.handshake import all_gather_values, require_same
+from trainkit.comm.notices import warn_once
 from trainkit.errors import InputError
 from trainkit.parallel import fsdp
 from trainkit.parallel.ddp import Replicated
 from trainkit.parallel.fsdp import Sharded
 
 T = TypeVar("T")
-Strategy = Literal["ddp", "fsdp"]
+Strategy = Literal["ddp", "fsdp", "hsdp"]
 Parallel = Replicated | Sharded
 
 
 class Outer(nn.Module):
     """What DDP or FSDP wraps. Its forward runs any code on the model, so a recipe never sees the wrapper."""
 
-    def __init__(self, model: nn.Module, strategy: Strategy, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        strategy: Strategy,
+        device: torch.device,
+        shard_ranks: int,
+        gathered_dtype: torch.dtype | None,
+    ) -> None:
         super().__init__()
         self.model = model
         self.strategy = strategy
         self.device = device
+        self.shard_ranks = shard_ranks
+        self.gathered_dtype = gathered_dtype
 
     def forward(self, work: Callable[[], T]) -> T:
         return work()
@@ -39,9 +52,28 @@ class Outer(nn.Module):
 def wrap(module: nn.Module) -> nn.Module:
     """The default of `Recipe.wrap`. `module` is an `Outer`, or what a recipe has put around one."""
     outer = next((inner for inner in module.modules() if isinstance(inner, Outer)), None)
-    if outer is not None and outer.strategy == "fsdp":
-        return fsdp.shard(module, outer.model, outer.device)
+    if outer is not None and outer.strategy != "ddp":
+        return fsdp.shard(module, outer.model, outer.device, outer.shard_ranks, outer.gathered_dtype)
     return compat.ddp_without_buffer_sync(module) if world.current().size > 1 else module
+
+
+def ranks_that_shard(group: Group, strategy: Strategy, shard_ranks: int | None) -> int:
+    """How many ranks hold one copy of the weights between them, if the model is sharded. Every rank must call it."""
+    if strategy != "hsdp":
+        if shard_ranks is not None:
+            warn_once(f"train.shard_ranks is for train.strategy=hsdp, and does nothing under {strategy}.")
+        return group.size
+    if shard_ranks is None:
+        call = Call("train.strategy=hsdp")
+        machines = all_gather_values(group, call, network.machine_id())
+        shard_ranks = launcher.local_size() or machines.count(network.machine_id())
+        require_same(group, call, {"the machines' numbers of ranks differ": shard_ranks}, "Set train.shard_ranks.")
+    if group.size % shard_ranks:
+        divisors = ", ".join(str(number) for number in range(1, group.size + 1) if group.size % number == 0)
+        raise InputError(
+            f"train.shard_ranks={shard_ranks} doesn't divide the number of ranks, {group.size}. Choose from {divisors}."
+        )
+    return shard_ranks
 
 
 def adopt(group: Group, wrapped: nn.Module, model: nn.Module) -> Parallel:

@@ -57,11 +57,14 @@ class Settings:
     timeout: Amount | None = None
     virtual_ranks: Annotated[int, Gt(0), Le(MAX_VIRTUAL_RANKS)] | None = None
     exact: bool = False
+    shard_ranks: Count | None = None
+    sharded_checkpoints: bool | None = None
+    keep_checkpoints: Whole = 2
 
     def __post_init__(self) -> None:
         if self.epochs is None and self.steps is None:
             raise InputError("the run has no length. Set train.epochs or train.steps.")
-        if self.accumulate == "auto" and self.strategy == "fsdp":
+        if self.accumulate == "auto" and self.shards:
             raise InputError(NO_AUTO_UNDER_FSDP)
         if self.exact:
             self._require_what_exact_needs()
@@ -69,7 +72,7 @@ class Settings:
     def _require_what_exact_needs(self) -> None:
         if self.virtual_ranks is None:
             raise InputError("train.exact needs train.virtual_ranks, such as the most ranks that the run will have.")
-        if self.strategy == "fsdp":
+        if self.shards:
             raise InputError(NOT_EXACT_UNDER_FSDP)
         if self.compile:
             raise InputError(
@@ -81,6 +84,10 @@ class Settings:
                 "train.exact doesn't work with train.accumulate. Set train.accumulate=1, and raise "
                 "train.virtual_ranks by the same factor, which saves as much memory."
             )
+
+    @property
+    def shards(self) -> bool:
+        return self.strategy != "ddp"
 
     @property
     def first_microbatches(self) -> int:

@@ -65,7 +65,7 @@ def call_after_eval(replica: Replica, split: str, scores: dict[str, float]) -> d
         return {}
     rng.seed_alike(replica.device, replica.settings.seed, "after evaluation", replica.recipe.global_step)
     logged = Accumulator()
-    with replica.evaluating(), logged.collecting_logs(replica.once):
+    with replica.evaluating(), replica.parallel.callable_directly(), logged.collecting_logs(replica.once):
         replica.recipe.after_eval(replica.model, dict(scores))
     return {f"{split}/{key}": value for key, value in means(logged.pool(replica.group, _AFTER_EVAL)).items()}
 

@@ -18,8 +18,8 @@ from trainkit import device as devices
 from trainkit import world
 from trainkit.checkpoint import run_folder
 from trainkit.checkpoint import weights as weights_files
+from trainkit.checkpoint.listing import is_sharded_run
 from trainkit.checkpoint.weights import Weights
-from trainkit.collectives.objects import load_on_main
 from trainkit.comm import launcher, notices
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
@@ -68,6 +68,7 @@ class Job:
             self._clean_up.callback(setattr, self.recipe, "writer", NoWriter())
             self.recipe.out = self.folder
             self.recipe.run_mode = self.mode
+            self.recipe.run_precision = self.settings.precision
             self.recipe.run_split = "train"
             self.recipe.global_step = 0
             self.data = Data(self.recipe, self.settings, self.group, self.device, self._clean_up)
@@ -110,7 +111,7 @@ class Job:
         self.folder = self.out / self.mode if self._holds_training and self.mode != "train" else self.out
         on_main(self.group, "opening the folder", lambda: run_folder.occupy(self.folder, self.mode, self._clean_up))
         if self.mode == "train":
-            run_folder.check_shared(self.group, self.out)
+            self.blind = run_folder.check_shared(self.group, self.out)  # the ranks that can't see it
         if not self._holds_training:  # a run that is there already gets no report of a job that it refuses
             world.report_failures_to(self.folder)
 
@@ -164,12 +165,13 @@ class Job:
             source = Path(self.given_weights).expanduser()
         elif not required:
             return None
-        elif on_main(self.group, "looking for weights", (self.out / "model.pt").is_file):
+        elif on_main(
+            self.group, "looking for weights", lambda: (self.out / "model.pt").is_file() or is_sharded_run(self.out)
+        ):
             source = self.out
         else:
             raise InputError(f"mode={self.mode} needs weights=FILE, the model.pt of a run.")
-        averaged = self.mode != "train"
-        weights = load_on_main(self.group, "reading the weights", lambda: weights_files.read(source, averaged))
+        weights = weights_files.read(self.group, source, averaged=self.mode != "train")
         if weights.source != source:
             log.info(f"The weights are {weights.source}.")
         if weights.recipe:
@@ -178,12 +180,10 @@ class Job:
             run_folder.point_out_changes(weights.source, self.config["recipe"])
         return weights
 
-    def build_replica(self, weights: Weights | None, group: Group | None = None) -> Replica:
+    def build_replica(self, group: Group | None = None, is_legacy: bool = False) -> Replica:
         """It is yet to be distributed, over the job's ranks or else over `group`."""
-        replica = Replica(self.recipe, self.settings, group or self.group, self.device)
+        replica = Replica(self.recipe, self.settings, group or self.group, self.device, is_legacy)
         self._clean_up.callback(replica.close)
-        if weights is not None:
-            replica.load_state_dict(weights.model, weights.source)
         return replica
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainkit import compat
 from trainkit.data.collate import collate
 from trainkit.data.fetch import AnyDataset
 from trainkit.data.sampler import Costs
@@ -32,6 +33,7 @@ class Recipe:
     writer: Any = NoWriter()  # TensorBoard's SummaryWriter on rank 0
     global_step: int = 0  # optimiser steps so far
     run_mode: str = "train"  # the config's `mode`
+    run_precision: str = "fp32"  # the config's `train.precision`
     run_split: str = "val"  # the data in hand: its split, or its name in a dict of data sets
     run_phase: str | None = None  # the update in hand, where `parameters` gives a dict
 
@@ -43,7 +45,12 @@ class Recipe:
         raise NotImplementedError(f"{type(self).__name__} must define dataset(self, split)")
 
     def model(self) -> nn.Module:
+        """Its tensors may be on the meta device. They are then sharded first, and filled afterwards."""
         raise NotImplementedError(f"{type(self).__name__} must define model(self)")
+
+    def init_weights(self, module: nn.Module) -> None:
+        """Fill one layer of a model that was built on the meta device, where `weights` doesn't."""
+        compat.reset_parameters(module)
 
     def loss(self, model: Any, batch: Tree) -> Tree:
         """A `Mean`, a tensor (the mean over this rank's samples), or a dict of these, which are summed."""

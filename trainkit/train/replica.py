@@ -1,19 +1,20 @@
 """`Replica`: this rank's copy of the recipe's model, and all that is needed to call it.
 
-It builds the model from the same seed on every rank, synchronises its BatchNorm layers, puts DDP or FSDP around it, and
-calls it on the right device and in the run's precision.
+It builds the model from the same seed on every rank, synchronises its BatchNorm layers, gives it its weights, puts DDP
+or FSDP around it, and calls it on the right device and in the run's precision.
 """
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainkit import fingerprint
-from trainkit.checkpoint import weights
+from trainkit.checkpoint.fill import fill
+from trainkit.checkpoint.weights import Weights
 from trainkit.collectives.replay import Pass
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
@@ -29,11 +30,12 @@ from trainkit.nn.inference import Inference
 from trainkit.optim.lr_scheduler import SchedulerFactory, build_scheduler
 from trainkit.optim.optimizer import OptimizerFactory, Phase, build_optimizers
 from trainkit.optim.phases import Phases
-from trainkit.parallel.fsdp import NOT_EXACT_UNDER_FSDP, Sharded, whole
+from trainkit.parallel.fsdp import NOT_EXACT_UNDER_FSDP, Sharded
 from trainkit.parallel.precision import Precision
 from trainkit.parallel.replica_check import copy_from_main
-from trainkit.parallel.strategy import Outer, Parallel, adopt
+from trainkit.parallel.strategy import Outer, Parallel, adopt, ranks_that_shard
 from trainkit.train.config import Settings
+from trainkit.train.meta import MetaModel, is_on_meta
 from trainkit.train.recipe import Recipe, defines, in_phase, parameters_by_phase
 from trainkit.train.virtual_ranks import VirtualRanks, turns_of
 from trainkit.tree import Tree
@@ -51,14 +53,15 @@ def build_model(recipe: Recipe, device: torch.device, seed: int) -> nn.Module:
 
 
 class Replica:
-    """Build it, load any weights into it, and then `distribute` it. Every rank must do all three."""
+    """Build it, and then `distribute` it. Every rank must do both."""
 
-    def __init__(self, recipe: Recipe, settings: Settings, group: Group, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, settings: Settings, group: Group, device: torch.device, is_legacy: bool) -> None:
+        """For `is_legacy`, see `Precision`."""
         self.recipe = recipe
         self.settings = settings
         self.group = group
         self.device = device
-        self.precision = Precision(settings.precision, self.device)
+        self.precision = Precision(settings.precision, self.device, is_legacy)
         self._clean_up = contextlib.ExitStack()
         self._inference = Inference()
         self.virtual: VirtualRanks | None = None
@@ -66,6 +69,7 @@ class Replica:
         self.once = [] if settings.exact and not group.is_main else ONCE
 
         self.model = build_model(recipe, self.device, settings.seed)
+        self.is_built_on_meta = is_on_meta(self.model)
         if settings.sync_bn:
             try:
                 sync_batchnorm_over(self.model, settings.virtual_ranks or group.size)
@@ -76,32 +80,42 @@ class Replica:
         if not self.model.training:  # else the layers that the recipe put in eval mode stay so
             self.model.train()
 
-    def state_dict(self) -> Tree:
-        """Whole, on rank 0's CPU. Every rank must call it."""
-        return whole(self.group, self.model.state_dict())
+    def distribute(self, weights: Weights | None, wrap: bool = True) -> None:
+        """Give the model its weights, move it to the device, and put the recipe's wrapper around it."""
+        if self.is_built_on_meta:  # shard first, so that no rank ever holds it whole
+            meta = MetaModel(self.model, self.recipe.init_weights, self.settings.seed)
+            with meta.materialising_for_ddp(self.device, weights):
+                wrapped = self._wrapped(wrap)
+            meta.materialise(self.device, weights)
+        else:
+            if weights is not None:
+                fill(self.model, weights)
+            # FSDP moves a block at a time, and keeps only its shard of each.
+            if not (wrap and self.settings.shards and not defines(self.recipe, "wrap")):
+                self.model.to(self.device)
+            wrapped = self._wrapped(wrap)
 
-    def load_state_dict(self, state: Mapping[str, Tensor], source: object = "The checkpoint") -> None:
-        weights.fill(self.model, state, source)
-
-    def distribute(self, wrap: bool = True) -> None:
-        """Move the model to the device, make the ranks' models equal, and put the recipe's wrapper around them."""
-        # FSDP moves a block at a time, and keeps only its shard of each.
-        is_moved_by_fsdp = wrap and self.settings.strategy == "fsdp" and not defines(self.recipe, "wrap")
-        if not is_moved_by_fsdp:
-            self.model.to(self.device)
-        self._require_one_layout()
-        copy_from_main(self.group, dict(self.model.named_parameters()) | dict(self.model.named_buffers()))
-        if self.settings.compile:
-            self.model.compile()
-        outer = Outer(self.model, self.settings.strategy, self.device)
-        self.parallel: Parallel = adopt(self.group, self.recipe.wrap(outer) if wrap else outer, self.model)
+        self.parallel: Parallel = adopt(self.group, wrapped, self.model)
         self._clean_up.callback(self.parallel.close)
         is_sharded = isinstance(self.parallel, Sharded)
+        self.precision.match_weights_to_inputs(self.model, is_sharded, self._clean_up)
         if is_sharded and self.settings.exact:
             raise InputError(NOT_EXACT_UNDER_FSDP)
         turns = turns_of(self.settings, self.group)
         if turns is not None:
             self.virtual = VirtualRanks(turns, self.settings, self.group, self.model, self.device, is_sharded)
+
+    def _wrapped(self, wrap: bool) -> nn.Module:
+        """It first makes the ranks' models equal, as far as they have values."""
+        self._require_one_layout()
+        named = [*self.model.named_parameters(), *self.model.named_buffers()]
+        copy_from_main(self.group, {name: tensor for name, tensor in named if not tensor.is_meta})
+        settings = self.settings
+        if settings.compile:
+            self.model.compile()
+        shard_ranks = ranks_that_shard(self.group, settings.strategy, settings.shard_ranks) if wrap else 1
+        outer = Outer(self.model, settings.strategy, self.device, shard_ranks, self.precision.gathered_dtype)
+        return self.recipe.wrap(outer) if wrap else outer
 
     def build_phases(self, optimizer: OptimizerFactory, scheduler: SchedulerFactory, steps: int | None) -> Phases:
         """The optimisers and schedulers for a run of so many steps. It also readies the wrapper for training."""
@@ -109,7 +123,7 @@ class Replica:
         by_name = {}
         for name, given in parameters_by_phase(self.recipe, self.model).items():
             with in_phase(self.recipe, name):
-                optimizers = build_optimizers(optimizer, given, self.model)
+                optimizers = build_optimizers(optimizer, given, self.model, not self.precision.is_legacy)
                 schedulers = [build_scheduler(scheduler, each, steps) for each in optimizers]
             minded = self.parallel.used.parameters if name is None else None  # one of several minds only its own
             by_name[name] = Phase(optimizers, schedulers, self.precision.scaler(), self.settings.clip_norm, minded)

@@ -12,10 +12,13 @@ import time
 from collections.abc import Iterator
 
 from trainkit import world
-from trainkit.checkpoint import io
+from trainkit.checkpoint import io, sharded
 from trainkit.checkpoint.emergency import EmergencyCheckpoint
-from trainkit.checkpoint.manager import CheckpointManager, State
+from trainkit.checkpoint.listing import State, is_sharded_run
+from trainkit.checkpoint.manager import CheckpointManager
 from trainkit.checkpoint.resume import Ranks, ResumeCheck, facts_of_the_command, facts_once_built
+from trainkit.checkpoint.run_folder import require_shared
+from trainkit.checkpoint.weights import Weights
 from trainkit.comm.handshake import on_main
 from trainkit.data.fetch import Microbatch
 from trainkit.errors import InputError, printable
@@ -90,14 +93,17 @@ class Trainer:
         recipe, settings = job.recipe, job.settings
 
         # 1. Look for a checkpoint, and refuse it if the command has changed. The recipe gets its own state first.
-        self.checkpoints = CheckpointManager(job.group, job.out)
-        saved = self.checkpoints.read_newest()
+        self.checkpoints = CheckpointManager(job.group, job.out, settings.keep_checkpoints)
+        if on_main(job.group, "looking for checkpoints", lambda: is_sharded_run(job.out)):
+            require_shared(job.out, job.blind)
+        newest = self.checkpoints.read_newest()
+        saved = newest.state if newest else None
         self.is_resuming = saved is not None
         self.resume_check = ResumeCheck(job.out, saved and saved["identity"])
         arguments = (job.config or {}).get("recipe", {})
         self.resume_check.add(facts_of_the_command(vars(settings), type(recipe), arguments, optimizer, scheduler))
         self.ranks = Ranks(job.out, saved, job.group.size, settings.virtual_ranks)
-        weights = None if saved else job.read_weights()
+        weights = Weights(newest.state["model"], {}, newest.path) if newest else job.read_weights()
         if saved and saved["recipe"]:
             recipe.global_step = saved["step"]  # by which load_state_dict can tell a resume from weights
             recipe.load_state_dict(saved["recipe"])
@@ -112,12 +118,12 @@ class Trainer:
         job.data.compare(self.validation)
         self.progress = Progress(settings, self.batches, self.checkpoints)
 
-        # 3. Build the model, give it its weights, and spread it over the ranks.
-        self.replica = job.build_replica(weights)
-        if saved:
-            self.replica.load_state_dict(saved["model"])
+        # 3. Build the model, spread it over the ranks, and give it its weights.
+        self.replica = job.build_replica(is_legacy=saved is not None and not saved.get("master_weights"))
+        is_sharded = self._saves_sharded(saved)
         self.replica.warn_of_layers_left_in_eval_mode()
-        self.replica.distribute()
+        self.replica.precision.explain(self.replica.model)
+        self.replica.distribute(weights)
 
         # 4. Build the optimisers, which need the sharded parameters, and the rest of the step.
         self.phases = self.replica.build_phases(optimizer, scheduler, self.progress.total)
@@ -129,19 +135,21 @@ class Trainer:
         self.skipping = Skipping(job.group, job.out, settings.skip)
         self.splitting = Splitting(settings, self.batches, self.validation)
 
-        # 5. Restore all of that.
+        # 5. Restore all of that. The job can no longer be refused, and begins to write to its folder.
         if saved:
-            for part in (self.progress, self.phases, self.step.ema, self.scores, self.skipping.skips, self.splitting):
+            self.progress.load_state_dict(saved)
+        self.checkpoints.open(self.replica.model, is_sharded, saved)
+        if saved:
+            for part in (self.phases, self.step.ema, self.scores, self.skipping.skips, self.splitting):
                 part.load_state_dict(saved)
             if settings.exact:
                 own_buffers.load_state_dict(self.replica, saved)
             job.reporter.load_state_dict(saved["reports"])
-            self.checkpoints.rewrite_weights_files(saved)
         self.progress.is_out_of_patience = self.scores.is_out_of_patience
         recipe.global_step = self.progress.step
         self._is_saved = self.is_resuming  # whether the newest checkpoint holds the run as it stands
 
-        # 6. Set up what watches over the run. Only now does the job write to its folder.
+        # 6. Set up what watches over the run.
         self.checks = Checks(self.replica, self.phases, self.progress.step)
         self.preemption = Preemption()
         self.emergency = EmergencyCheckpoint(self._save_alone if job.group.is_main else None, self.checkpoints)
@@ -149,18 +157,29 @@ class Trainer:
         job.open_reports(self.progress.step)
         self.skipping.write()
 
-    def state_dict(self) -> State:
-        """What a checkpoint holds (see docs/checkpoints.md). Unless something is sharded, rank 0 may call it alone."""
+    def _saves_sharded(self, saved: State | None) -> bool:
+        """Unless the settings say otherwise, a run keeps its format."""
+        is_sharded = self.job.settings.sharded_checkpoints
+        if is_sharded is None:
+            is_sharded = saved["format"] == sharded.FORMAT if saved else self.replica.is_built_on_meta
+        if is_sharded:
+            require_shared(self.job.out, self.job.blind)
+        return is_sharded
+
+    def state_dict(self, alone: bool = False) -> State:
+        """What a checkpoint holds (docs/checkpoints.md). Unless something is sharded, rank 0 may call it `alone`."""
+        copy = self.checkpoints.copy
         return {
             "identity": self.resume_check.facts,
             "recipe": self.job.recipe.state_dict(),
             "data": self.batches.state_dict(),
-            "model": self.replica.state_dict(),
+            "model": self.checkpoints.copy_model(self.replica.model, alone),
+            "master_weights": not self.replica.precision.is_legacy,
             **self.ranks.state_dict(),
             **self.progress.state_dict(),
-            **self.phases.state_dict(self.job.group, io.is_plain),
-            **self.step.ema.state_dict(self.job.group),
-            **self.step.schedule_free.state_dict(self.job.group),
+            **self.phases.state_dict(copy, io.is_plain),
+            **self.step.ema.state_dict(copy),
+            **self.step.schedule_free.state_dict(copy),
             **self.scores.state_dict(),
             **self.skipping.skips.state_dict(),
             **self.splitting.state_dict(),
@@ -211,6 +230,7 @@ class Trainer:
             step.reducer.clock.stop()
             self._record(number, result)
             self.checks.after_step(number, result)
+            self.checkpoints.commit_if_written()
             self._do(progress.due_after_step(result.requests.save))
 
         self._do(Due(evaluation=not progress.is_stopping, checkpoint=True))
@@ -285,7 +305,8 @@ class Trainer:
         """On rank 0, perhaps from another thread than the one that runs the model."""
         self.checkpoints.wait()
         has_the_state = self.replica.parallel.is_whole_on_main and not any(map(is_zero, self.phases.optimizers))
-        if self._is_saved or not self.progress.step or not has_the_state:
+        is_saved = self._is_saved and self.checkpoints.draft is None
+        if is_saved or not self.progress.step or not has_the_state:
             return
         rollback = self.step.rollback
         # A GPU may be stuck in the attempt's collectives, so this goes round them on a stream of its own. It mustn't
@@ -295,7 +316,7 @@ class Trainer:
             while True:
                 rollback.undo()
                 self.step.restore_training_weights()
-                state = self.state_dict()
+                state = self.state_dict(alone=True)
                 if rollback.is_undone():
                     break
                 if time.monotonic() > deadline:
@@ -303,7 +324,7 @@ class Trainer:
             problem = self.checks.own_numbers_problem(self.progress.step, on_cpu=True)
         if problem:
             raise InputError(problem)
-        self.checkpoints.write(state)
+        self.checkpoints.save_alone(state)
         self._say_saved()
 
     def _say_saved(self) -> None:
@@ -324,6 +345,8 @@ class Trainer:
         self.checks.require_sound(step)
         if self.scores.step == NEVER:  # a fault in predict, score or the data shows now, and mustn't cost the training
             self._save()
+        if self.checkpoints.draft is not None:  # rank 0 couldn't complete it alone after such a fault
+            self.checkpoints.finish()
         with self.step.eval_weights():
             with self._saving_on_failure():
                 scores = evaluate(self.replica, self.validation, lambda: self.preemption.received is not None)
@@ -331,7 +354,7 @@ class Trainer:
                 self.progress.is_interrupted = True
                 return
             log.info(f"step {step}: {describe(scores) or 'no scores'}")
-            self.scores.enter(scores, step, self.replica.state_dict)
+            self.scores.enter(scores, step, lambda: self.checkpoints.copy_model(self.replica.model))
         logged = call_after_eval(self.replica, "val", scores)
         self.checks.after_evaluation(step)
         self._is_saved = False
@@ -375,9 +398,11 @@ class Trainer:
             log.info(f"The run ends after step {step}: {self.scores.stale} evaluations brought no better score.")
         seconds = time.monotonic() - self._started
         log.info(f"Done: {step - self._first_step} steps in {seconds:.0f} s. {describe(self.scores.last)}")
-        line = f"The weights are {out / 'model.pt'}."
+        # A sharded run has no such files, but `weights` and `load` take their names.
+        prefix = f"weights={out}/" if self.checkpoints.sharded else ""
+        line = f"The weights are {'in ' + str(out) if prefix else out / 'model.pt'}."
         if self.job.settings.ema is not None:
-            line += " Their average, which was evaluated, is ema.pt."
+            line += f" Their average, which was evaluated, is {prefix}ema.pt."
         if best:
-            line += f" The best {printable(best.name)}, {best.score:.4g} at step {best.step}, is best.pt."
+            line += f" The best {printable(best.name)}, {best.score:.4g} at step {best.step}, is {prefix}best.pt."
         log.info(line)

@@ -1,0 +1,114 @@
+"""Models that are built in half precision, and FSDP's gathering in it."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import trainkit
+from tests.ranks import logged_warnings, metrics, on_ranks
+from trainkit.train.schedules import constant
+
+ADAMW = functools.partial(torch.optim.AdamW, lr=1e-5, weight_decay=0.0)
+STEPS = {"batch_size": 8, "epochs": 6, "eval_every": 0}
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
+        self.frozen = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.BatchNorm1d(8)).requires_grad_(False)
+        self.last = nn.Sequential(nn.GroupNorm(2, 8), nn.Linear(8, 8))
+        self.router = nn.Linear(8, 1)
+
+    def forward(self, x):
+        hidden = self.last(self.frozen(self.first(x).float()).float())
+        with torch.autocast(x.device.type, enabled=False):
+            return self.router(hidden.float())
+
+
+class Stored(trainkit.Recipe):
+    """Its weights are those of a bfloat16 file, whatever `dtype` it is built in."""
+
+    def __init__(self, dtype):
+        self.dtype = dtype
+
+    def dataset(self, split):
+        return torch.randn(8, 4)
+
+    def model(self):
+        return Net().bfloat16().to(self.dtype)
+
+    def loss(self, model, batch):
+        self.seen = model.router.weight.dtype
+        return (model(batch) - 1).square().mean()
+
+    def after_eval(self, model, scores):
+        self.sample = model(torch.ones(2, 4, device=trainkit.init().device, dtype=self.dtype))
+
+
+def trained(out, recipe, **settings):
+    trainkit.fit(recipe, out, ADAMW, constant, **STEPS | settings)
+    return torch.load(out / "model.pt")
+
+
+@pytest.mark.parametrize(("strategy", "device"), [("ddp", "cpu"), ("fsdp", "cpu"), ("fsdp", "cuda")])
+@on_ranks(2)
+def test_half_precision_weights_train_as_float32_ones_do(tmp_path, strategy, device):
+    half = trained(tmp_path / "half", recipe := Stored(torch.bfloat16), precision="bf16", strategy=strategy)
+    full = trained(tmp_path / "full", Stored(torch.float32), precision="bf16", strategy=strategy)
+    for name in ("first.0.weight", "last.1.weight", "router.weight"):
+        assert half[name].dtype == torch.float32 and (half[name] != half[name].bfloat16()).float().mean() > 0.9
+        torch.testing.assert_close(half[name], full[name], rtol=0, atol=1e-7)
+    assert half["frozen.1.weight"].dtype == torch.bfloat16 and recipe.sample.isfinite().all()
+    assert recipe.seen == (torch.bfloat16 if strategy == "fsdp" else torch.float32)
+    assert "float32 master weights" in (tmp_path / "half/train.log").read_text()
+    assert "master weights" not in (tmp_path / "full/train.log").read_text()
+    assert logged_warnings(tmp_path / "half") == []
+
+
+@pytest.mark.parametrize(("strategy", "device"), [("ddp", "cpu"), ("fsdp", "cpu"), ("ddp", "cuda")])
+@on_ranks(2)
+def test_bf16_true_keeps_no_float32_copy(tmp_path, strategy, device):
+    weights = trained(tmp_path / "true", Stored(torch.float32), precision="bf16-true", strategy=strategy)
+    trained(tmp_path / "fp32", Stored(torch.float32))
+    state = torch.load(tmp_path / "true/checkpoints/step-00000006.pt")["optimizer"]["state"]
+    assert {weights[name].dtype for name, _ in Net().named_parameters()} == {torch.bfloat16}
+    assert {each["exp_avg"].dtype for each in state.values()} == {torch.bfloat16}
+    assert metrics(tmp_path / "true")[0][1] == pytest.approx(metrics(tmp_path / "fp32")[0][1], rel=0.03)
+    assert logged_warnings(tmp_path / "true") == []
+
+
+class Plain(Stored):
+    def model(self):
+        return nn.Linear(4, 1).to(self.dtype)
+
+    def loss(self, model, batch):
+        return model(batch.to(self.dtype)).square().mean()
+
+    def after_eval(self, model, scores):
+        pass
+
+
+@on_ranks(1)
+def test_half_precision_weights_without_master_weights_get_a_warning(tmp_path):
+    assert trained(tmp_path / "half", Plain(torch.bfloat16))["weight"].dtype == torch.bfloat16
+    (warning,) = logged_warnings(tmp_path / "half")
+    assert "train.precision=bf16" in warning
+    trained(tmp_path / "full", Plain(torch.float32))
+    assert logged_warnings(tmp_path / "full") == []
+
+
+@on_ranks(1)
+def test_the_layers_that_cast_their_weights_can_be_compiled(tmp_path):
+    class Compiled(Stored):
+        def model(self):
+            model = super().model()
+            model.compile(backend="aot_eager")
+            return model
+
+    settings = {"precision": "bf16", "sync_bn": False, "epochs": 2}
+    compiled = trained(tmp_path / "compiled", Compiled(torch.bfloat16), **settings)
+    eager = trained(tmp_path / "eager", Stored(torch.bfloat16), **settings)
+    torch.testing.assert_close(compiled["last.0.weight"], eager["last.0.weight"], rtol=0, atol=1e-6)

@@ -1,0 +1,186 @@
+"""Format 2: a checkpoint is a folder, in which each rank writes its own shards to one safetensors file.
+
+No rank ever holds the whole state, and no tensor passes between ranks. Rank 0 also writes the tensors that aren't
+sharded. When all files are on disk, it adds a manifest with the plain data and the files' checksums, and gives the
+folder its name. A checkpoint is therefore complete or absent.
+"""
+
+import json
+import os
+import uuid
+import zlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainkit import tree
+from trainkit.checkpoint import chunk_files, frozen, io, manifest
+from trainkit.checkpoint.chunk_files import Checksum
+from trainkit.checkpoint.frozen import Frozen, FrozenWeights
+from trainkit.collectives.objects import load_on_main
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import on_each, on_main
+from trainkit.comm.transport import is_plain
+from trainkit.errors import InputError
+from trainkit.parallel.chunks import Chunk, Chunked, is_first_holder, joined, own_copy
+from trainkit.parallel.fsdp import own_part, whole
+from trainkit.tree import Tree
+
+FORMAT = 2  # docs/checkpoints.md describes it
+MANIFEST = "manifest.json"
+_READING = "reading the checkpoint"
+
+Files = dict[str, Checksum]
+
+
+class Draft(NamedTuple):
+    """A checkpoint whose files are being written."""
+
+    folder: Path  # its name, once it is committed
+    state: manifest.Json
+    file_name: str  # this rank's
+
+    @property
+    def partial(self) -> Path:
+        return self.folder.with_suffix(".partial")
+
+    def write_own_file(self, chunks: Mapping[str, Chunk]) -> Files:
+        """It doesn't communicate, so it may run in any thread."""
+        return {self.file_name: chunk_files.write(self.partial / self.file_name, chunks)} if chunks else {}
+
+
+class ShardedWriter:
+    """Every rank must make it, and call it alike."""
+
+    def __init__(self, group: Group, out: Path, model: nn.Module, step: int, saved: Mapping[str, Any]) -> None:
+        self.group = group
+        self.frozen = FrozenWeights(group, out, model, step, saved)
+
+    def copy(self, value: Tree) -> Tree:
+        """The tree with a copy of what this rank must write of each tensor."""
+        copies: dict[Tensor, Any] = dict(self.frozen.unchanged)
+
+        def copy_once(tensor: Tensor) -> Any:
+            if tensor not in copies:
+                has_chunks = tensor.dim() > 0 and is_plain(own_part(tensor))
+                copies[tensor] = own_copy(self.group, tensor) if has_chunks else whole(self.group, tensor)
+            return copies[tensor]
+
+        with torch.no_grad():
+            return tree.map_tensors(copy_once, value)
+
+    def copy_model(self, model: nn.Module, alone: bool) -> Tree:
+        self.frozen.drop_changed(alone)
+        return self.copy(model.state_dict(keep_vars=True))
+
+    def keep(self, stored: Tree, model: nn.Module) -> Tree:
+        """Stored weights, such as the best, as `copy_model` would have given them. Their files may then go."""
+        live = model.state_dict(keep_vars=True)
+        copies: dict[Chunked, Chunked] = {}
+
+        def kept(value: Any, like: Any) -> Any:
+            if isinstance(value, Frozen):
+                return Frozen(value.key, like)
+            if not (isinstance(value, Chunked) and isinstance(like, Tensor) and like.shape == value.shape):
+                return joined(value)
+            if value not in copies:
+                is_ours = is_first_holder(self.group, like)
+                copies[value] = value.part_like(like) if is_ours else Chunked(value.shape, value.dtype, [])
+            return copies[value]
+
+        for name, value in stored.items():
+            stored[name] = kept(value, live.get(name))
+        return stored
+
+    def begin(self, group: Group, folder: Path, state: Mapping[str, Any]) -> tuple[Draft, dict[str, Chunk]]:
+        """The draft, and what this rank must write. `group` is the writer's own, or rank 0 alone."""
+
+        def make_folder() -> str:
+            partial = folder.with_suffix(".partial")
+            with io.writing(partial):
+                io.remove(partial)
+                partial.mkdir(parents=True, exist_ok=True)
+            return uuid.uuid4().hex[:8]  # a step is saved again after its evaluation, beside the files of the first
+
+        save_id = on_main(group, "saving a checkpoint", make_folder)
+        encoder = manifest.Encoder(group.is_main)
+        draft = Draft(folder, encoder.encode(state), f"rank-{group.rank:05d}-{save_id}.safetensors")
+        return draft, encoder.chunks
+
+    def commit(self, draft: Draft, files: Files) -> None:
+        """On rank 0, when all ranks have written their files."""
+        content = {"files": files, "frozen_files": self.frozen.files, "state": draft.state}
+        with io.writing(draft.folder):
+            text = json.dumps({"format": FORMAT, "crc32": _checksum(content), **content})
+            (draft.partial / MANIFEST).write_text(text, encoding="ascii")
+            io.sync(draft.partial / MANIFEST)
+            if draft.folder.is_dir():
+                _replace_content(draft, files)
+            else:
+                io.sync(draft.partial)
+                os.replace(draft.partial, draft.folder)
+                io.sync(draft.folder.parent)
+
+
+def _replace_content(draft: Draft, files: Files) -> None:
+    """No rename replaces a folder at once. The old files stay valid until the new manifest is in place."""
+    for names in (files, [MANIFEST]):
+        for name in names:
+            os.replace(draft.partial / name, draft.folder / name)
+        io.sync(draft.folder)
+    for path in draft.folder.glob("rank-*.safetensors"):
+        if path.name not in files:
+            path.unlink()
+
+
+def _checksum(content: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+def is_checkpoint(path: Path) -> bool:
+    return path.is_dir() and path.parent.name == "checkpoints" and path.name.removeprefix("step-").isdigit()
+
+
+def read(group: Group, folder: Path, keys: Collection[str] | None = None) -> dict[str, Any]:
+    """The state, or those keys of it. Every rank must call it, and all raise InputError if it is damaged.
+
+    The ranks share the work of testing the files. A manifest of a later format is returned unread.
+    """
+    content = load_on_main(group, _READING, lambda: _read_manifest(folder / MANIFEST))
+    if content["format"] > FORMAT:
+        return content
+    own = {folder / name: checksum for name, checksum in content["files"].items()}
+    shared = {folder.parent.parent / frozen.FOLDER / name: each for name, each in content["frozen_files"].items()}
+
+    def test_files() -> None:
+        for paths in (own, shared):
+            for path in list(paths)[group.rank :: group.size]:
+                chunk_files.require_unchanged(path, paths[path])
+
+    def decode() -> None:
+        tensors = chunk_files.read(own)
+        frozen_tensors = {key: Frozen(key, stored) for key, stored in chunk_files.read(shared).items()}
+        for key, node in content["state"].items():
+            if keys is None or key in keys:
+                state[key] = manifest.decode(node, tensors, frozen_tensors)
+
+    state = {"format": FORMAT, "frozen_files": content["frozen_files"]}
+    on_each(group, _READING, test_files)
+    on_each(group, _READING, decode)
+    return state
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        format_number, checksum = content.pop("format"), content.pop("crc32", None)
+        if format_number > FORMAT or (format_number == FORMAT and checksum == _checksum(content)):
+            return content | {"format": format_number}
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing.") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise InputError(f"{path} doesn't hold the bytes that were saved.")

@@ -1,0 +1,213 @@
+"""Gives memory and values to a model that was built on the meta device, once it has been sharded.
+
+Each rank allocates only its own shards, and copies its part of the weights into them. What the weights don't hold comes
+from `Recipe.init_weights`. That works on whole stand-ins on the CPU, for one layer at a time and from a seed of the
+layer's own, so its values depend on neither the ranks nor the device. A tensor that nothing fills is refused.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+
+from trainkit import compat, tree
+from trainkit.checkpoint.fill import fill_shards
+from trainkit.checkpoint.weights import Weights
+from trainkit.data import rng
+from trainkit.device import CPU
+from trainkit.errors import InputError, abbreviate
+from trainkit.parallel.chunks import as_chunked
+from trainkit.parallel.fsdp import is_sharded
+
+InitWeights = Callable[[nn.Module], None]
+
+
+class _Place(NamedTuple):
+    """Where a layer holds a tensor. FSDP puts another one there, so the tensor itself is looked up each time."""
+
+    layer_name: str
+    layer: nn.Module
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer_name}.{self.attribute}".removeprefix(".")
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.layer, self.attribute)
+
+
+def is_on_meta(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()])
+
+
+def _places(model: nn.Module) -> Iterator[_Place]:
+    """Of parameters, buffers and plain tensors, with a layer's children before itself, as `Module.apply` goes."""
+    names = {layer: name for name, layer in model.named_modules()}
+    layers: list[nn.Module] = []
+    model.apply(layers.append)
+    for layer in dict.fromkeys(layers):
+        parameters = compat.own_parameters(layer)
+        for attribute, value in (parameters | compat.own_buffers(layer) | vars(layer)).items():
+            is_computed = any(f"{attribute}_{end}" in parameters for end in ("orig", "g"))  # by spectral or weight norm
+            if isinstance(value, Tensor) and not is_computed:
+                yield _Place(names[layer], layer, attribute)
+
+
+class MetaModel:
+    """Make it before the model is wrapped, and `materialise` it afterwards. Every rank must do both."""
+
+    def __init__(self, model: nn.Module, init_weights: InitWeights, seed: int) -> None:
+        self.model = model
+        self.init_weights = init_weights
+        self.seed = seed
+        self.is_materialised = False
+        self._places = list(_places(model))
+        self._on_meta = [place for place in self._places if place.tensor.is_meta]
+
+    def materialise(self, device: torch.device, weights: Weights | None) -> None:
+        if self.is_materialised:
+            return
+        self.is_materialised = True
+        self._allocate(device)
+        unfilled = {place.tensor for place in self._on_meta}
+        if weights is not None:
+            has_values = {place.tensor for place in self._places} - unfilled
+            unfilled.difference_update(fill_shards(self.model, weights, has_values))
+
+        wanted = set(unfilled)
+        layers = {place.layer: place.layer_name for place in self._on_meta if place.tensor in wanted}
+        stand_ins = _StandIns({place.tensor for place in self._places}, unfilled)
+        for layer, name in layers.items():
+            for tensor, values in self._initial_values(name, layer, stand_ins).items():
+                if tensor in wanted:
+                    as_chunked(values).copy_into(tensor)
+                    unfilled.discard(tensor)
+        if unfilled:
+            raise _nothing_fills([place for place in self._on_meta if place.tensor in unfilled], weights)
+
+    def _allocate(self, device: torch.device) -> None:
+        """As `to_empty`, which would untie tied weights, and wipe the tensors that have values."""
+        if not all(place.tensor.is_meta for place in self._on_meta):
+            raise InputError("Recipe.wrap must leave the model on the meta device. trainkit fills it afterwards.")
+        allocated: dict[Tensor, Tensor] = {}
+        for place in self._on_meta:
+            old = place.tensor
+            if old not in allocated:
+                is_plain_attribute = place.attribute in vars(place.layer)  # which `Module.to` wouldn't move either
+                allocated[old] = _like(old, torch.empty_like(old, device=CPU if is_plain_attribute else device))
+            setattr(place.layer, place.attribute, allocated[old])
+        if not any(map(is_sharded, self.model.parameters())):  # FSDP has moved the others already
+            self.model.to(device)
+
+    def _initial_values(self, name: str, layer: nn.Module, stand_ins: "_StandIns") -> dict[Tensor, Tensor]:
+        """The whole values of each tensor that `init_weights` leaves full.
+
+        An unfilled float starts as NaN. No integer can show that, so with those it runs twice, from 0 and from 1.
+        """
+        first = self._run(name, layer, stand_ins, blank=0)
+        floats = {tensor: values for tensor, values in first.items() if _has_nan(values.dtype)}
+        full = {tensor: values for tensor, values in floats.items() if not values.isnan().any()}
+        if len(floats) < len(first):
+            second = self._run(name, layer, stand_ins, blank=1)
+            full |= {tensor: values for tensor, values in first.items() if values.equal(second.get(tensor, values))}
+        return full
+
+    def _run(self, name: str, layer: nn.Module, stand_ins: "_StandIns", blank: int) -> dict[Tensor, Tensor]:
+        own = [_Place(name, layer, attribute) for attribute in stand_ins.attributes_of(layer)]
+        before = [place.tensor for place in own]
+        stand_ins.blank = blank
+        with rng.borrowed(), torch.no_grad(), stand_ins:
+            rng.seed_cpu(rng.derive(self.seed, "init_weights", name))
+            self.init_weights(layer)
+        values, stand_ins.made = stand_ins.made, {}
+        for place, tensor in zip(own, before):
+            if place.tensor is not tensor:  # it was assigned, and not filled in place
+                values[tensor] = _assigned(place, tensor)
+                setattr(layer, place.attribute, tensor)
+        return values
+
+    @contextlib.contextmanager
+    def materialising_for_ddp(self, device: torch.device, weights: Weights | None) -> Iterator[None]:
+        """Around `Recipe.wrap`. FSDP must get the model on the meta device, but DDP needs its values."""
+        original = DistributedDataParallel.__init__
+
+        def construct(*args: Any, **kwargs: Any) -> None:
+            self.materialise(device, weights)
+            original(*args, **kwargs)
+
+        DistributedDataParallel.__init__ = functools.wraps(original)(construct)  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            DistributedDataParallel.__init__ = original  # type: ignore[method-assign]
+
+
+class _StandIns(TorchFunctionMode):
+    """In here, any use of one of the model's tensors goes to a whole copy on the CPU, which is made at the first."""
+
+    def __init__(self, tensors: set[Tensor], unfilled: set[Tensor]) -> None:
+        super().__init__()
+        self.tensors = tensors
+        self.unfilled = unfilled
+        self.blank = 0  # what an unfilled integer holds
+        self.made: dict[Tensor, Tensor] = {}
+
+    def attributes_of(self, layer: nn.Module) -> list[str]:
+        held = compat.own_parameters(layer) | compat.own_buffers(layer) | vars(layer)
+        return [name for name, value in held.items() if isinstance(value, Tensor) and value in self.tensors]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = tree.map_tensors(self._stand_in, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _stand_in(self, tensor: Any) -> Tensor:
+        if tensor not in self.tensors:
+            return tensor
+        if tensor not in self.made:
+            if tensor in self.unfilled:
+                blank = torch.nan if _has_nan(tensor.dtype) else self.blank
+                values = torch.full(tensor.shape, blank, dtype=tensor.dtype, device=CPU)
+            else:
+                values = (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().to(CPU, copy=True)
+            self.made[tensor] = _like(tensor, values)
+        return self.made[tensor]
+
+
+def _has_nan(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _like(old: Tensor, values: Tensor) -> Tensor:
+    """A parameter if `old` is one. Libraries leave marks on parameters, such as one against weight decay."""
+    if not isinstance(old, nn.Parameter):
+        return values
+    parameter = nn.Parameter(values, old.requires_grad)
+    if not is_sharded(old):
+        vars(parameter).update(vars(old))
+    return parameter
+
+
+def _assigned(place: _Place, tensor: Tensor) -> Tensor:
+    value = place.tensor
+    if not isinstance(value, Tensor) or value.is_meta or value.shape != tensor.shape:
+        raise InputError(f"Recipe.init_weights must give {place.name} values of the shape {tuple(tensor.shape)}.")
+    return value.detach().to(CPU, tensor.dtype)
+
+
+def _nothing_fills(places: list[_Place], weights: Weights | None) -> InputError:
+    names = abbreviate((f"{place.name} ({type(place.layer).__name__})" for place in places), limit=4)
+    absent = f" They aren't in {weights.source}." if weights else ""
+    return InputError(
+        f"the model was built on the meta device, and nothing fills {names}.{absent} Define "
+        "Recipe.init_weights(self, module), and fill every value of these there; by default it calls the layer's "
+        "reset_parameters(). Or build these tensors on the CPU."
+    )
