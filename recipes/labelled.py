@@ -61,6 +61,8 @@ class Reading:
 class Labelled(trainkit.Recipe):
     """A subclass reads its files into records, and turns a record into a sample."""
 
+    has_classes = True  # False: the records are their own labels, as a language model's are
+    held_out = HELD_OUT  # the share that is kept for validation, where the data has no split
     saved: dict[str, Any] | None = None  # from the run that made the weights
     encoding: str | None = None  # of the data's text files; None: find out
     _is_resuming = False
@@ -169,8 +171,10 @@ class Labelled(trainkit.Recipe):
         names, numbers = _numbered(classes, _classes_in(train) + _classes_in(val))
 
         kind = "test" if self.wanted == "test" else "validation"
-        counts = f"Read {len(train)} training and {len(val)} {kind} samples; {len(classes)} classes"
-        lines = [(logging.INFO, line) for line in [f"{counts}: {_listed(classes)}", *reading.notes]]
+        counts = f"Read {len(train)} training and {len(val)} {kind} samples"
+        if self.has_classes:
+            counts += f"; {len(classes)} classes: {_listed(classes)}"
+        lines = [(logging.INFO, line) for line in [counts, *reading.notes]]
         problems = self._problems(reading, source, classes, unknown=names[len(classes) :])
         if problems:
             lines.append((logging.WARNING, "; ".join(problems)))
@@ -205,10 +209,9 @@ class Labelled(trainkit.Recipe):
                 "The data has no split and isn't what the model trained on, so all of it is evaluated."
             )
             return [], reading.train
-        reading.notes.append(
-            f"The data has no split, so a seeded, stratified {HELD_OUT:.0%} is held out for validation."
-        )
-        return hold_out(reading.train)
+        how = "seeded, stratified" if self.has_classes else "seeded"
+        reading.notes.append(f"The data has no split, so a {how} {self.held_out:.0%} is held out for validation.")
+        return hold_out(reading.train, self.held_out)
 
     def _model_classes(self, train: list[Record], val: list[Record]) -> list[str]:
         classes = self.saved["classes"] if self.saved else _classes_in(train) or _classes_in(val)
@@ -221,7 +224,7 @@ class Labelled(trainkit.Recipe):
             )
         if added and self.run_mode in ("train", "verify"):
             return found
-        if not classes:
+        if not classes and self.has_classes:
             raise trainkit.InputError(
                 "the data has no labels. Without them, only mode=eval with a run's weights works."
             )
@@ -287,7 +290,7 @@ class Samples(torch.utils.data.Dataset):
         return self.recipe.sample(self.recipe.record(self.split, position), self.split)
 
 
-def hold_out(records: list[Record]) -> tuple[list[Record], list[Record]]:
+def hold_out(records: list[Record], share: float = HELD_OUT) -> tuple[list[Record], list[Record]]:
     """A share of each class, a record counting for its rarest. `train.seed` doesn't change it, so runs compare."""
     frequency = Counter(name for record in records for name in record.classes)
     groups: dict[str, list[int]] = {}
@@ -297,7 +300,7 @@ def hold_out(records: list[Record]) -> tuple[list[Record], list[Record]]:
     held: set[int] = set()
     owed = 0.5
     for _, members in sorted(groups.items()):
-        owed += HELD_OUT * len(members)  # small classes pool their fractions, and each keeps a record to train on
+        owed += share * len(members)  # small classes pool their fractions, and each keeps a record to train on
         count = min(int(owed), len(members) - 1)
         held.update(members[:count])
         owed = min(owed - count, 1.0)

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from trainkit import InputError
-from trainkit_recipes import Reading, Record, by_split, find, split_named, split_of
-
-from .tables import SUFFIXES, Row, read_table
+from trainkit_recipes import Reading, Record, Row, by_split, find, read_table, split_named, split_of
 
 Column = str | int | None
+SUFFIXES = {".csv", ".tsv", ".tab", ".jsonl", ".ndjson"}
 _NAMES = {
     "text": ("text", "sentence", "utterance", "review", "message", "content", "body", "comment",
              "query", "question", "tweet", "document", "input", "description", "title"),

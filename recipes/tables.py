@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import clevercsv
 
 from trainkit import InputError
-from trainkit_recipes import read_text
-
-SUFFIXES = {".csv", ".tsv", ".tab", ".jsonl", ".ndjson"}
+from trainkit_recipes.decoding import read_text
 
 _DELIMITERS = (",", ";", "\t", "|")
 _SAMPLE = re.compile(r"(?s).{0,30000}[^\n]{0,30000}")  # the lines that the delimiter is told from
@@ -87,7 +85,12 @@ def _split_tsv(text: str, trust_quotes: bool) -> list[Row]:
     return rows
 
 
-def _json_rows(path: Path, text: str) -> tuple[list[Row], bool]:
+def read_json_lines(path: Path) -> list[tuple[int, Any]]:
+    """Each value with its line. Values may span lines, or stand in one array."""
+    return _json_values(path, read_text(path).rstrip("\x1a"))
+
+
+def _json_values(path: Path, text: str) -> list[tuple[int, Any]]:
     decoder, space = json.JSONDecoder(strict=False), re.compile(r"[\s,]*")
     records: list[tuple[int, Any]] = []
     position, line = 0, 1
@@ -102,6 +105,11 @@ def _json_rows(path: Path, text: str) -> tuple[list[Row], bool]:
         is_array = isinstance(value, list) and value and isinstance(value[0], (dict, list))
         records += [(line, record) for record in (value if is_array else [value])]
         line += text.count("\n", start, position)
+    return records
+
+
+def _json_rows(path: Path, text: str) -> tuple[list[Row], bool]:
+    records = _json_values(path, text)
     if all(isinstance(record, list) for _, record in records):
         return [Row(line, list(map(_cell, record))) for line, record in records], False
     for line, record in records:
