@@ -367,6 +367,8 @@ class Trainer:
         if not self._is_saved:
             self.checks.require_sound(self.progress.step)
             on_main(self.job.group, "writing the metrics", self.job.reporter.flush)
+            if self.checkpoints.sharded:  # the gradients have been applied, and the state's copy needs their room
+                self.step.used.zero_grad()
             self.checkpoints.save(self._state_of_all_ranks)
             self._is_saved = True
 
