@@ -62,7 +62,7 @@ class Labelled(trainkit.Recipe):
     """A subclass reads its files into records, and turns a record into a sample."""
 
     has_classes = True  # False: the records are their own labels, as a language model's are
-    held_out = HELD_OUT  # the share that is kept for validation, where the data has no split
+    validation_share = HELD_OUT  # the share that is kept for validation, where the data has no split
     saved: dict[str, Any] | None = None  # from the run that made the weights
     encoding: str | None = None  # of the data's text files; None: find out
     _is_resuming = False
@@ -210,8 +210,10 @@ class Labelled(trainkit.Recipe):
             )
             return [], reading.train
         how = "seeded, stratified" if self.has_classes else "seeded"
-        reading.notes.append(f"The data has no split, so a {how} {self.held_out:.0%} is held out for validation.")
-        return hold_out(reading.train, self.held_out)
+        reading.notes.append(
+            f"The data has no split, so a {how} {self.validation_share:.0%} is held out for validation."
+        )
+        return hold_out(reading.train, self.validation_share)
 
     def _model_classes(self, train: list[Record], val: list[Record]) -> list[str]:
         classes = self.saved["classes"] if self.saved else _classes_in(train) or _classes_in(val)

@@ -26,7 +26,7 @@ class LanguageModel(Labelled):
     """configs/recipe/lm.yaml says what the arguments mean."""
 
     has_classes = False
-    held_out = 0.05
+    validation_share = 0.05
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ import functools
 import json
 import shutil
 import threading
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -289,3 +290,13 @@ def test_the_manifest_holds_whatever_format_1_does(tmp_path):
     assert repr(read_plain) == repr(plain) and words.tolist() == ["ü"]
     torch.testing.assert_close(read_tensors, tensors, rtol=0, atol=0)
     assert read_tensors["model"]._metadata == versioned._metadata
+
+
+@on_ranks(1, 3)
+def test_format_2_stays_readable(tmp_path):
+    """The fixture is step 4 of `train(out, **SHARDED)` on 2 ranks. It stays as it is for good."""
+    if trainkit.init().is_main:
+        shutil.copytree(Path(__file__).parent / "format-2", tmp_path / "stored")
+    assert train(tmp_path / "stored") == pytest.approx(train(tmp_path / "whole"), abs=1e-9)
+    assert [step for step, _ in metrics(tmp_path / "stored")] == [5, 6, 7, 8, 9]
+    assert_same_models(tmp_path / "whole", tmp_path / "stored", 1e-9)

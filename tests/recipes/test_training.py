@@ -136,7 +136,7 @@ def test_the_sparse_convolution_equals_a_dense_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["fpn", "sparse", "graph", "text"])
+@pytest.mark.parametrize("recipe", ["fpn", "sparse", "graph", "text", "lm"])
 def test_a_copy_of_a_recipes_folder_trains_on_public_names_alone(tmp_path, recipe):
     shutil.copytree(ROOT / "recipes" / recipe, tmp_path / f"my_{recipe}")
     (tmp_path / "recipe").mkdir()
