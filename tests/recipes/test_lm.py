@@ -22,9 +22,13 @@ def chat(*contents):
 
 
 def byte_tokenizer(template=TEMPLATE):
+    import tokenizers
     import transformers
 
-    tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
+    vocabulary = {"<pad>": 0, "</s>": 1, "<unk>": 2} | {chr(code): code + 3 for code in range(256)}
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    characters.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="</s>")
     tokenizer.chat_template = template
     return tokenizer
 
@@ -46,7 +50,7 @@ def make_files(folder, family="Llama"):
         "Llama": {"intermediate_size": 24},
         "Mixtral": {"intermediate_size": 24, "num_key_value_heads": 1, "num_local_experts": 3},
     }
-    config = getattr(transformers, f"{family}Config")(**sizes, **own[family], tokenizer_class="ByT5Tokenizer")
+    config = getattr(transformers, f"{family}Config")(**sizes, **own[family])
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder / "base")
     byte_tokenizer().save_pretrained(folder / "base")
     (folder / "data").mkdir()
@@ -71,13 +75,11 @@ def plain_loss(folder, pairs, lora=False):
 
 
 @slow
-@pytest.mark.exhaustive(but=["Llama-None-cpu", "Llama-2-cpu", "Llama-None-cuda"])
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.exhaustive(but=["Llama-cpu-None", "Llama-cpu-2", "Llama-cuda-None"])
 @pytest.mark.parametrize("lora", [None, 2])
-@pytest.mark.parametrize("family", ["Llama", "GPT2", "Mixtral"])
-def test_sharded_on_two_ranks_it_resumes_on_one_and_its_export_has_its_loss(tmp_path, family, lora, device):
-    if (family, device) == ("Mixtral", "cuda"):
-        pytest.skip("the simulated GPU lacks its grouped matrix product")
+@pytest.mark.parametrize("case", ["Llama-cpu", "Llama-cuda", "GPT2-cpu", "GPT2-cuda", "Mixtral-cpu"])
+def test_sharded_on_two_ranks_it_resumes_on_one_and_its_export_has_its_loss(tmp_path, case, lora):
+    family, device = case.split("-")
     common = [*make_files(tmp_path, family), f"recipe.lora={lora or 'null'}", "optimizer.lr=0.003", "train.epochs=3"]
     out = tmp_path / "out"
     run_on(2, main, [*common, "train.strategy=fsdp", "train.stop_at=3", f"out={out}"], device=device)
@@ -132,6 +134,8 @@ def test_without_data_it_learns_generated_text_and_passes_verify(tmp_path):
     common = ["+recipe=lm", "recipe.max_tokens=32", "train.strategy=fsdp"]
     assert main([*common, "train.steps=25", "optimizer.lr=0.005", f"out={tmp_path / 'a'}"]) == 0
     assert metrics(tmp_path / "a", "val/loss")[-1][1] < 0.5 * metrics(tmp_path / "a")[0][1]
+    assert main(["mode=export", f"out={tmp_path / 'a'}"]) == 0
+    assert len(pretrained.tokenizer(str(tmp_path / "a/export"))) == 259
     assert main([*common, "mode=verify", f"out={tmp_path / 'b'}"]) == 0
 
 
