@@ -36,6 +36,7 @@ train:
   checkpoint_every: null  # steps between saves; null: every ten minutes, and after epochs if cheap; 0: only at the end
   keep_checkpoints: 2     # how many of the newest are kept; 0: all
   sharded_checkpoints: null  # each rank saves its own part; null: if the model is built on the meta device
+  requeue: false          # under SLURM, put the job back in the queue after a signal's save
   profile: 0              # profile this many steps into trace.json
   timeout: null           # seconds that ranks wait for one another; null: 600
 

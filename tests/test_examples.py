@@ -1,6 +1,8 @@
 """The recipes of docs/examples.md, as printed there, against loops written by hand for one process."""
 
+import contextlib
 import functools
+import json
 import random
 import re
 
@@ -12,17 +14,15 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import trainkit
-from tests.ranks import ROOT, metrics, run_on
+from tests.ranks import ROOT, metrics, on_ranks, run_on
 from tests.test_docs import blocks
 from tests.train.test_trainer import halving
 from tests.train.test_virtual_ranks import assert_same_run
 from trainkit import tree
 from trainkit.data import rng
-from trainkit.modes.export import run_export
-from trainkit.train.config import Settings
-from trainkit.train.job import Job
 
-CODE = {re.match(r"# (\w+)", code)[1]: code for code in blocks(ROOT / "docs/examples.md", "python")}
+PRINTED = [code for page in ("examples", "detector") for code in blocks(ROOT / f"docs/{page}.md", "python")]
+CODE = {named[1]: code for code in PRINTED if (named := re.match(r"# (\w+)\.py", code))}
 BATCH, EPOCHS = 6, 2
 ADAMW = functools.partial(torch.optim.AdamW, lr=0.003, eps=1e-4)
 # One virtual rank draws as the loop by hand does.
@@ -38,7 +38,9 @@ def recipe_of(name, folder):
     arguments = {
         "lora": (str(folder), str(folder / "base")),
         "classifier": (str(folder), "test_efficientnet", False, 32),
+        "detr": (str(folder / "boxes"), str(folder / "base"), 64),
         "gan": (14,),
+        "diffusion": (64, 20),
         "contrastive": (14, 0.8),
     }
     return module[name.capitalize()](*arguments[name])
@@ -166,7 +168,7 @@ def assert_expected(name, folder, out):
                 torch.testing.assert_close(value, expected[file][key], rtol=0, atol=1e-8, msg=f"{file}: {key}")
 
 
-NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("lora", "classifier"))) for name in CODE]
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("lora", "classifier"))) for name in LOSSES]
 
 
 @pytest.mark.exhaustive(but=["lora-cpu", "classifier-cpu", "gan-cuda", "contrastive-cpu"])
@@ -215,7 +217,7 @@ def test_an_example_can_be_built_before_fit_joins_the_ranks(prepared, monkeypatc
 def export_and_compare(folder, out):
     import transformers
 
-    run_export(Job(recipe_of("lora", folder), Settings(), "export", out))
+    trainkit.export(recipe_of("lora", folder), out, out)
     tokens = transformers.AutoTokenizer.from_pretrained(out / "export")(["w1 w2 w3"], return_tensors="pt")
     exported = transformers.AutoModelForCausalLM.from_pretrained(out / "export", dtype=torch.float64)
     base = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.float64)
@@ -231,3 +233,58 @@ def test_the_language_model_in_microbatches_and_its_export(tmp_path, prepared):
     assert_expected("lora", folder, tmp_path)
     assert len(metrics(tmp_path, "train/accuracy")) == 6 and len(metrics(tmp_path, "val/accuracy")) == 2
     run_on(2, export_and_compare, folder, tmp_path)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_the_diffusion_examples_samples_are_the_averages(tmp_path):
+
+    trainkit.fit(recipe_of("diffusion", tmp_path), tmp_path, ADAMW, batch_size=16, epochs=3, ema=0.9, eval_every=0)
+    recipe = recipe_of("diffusion", tmp_path)
+    off_the_ring = {}
+    recipe.log = lambda **values: off_the_ring.update({name: values["off_the_ring"].item()})
+    with trainkit.comm.context.context.offering_eval_weights(contextlib.nullcontext), torch.no_grad():
+        for name in ("ema.pt", "model.pt"):
+            model = trainkit.load(tmp_path / name, recipe)
+            rng.seed_cpu(rng.derive(0, "after evaluation", 12))
+            recipe.after_eval(model, {})
+    assert metrics(tmp_path, "val/off_the_ring") == [(12, pytest.approx(off_the_ring["ema.pt"]))]
+    assert off_the_ring["model.pt"] != pytest.approx(off_the_ring["ema.pt"], rel=1e-3)
+
+
+def write_detr_and_boxes(folder):
+    """Images of several sizes, with none to three boxes."""
+    import transformers
+
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_features=["stage4"]
+    )
+    sizes = {"d_model": 16, "num_queries": 6, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "init_std": 0.3}
+    config = transformers.DetrConfig(backbone_config=backbone, encoder_layers=1, decoder_layers=1, **sizes)
+    transformers.DetrForObjectDetection(config).save_pretrained(folder / "base")
+    (folder / "boxes").mkdir()
+    draws, images, boxes = np.random.RandomState(0), [], []
+    for number in range(20):
+        width, height = (int(side) for side in draws.randint(34, 64, 2))
+        Image.fromarray(draws.randint(0, 256, (height, width, 3), dtype=np.uint8)).save(folder / f"boxes/{number}.png")
+        images.append({"id": number, "file_name": f"{number}.png", "width": width, "height": height})
+        for k in range(number % 4):
+            boxes.append({"id": len(boxes), "image_id": number, "category_id": k % 2, "bbox": [5 * k, 3, 12 + k, 20]})
+    classes = [{"id": 0, "name": "cat"}, {"id": 1, "name": "dog"}]
+    (folder / "boxes/all.json").write_text(json.dumps({"images": images, "annotations": boxes, "categories": classes}))
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_detr_passes_verify_and_gets_fpns_scores_and_pictures(tmp_path):
+    import transformers
+
+    if trainkit.init().is_main:
+        write_detr_and_boxes(tmp_path)
+    trainkit.barrier()
+    result = trainkit.verify(recipe_of("detr", tmp_path), out=tmp_path / "verify")
+    assert result.passed, result
+    scores = trainkit.fit(recipe_of("detr", tmp_path), tmp_path / "run", batch_size=8, precision="bf16")
+    assert "val/AP50" in scores and (tmp_path / "run/pictures/val-0.png").exists()
+    folder = trainkit.export(recipe_of("detr", tmp_path), tmp_path / "run", tmp_path / "run")
+    assert transformers.DetrForObjectDetection.from_pretrained(folder).config.id2label == {0: "cat", 1: "dog"}

@@ -12,6 +12,8 @@ from trainkit.data.sampler import RankSampler
 from trainkit.data.shared import SharedDataset
 from trainkit.errors import InputError, RankMismatch
 from trainkit.modes.evaluate import evaluate
+from trainkit.modes.export import export
+from trainkit.modes.verify import verify
 from trainkit.nn.batchnorm import SyncBatchNorm, sync_batchnorm
 from trainkit.nn.capture import Extractor, capture, layer_names
 from trainkit.parallel.replica_check import check_replicas
@@ -40,6 +42,7 @@ __all__ = [
     "check_replicas",
     "collate",
     "evaluate",
+    "export",
     "fit",
     "gather",
     "graph_collate",
@@ -50,6 +53,7 @@ __all__ = [
     "minibatch_collate",
     "sparse_collate",
     "sync_batchnorm",
+    "verify",
 ]
 
 moved.register_old_names()

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import inspect
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -239,6 +240,12 @@ def memory_file(name: str) -> int:
 def process_descriptor(pid: int) -> int:
     """`os.pidfd_open`: it becomes readable when the process ends."""
     return _from_libc("syscall", 434, pid, 0)  # the number is the same on all of Linux's architectures
+
+
+def end_with_the_parent() -> None:
+    """On Linux, this process gets SIGTERM when its parent ends, however that does."""
+    if sys.platform == "linux":
+        _from_libc("prctl", 1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG
 
 
 def _from_libc(function: str, *arguments: object) -> int:

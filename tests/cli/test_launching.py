@@ -52,7 +52,7 @@ def test_the_tasks_of_a_bare_srun_are_one_job(tmp_path, command, machines, ranks
         ({"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "ENVIRONMENT": "BATCH"}, 1),
         ({"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000", **STEP}, 1),
         ({"SLURM_NTASKS": "8"}, 1),
-        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "1", "WORLD_SIZE": "16", **STEP}, 16),
+        ({"SLURM_NTASKS": "2", "SLURM_PROCID": "1", "WORLD_SIZE": "16", "RANK": "3", **STEP}, 16),
     ],
     ids=["a task", "a smaller step", "the batch script", "srun --pty", "salloc's shell", "torchrun under srun"],
 )
@@ -138,3 +138,16 @@ def test_init_refuses_to_be_alone_among_others(monkeypatch, variable):
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)
     with pytest.raises(trainkit.InputError, match=f"{variable}=2"):
         trainkit.init()
+
+
+@slow
+@pytest.mark.exhaustive
+def test_a_second_machine_joins_an_elastic_job(tmp_path):
+    elastic = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    elastic += ["--local-addr=127.0.0.1", "--nproc-per-node=1", "--rdzv-conf=last_call_timeout=2"]
+    command = ["trainkit", *elastic, *TOY, "recipe.samples=200", "recipe.pause=0.1", "out=run"]
+    first = Job(tmp_path, *command, name="first")
+    first.until(lambda: "1 rank on cpu" in first.output and "parameters" in first.output)
+    output = output_of([first, Job(tmp_path, *command, name="second")])
+    assert "2 ranks on cpu" in output and "Resuming after step" in output, output
+    assert_equals_one_process(tmp_path / "run", tmp_path, "recipe.samples=200")

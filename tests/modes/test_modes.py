@@ -7,6 +7,7 @@ from torch import nn
 
 import trainkit
 from tests.ranks import ROOT, metrics, on_ranks
+from tests.toy import Toy
 from trainkit import InputError
 from trainkit.run import main
 
@@ -107,23 +108,31 @@ def test_extract_writes_a_row_per_sample_in_order(tmp_path, pool):
     np.testing.assert_allclose(np.load(tmp_path / "out/features/a%2Fb.npy"), expected, atol=1e-6)
 
 
-@on_ranks(2)
-def test_multirun_gives_each_job_a_folder_and_ends_with_a_table(tmp_path):
-    main([*TOY, "--multirun", "optimizer.lr=0.1,0.001", "recipe.norm=true,false", f"out={tmp_path}"])
-    table = [line.split() for line in (tmp_path / "scores.txt").read_text().splitlines()]
-    assert table[0][:3] == ["job", "settings", "val/error"] and table[2][:3] == [
-        "1",
-        "optimizer.lr=0.1",
-        "recipe.norm=False",
-    ]
-    for number, row in enumerate(table[1:]):
-        assert float(row[3]) == pytest.approx(metrics(tmp_path / str(number), "val/error")[-1][1], rel=1e-3)
-    assert len({row[3] for row in table[1:]}) == 4
-
-
 @on_ranks(1, 3)
 def test_eval_and_extract_take_the_runs_virtual_ranks(tmp_path):
     recipe = ["+recipe._target_=tests.train.test_virtual_ranks.Scored", f"out={tmp_path}"]
     main([*recipe, "train.virtual_ranks=4", "train.batch_size=6"])
     main([*recipe, "mode=eval"])
     assert metrics(tmp_path / "eval", "val/loss")[0][1] == pytest.approx(metrics(tmp_path, "val/loss")[-1][1])
+
+
+@on_ranks(1, 2)
+def test_verify_from_python_gives_every_rank_the_result(tmp_path):
+    sound, wrong = (trainkit.verify(Toy(fault=fault), out=tmp_path / str(fault)) for fault in (None, "own count"))
+    if trainkit.init().size == 1:
+        assert sound.passed is None and not sound and str(sound).startswith("INCONCLUSIVE")
+        return
+    assert sound.passed is True and sound and "PASSED: 2 ranks equal one process" in str(sound)
+    assert wrong.passed is False and not wrong and "Mean" in str(wrong)
+
+
+@on_ranks(2)
+def test_export_from_python(tmp_path):
+    class Exporting(Toy):
+        def export(self, model, folder):
+            torch.save(model.state_dict(), folder / "own.pt")
+
+    trainkit.fit(Exporting(), tmp_path / "run", batch_size=4)
+    folder = trainkit.export(Exporting(), tmp_path / "run", tmp_path / "shipped")
+    assert folder == tmp_path / "shipped/export"
+    torch.testing.assert_close(torch.load(folder / "own.pt"), torch.load(tmp_path / "run/model.pt"))

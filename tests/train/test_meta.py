@@ -11,10 +11,6 @@ from torch.distributed.fsdp import fully_shard
 import trainkit
 from tests.ranks import logged_warnings, metrics, on_ranks, run_on
 from trainkit import InputError
-from trainkit.modes.verify import run_verify
-from trainkit.train import schedules
-from trainkit.train.config import Settings
-from trainkit.train.job import Job
 
 SGD = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9)
 STILL = functools.partial(torch.optim.SGD, lr=0.0)
@@ -227,8 +223,7 @@ def test_a_wrap_that_allocates_the_model_itself_is_refused(tmp_path):
 
 @on_ranks(2)
 def test_it_can_be_verified(tmp_path):
-    job = Job(Tokens(), Settings(strategy="fsdp", batch_size=5), "verify", tmp_path)
-    assert run_verify(job, SGD, schedules.constant) == 0
+    assert trainkit.verify(Tokens(), optimizer=SGD, out=tmp_path, strategy="fsdp", batch_size=5).passed
 
 
 def llama():

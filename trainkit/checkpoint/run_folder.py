@@ -134,7 +134,7 @@ def write_config(folder: Path, config: Mapping[str, object]) -> None:
 
 
 def config_beside(weights: Path) -> dict[str, Any]:
-    """The config of the run that made a weights file, folder or checkpoint. It is empty if that is no run of ours."""
+    """The config of the run that made a weights file, folder or checkpoint. It is empty unless a command made it."""
     import yaml
 
     if weights.is_dir() and not sharded.is_checkpoint(weights):
@@ -144,7 +144,8 @@ def config_beside(weights: Path) -> dict[str, Any]:
         config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
     except (OSError, ValueError, yaml.YAMLError):
         return {}
-    return config if isinstance(config, dict) and isinstance(config.get("recipe"), dict) else {}
+    recipe = config.get("recipe") if isinstance(config, dict) else None
+    return config if isinstance(recipe, dict) and "_target_" in recipe else {}
 
 
 def point_out_changes(weights: Path, arguments: Mapping[str, object]) -> None:

@@ -29,12 +29,13 @@ PATHS = (
 USAGE = """usage: trainkit [torchrun's flags] +recipe=NAME [key=value ...]
        torchrun [torchrun's flags] -m trainkit.run +recipe=NAME [key=value ...]
        trainkit watch [torchrun's flags] SCRIPT [ARGS ...]
+       trainkit compare DIR...
 
 The flags are Hydra's, and --hydra-help lists them all:
   --cfg job [--resolve]     show the config and stop
   --config-dir DIR          a folder of your own with recipe/, optimizer/ or scheduler/
   --config-path DIR, --config-name NAME    a primary config of your own, which lists `config` in its defaults
-  --multirun, -m            run a job for each of key=a,b,c in turn
+  --multirun, -m            run a job for each of key=a,b,c, or with hydra/sweeper=optuna
 """
 
 
@@ -43,6 +44,7 @@ class Parser(argparse.ArgumentParser):
         hydras = compat.unchecked_parser(get_args_parser)
         super().__init__(prog="trainkit", parents=[hydras], add_help=False, allow_abbrev=False)
         self.add_argument("--local-rank", "--local_rank", type=int, help="what torch.distributed.launch passes")
+        self.add_argument("--trial", help=argparse.SUPPRESS)  # a file with the config that a sweep has composed
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         args, unknown = self.parse_known_intermixed_args(argv)
@@ -71,14 +73,20 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def to_resume(argv: Sequence[str], out: Path, launch: Sequence[str]) -> str:
+def config_flags(args: argparse.Namespace) -> list[str]:
+    """Those that say where the configs are."""
+    given = {"--config-path": args.config_path, "--config-name": args.config_name, "--config-dir": args.config_dir}
+    return [f"{flag}={value}" for flag, value in given.items() if value]
+
+
+def to_resume(argv: Sequence[str], out: Path | None, launch: Sequence[str]) -> str:
     """A command that can be pasted into a shell. `launch` is what comes before the arguments."""
     kept = [word for word in argv if key_of(word) not in ("out", "train.stop_at", "--local-rank", "--local_rank")]
-    return shlex.join([*launch, *kept, f"out={out}"])
+    return shlex.join([*launch, *kept, *([f"out={out}"] if out else [])])
 
 
 def for_hydra(text: str, is_multirun: bool) -> str:
-    """The override with what trainkit lets a user leave out: quotes around a path, and the + of a new key."""
+    """The override with the quotes around a path, which trainkit lets a user leave out."""
     key, equals, value = text.partition("=")
     if not equals and not key.startswith("~"):
         remedy = "Write key=value, such as +recipe=fpn; a value with spaces needs quotes."
@@ -86,18 +94,25 @@ def for_hydra(text: str, is_multirun: bool) -> str:
     name = key.lstrip("+")
     if name in PATHS and _is_bare_path(value):
         paths = value.split(",") if is_multirun and name != "out" else [value]
-        value = ",".join(map(_quoted, paths))
-    if "." in key and key.partition(".")[0] in (*GROUPS, *SECTIONS):
-        key = f"++{key}"  # so that arguments which the YAML leaves out can be set; the signature checks them later
+        value = ",".join(map(quoted, paths))
     return key + equals + value
+
+
+def with_plus(text: str) -> str:
+    """So that arguments which the YAML leaves out can be set. The signature checks them later."""
+    key = text.partition("=")[0]
+    return f"++{text}" if "." in key and key.partition(".")[0] in (*GROUPS, *SECTIONS) else text
 
 
 def _is_bare_path(value: str) -> bool:
     return value not in ("", "null") and not value.startswith(("'", '"')) and "${" not in value
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """In Hydra's grammar a quote is escaped, and backslashes are doubled only before a quote."""
+    is_plain = re.fullmatch(r"[A-Za-z/][\w./-]*", text, re.ASCII)
+    if is_plain and text.lower() not in ("true", "false", "null", "inf", "nan"):
+        return text
     doubled = re.sub(r"\\+(?='|$)", lambda backslashes: 2 * backslashes[0], text)
     escaped = doubled.replace("'", "\\'")
     return f"'{escaped}'"

@@ -9,12 +9,13 @@ import functools
 import os
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
@@ -37,20 +38,51 @@ _OWN_PRIMARY = "_own_config_"
 
 class Sweep(NamedTuple):
     is_multirun: bool
-    jobs: list[list[str]]  # each one's overrides
+    jobs: list[list[str]]  # each one's overrides. Of a sweeper that chooses its own, one that it might
+
+
+class _Loader(ConfigLoaderImpl):
+    """Takes overrides as trainkit lets users write them, wherever Hydra composes a config, and records them so."""
+
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **kwargs: Any
+    ) -> DictConfig:
+        # Hydra takes a key whose value is null for absent, and won't delete it.
+        deletions = [text for text in overrides if re.fullmatch(r"~\w+\.[\w.]+(=None|=null)?", text)]
+        ours = [text for text in deletions if text[1:].partition(".")[0] in (*GROUPS, *SECTIONS)]
+        as_written = {arguments.with_plus(text): text for text in overrides if text not in ours}
+        draft = super().load_configuration(config_name, list(as_written), run_mode, *args, **kwargs)
+        for key in map(arguments.key_of, ours):
+            section, _, name = key.rpartition(".")
+            node = OmegaConf.select(draft, section)
+            if not isinstance(node, DictConfig) or name not in node:
+                raise no_such_key(key)
+            with open_dict(node):
+                del node[name]
+
+        written: Any = OmegaConf.to_container(draft.hydra.overrides.task)
+        task = [*(as_written[text] for text in written), *ours]
+        draft.hydra.overrides.task = task
+        naming = draft.hydra.job.config.override_dirname
+        parsed = OverridesParser.create(self).parse_overrides(task)
+        left_out = ["out", *naming.exclude_keys]
+        draft.hydra.job.override_dirname = get_overrides_dirname(parsed, left_out, naming.item_sep, naming.kv_sep)
+        return draft
 
 
 @contextlib.contextmanager
-def opened(args: argparse.Namespace) -> Iterator["Composer"]:
+def opened(args: argparse.Namespace, starts_the_ranks: bool = False) -> Iterator["Composer"]:
+    """Only the process that `starts_the_ranks` can have any of Hydra's sweepers and launchers."""
     try:
-        yield Composer(args)
+        yield Composer(args, starts_the_ranks)
     finally:
         GlobalHydra.instance().clear()
 
 
 class Composer:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, starts_the_ranks: bool) -> None:
         self.args = args
+        self.starts_the_ranks = starts_the_ranks
         self.name: str = args.config_name or "config"
         own_primary, own_extra = _folder("--config-path", args.config_path), _folder("--config-dir", args.config_dir)
         self.folders = [*own_primary, BUILT_IN, *own_extra]
@@ -64,7 +96,9 @@ class Composer:
         for folder in self.folders[1:]:
             search_path.prepend("trainkit", f"file://{folder}", SearchPathQuery(provider="schema"))
         GlobalHydra.instance().clear()
-        self.hydra = Hydra.create_main_hydra2("trainkit", search_path)
+        self.hydra = Hydra("trainkit", _Loader(search_path))
+        GlobalHydra.instance().initialize(self.hydra)
+        hydra_keys.change_the_sweepers_defaults()
         self.untouched = self.hydra.compose_config(None, [], RunMode.RUN).hydra  # its own default settings
 
     def options(self, group: str) -> list[str]:
@@ -82,8 +116,10 @@ class Composer:
         given = self._rewritten(self.args.overrides, self.args.multirun)
         self._parsed(given)
         settings = self._compose(given, RunMode.MULTIRUN).hydra
-        hydra_keys.refuse_the_impossible(settings, self.untouched)
-        if not (self.args.multirun or settings.mode == RunMode.MULTIRUN):
+        is_multirun = self.args.multirun or settings.mode == RunMode.MULTIRUN
+        if not (is_multirun and self.starts_the_ranks):
+            hydra_keys.refuse_the_impossible(settings, self.untouched)
+        if not is_multirun:
             for text, override in zip(self.args.overrides, self._parsed(given)):
                 if override.is_sweep_override():
                     name, value = arguments.key_of(text), text.partition("=")[2]
@@ -91,14 +127,20 @@ class Composer:
                     raise InputError(f"{text} gives several values. {remedy}")
             return Sweep(False, [given])
 
-        params = [f"{key}={value}" for key, value in (settings.sweeper.params or {}).items()]
+        params = [f"{key}={value}" for key, value in (settings.sweeper.get("params") or {}).items()]
         given = self._rewritten([*params, *self.args.overrides], is_multirun=True)
         with briefly(), rng.borrowed():
             random.seed(0)  # so that all ranks shuffle() alike
             overrides = self._parsed(given)
             of_hydra = [text for text, override in zip(given, overrides) if override.is_hydra_override()]
-            (jobs,) = BasicSweeper.split_arguments([each for each in overrides if not each.is_hydra_override()], None)
+            of_jobs = [each for each in overrides if not each.is_hydra_override()]
+            if not is_basic(settings.sweeper):
+                return Sweep(True, [[*of_hydra, *map(_first_choice, of_jobs)]])
+            (jobs,) = BasicSweeper.split_arguments(of_jobs, None)
         return Sweep(True, [[*of_hydra, *job] for job in jobs])
+
+    def overrides_of_a_sweep(self) -> list[str]:
+        return self._rewritten(self.args.overrides, is_multirun=True)
 
     def compose(self, overrides: list[str]) -> DictConfig:
         """One job's config, unresolved and with its `hydra` node."""
@@ -114,17 +156,25 @@ class Composer:
                 self.hydra.show_cfg(self.name, overrides, self.args.cfg, self.args.package, self.args.resolve)
 
     @functools.cached_property
-    def _lists_a_recipe(self) -> bool:
-        """Whether the primary config has chosen one, so that `recipe=NAME` overrides it and needs no plus."""
+    def _chosen_groups(self) -> Collection[str]:
+        """Those of which the primary config has chosen one, so that `recipe=NAME` overrides it and needs no plus."""
         if self.folders[0] == BUILT_IN and self.name == "config":
-            return False
+            return ()
         with briefly():
             defaults = self.hydra.config_loader.compute_defaults_list(self.name, [], RunMode.MULTIRUN)
-        return "recipe" in defaults.overrides.known_choices
+        return defaults.overrides.known_choices
 
     def _rewritten(self, overrides: list[str], is_multirun: bool) -> list[str]:
         texts = [arguments.for_hydra(text, is_multirun) for text in overrides]
-        return [f"+{text}" if text.startswith("recipe=") and not self._lists_a_recipe else text for text in texts]
+        return [f"+{text}" if self._needs_a_plus(text) else text for text in texts]
+
+    def _needs_a_plus(self, text: str) -> bool:
+        """`tracker` may also be a key of the user's own."""
+        group, _, choices = text.partition("=")
+        is_ours = group == "recipe" or (
+            group == "tracker" and (self.name == "config" or choices in ("mlflow", "wandb"))
+        )
+        return is_ours and group not in self._chosen_groups
 
     def _parsed(self, overrides: list[str]) -> list[Override]:
         parser = OverridesParser.create(self.hydra.config_loader)
@@ -139,48 +189,48 @@ class Composer:
     def _compose(self, overrides: list[str], mode: RunMode) -> DictConfig:
         with briefly():
             try:
-                return self._compose_and_delete(overrides, mode)
+                return self.hydra.compose_config(self.name, overrides, mode)
             except HYDRAS_ERRORS:
                 self._explain(overrides, mode)
                 raise
-
-    def _compose_and_delete(self, overrides: list[str], mode: RunMode) -> DictConfig:
-        """Hydra takes a key whose value is null for absent, and won't delete it."""
-        deleted = [arguments.key_of(text) for text in overrides if re.fullmatch(r"~\w+\.[\w.]+(=None|=null)?", text)]
-        ours = [key for key in deleted if key.partition(".")[0] in (*GROUPS, *SECTIONS)]
-        kept = [text for text in overrides if not (text.startswith("~") and arguments.key_of(text) in ours)]
-        draft = self.hydra.compose_config(self.name, kept, mode)
-        for key in ours:
-            section, _, name = key.rpartition(".")
-            node = OmegaConf.select(draft, section)
-            if not isinstance(node, DictConfig) or name not in node:
-                raise no_such_key(key)
-            with open_dict(node):
-                del node[name]
-        draft.hydra.overrides.task.extend([text for text in overrides if text not in kept])
-        return draft
 
     def _explain(self, overrides: list[str], mode: RunMode) -> None:
         """Raise for the first override that Hydra can't apply, if that is a mistyped key or choice."""
         for count in range(len(overrides) + 1):
             try:
-                self._compose_and_delete(overrides[:count], mode)
+                self.hydra.compose_config(self.name, overrides[:count], mode)
             except HYDRAS_ERRORS:
                 break
         if count == 0:  # the fault lies in the files
             return
         key, _, choice = overrides[count - 1].partition("=")
         group = key.lstrip("+")
-        if group in GROUPS and "/" not in choice and choice not in self.options(group):
+        if group in (*GROUPS, "tracker") and "/" not in choice and choice not in self.options(group):
             message = f"there is no {group} {choice!r}. {suggest(choice, self.options(group))}"
             if group == "recipe" and len(self.folders) == 1:
                 message += " Your own are found with --config-dir."
             raise InputError(message) from None
         if key in ("hydra/launcher", "hydra/sweeper"):
-            raise hydra_keys.refusal(key.replace("/", ".")) from None
+            plugin = f"hydra-{choice.partition('_')[0]}-{key.removeprefix('hydra/')}"
+            raise InputError(
+                f"there is no {key} {choice!r}. Hydra's plugins are packages: pip install {plugin}"
+            ) from None
         is_plain = re.fullmatch(r"[\w./]+", key) and not self.options(key) and not key.startswith("hydra")
         if is_plain and key not in KEYS:
             raise no_such_key(key) from None
+
+
+def is_basic(sweeper: DictConfig) -> bool:
+    return str(sweeper["_target_"]).endswith(".BasicSweeper")
+
+
+def _first_choice(override: Override) -> str:
+    if override.is_interval_sweep():
+        value: Any = override.value()
+        return f"{override.get_key_element()}={value.start}"
+    if override.is_sweep_override():
+        return f"{override.get_key_element()}={next(override.sweep_string_iterator())}"
+    return str(override.input_line)
 
 
 def _folder(flag: str, given: str | None) -> list[Path]:

@@ -119,6 +119,12 @@ def check(config: Config, recipes: list[str], given: Collection[str] = ()) -> Co
     return config
 
 
+def has_tracker(config: Config) -> bool:
+    """Any other `tracker` is a key of the user's own."""
+    section = config.get("tracker")
+    return isinstance(section, dict) and section.get("_target_") == "trainkit.metrics.trackers.Tracker"
+
+
 def defaults_of(recipe: str) -> dict[str, object]:
     """The plain defaults of the constructor with that dotted name."""
     parameters = inspect.signature(_target(recipe, "recipe")).parameters

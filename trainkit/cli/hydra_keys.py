@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 from hydra.types import RunMode
@@ -18,26 +19,35 @@ from trainkit.comm.group import Group
 from trainkit.errors import InputError
 
 _ONE_LOG = "Rank 0 writes the job's one log, train.log, and shows it on the console."
+_IN_A_SWEEP = "It works with `trainkit --multirun`, where one process starts the ranks of each trial."
 _IMPOSSIBLE = {
-    "launcher": "torchrun has started the ranks already, and a multirun's jobs run in turn on all of them.",
-    "sweeper._target_": "All ranks run the basic sweeper's jobs. Let another sweeper start trainkit as a command.",
-    "callbacks": "They would run on every rank. Use Recipe.after_step and Recipe.after_eval.",
+    "launcher": _IN_A_SWEEP,
+    "sweeper._target_": _IN_A_SWEEP,
+    "callbacks": f"They would run on every rank. {_IN_A_SWEEP} In a job, use Recipe.after_step and Recipe.after_eval.",
     "job_logging": _ONE_LOG,
     "hydra_logging": _ONE_LOG,
     "verbose": _ONE_LOG,
 }
 
 
-def refusal(key: str) -> InputError:
-    name = next(name for name in _IMPOSSIBLE if f"hydra.{name}".startswith(key))
-    return InputError(f"{key} (or {key.replace('.', '/', 1)}) can't be honoured under torchrun. {_IMPOSSIBLE[name]}")
+def change_the_sweepers_defaults() -> None:
+    """Optuna's direction follows the score, a failed trial ends no others, and a seed makes the same trials again."""
+    sweepers = ConfigStore.instance().repo["hydra"]["sweeper"]
+    sweepers["basic.yaml"].node.params = {}  # OmegaConf crashes as it merges a dict into None
+    if "optuna.yaml" in sweepers:
+        optuna = sweepers["optuna.yaml"].node
+        optuna.params, optuna.direction, optuna.max_failure_rate = {}, None, 1.0
+        for sampler in sweepers["sampler"].values():
+            if "seed" in sampler.node:
+                sampler.node.seed = 0
 
 
 def refuse_the_impossible(settings: DictConfig, untouched: DictConfig) -> None:
     for name in _IMPOSSIBLE:
         is_turned_off = settings.runtime.choices.get(f"hydra/{name}") in ("none", "disabled")
         if _written(settings, name) != _written(untouched, name) and not is_turned_off:
-            raise refusal(f"hydra.{name.removesuffix('._target_')}")
+            key = name.removesuffix("._target_")
+            raise InputError(f"hydra.{key} (or hydra/{key}) can't be honoured in a job's ranks. {_IMPOSSIBLE[name]}")
 
 
 def _written(settings: DictConfig, name: str) -> object:

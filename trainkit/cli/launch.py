@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 
@@ -11,6 +12,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from trainkit import compat
 from trainkit import device as devices
+from trainkit.cli import compare
+from trainkit.cli.relay import SignalRelay
 from trainkit.comm import launcher
 from trainkit.errors import InputError
 
@@ -18,11 +21,21 @@ MAX_CPU_RANKS = 4
 CORES_PER_RANK = 2  # at least. On two cores, one rank with two threads is faster than two ranks
 _OURS = {"-h", "--help", "-m"}  # torchrun has these too
 _NEED_ONE_RANK = {"-h", "--help", "--hydra-help", "--version", "-c", "--cfg", "-i", "--info", "mode=export"}
+_MAY_ASK_FOR_A_SWEEP = re.compile(r"-m$|--multirun$|--config-|-c[pnd]|\+*hydra")  # others needn't wait for Hydra here
 _SAY_WHERE_TO_MEET = ("nnodes", "node_rank", "master_", "rdzv_", "standalone")
 
 
 def main() -> int:
-    theirs, ours = split(sys.argv[1:])
+    try:
+        return _launch(sys.argv[1:])
+    except InputError as error:
+        sys.exit(f"InputError: {error}")
+
+
+def _launch(argv: list[str]) -> int:
+    if argv[:1] == ["compare"]:
+        return compare.main(argv[1:])
+    theirs, ours = split(argv)
     module = "trainkit.run"
     if ours[:1] == ["watch"]:
         module, ours = "trainkit.watch", ours[1:]
@@ -30,6 +43,14 @@ def main() -> int:
     given = _given_options(theirs)
     has_rendezvous = any(option.startswith(_SAY_WHERE_TO_MEET) for option in given)
     has_ranks = "nproc_per_node" in given
+    is_only_launcher = not _has_other_machines(theirs, given) and launcher.size() == 1
+    if module == "trainkit.run" and is_only_launcher and any(_MAY_ASK_FOR_A_SWEEP.match(word) for word in ours):
+        from trainkit.cli import sweep
+
+        sys.path[0] = os.getcwd()  # as under `python -m`, for a recipe of the user's
+        exit_code = sweep.run_if_asked(theirs, ours)
+        if exit_code is not None:
+            return exit_code
     ranks = default_ranks(settings, is_watching=module == "trainkit.watch")
     if not given and ranks == 1 and launcher.size() == 1 and module == "trainkit.run":
         from trainkit.cli.main import run_as_rank
@@ -45,13 +66,10 @@ def main() -> int:
 
     # The tasks of an srun make one job. A task is one rank, unless it has a machine's GPUs to itself.
     has_machine_to_itself = launcher.srun_tasks() == launcher.srun_machines()
-    try:
-        if not has_ranks and not (has_machine_to_itself and _gpus(settings) > 1):
-            launcher.adopt_srun()
-            os.execv(sys.executable, [sys.executable, "-m", module, *ours])
-        host, port = launcher.srun_meeting_point()
-    except InputError as error:
-        sys.exit(f"InputError: {error}")
+    if not has_ranks and not (has_machine_to_itself and _gpus(settings) > 1):
+        launcher.adopt_srun()
+        os.execv(sys.executable, [sys.executable, "-m", module, *ours])
+    host, port = launcher.srun_meeting_point()
     theirs += [f"--nnodes={launcher.srun_tasks()}", f"--node-rank={launcher.rank()}"]
     return _torchrun([*theirs, f"--master-addr={host}", f"--master-port={port}"], module, ours)
 
@@ -83,6 +101,10 @@ def _given_options(theirs: list[str]) -> set[str]:
     return from_flags | {name.removeprefix("PET_").lower() for name in variables}
 
 
+def _has_other_machines(theirs: list[str], given: set[str]) -> bool:
+    return "nnodes" in given and torchrun.parse_args([*theirs, "script"]).nnodes not in ("1", "1:1")
+
+
 def _cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -102,8 +124,11 @@ def default_ranks(ours: list[str], is_watching: bool = False) -> int:
 
 
 def _torchrun(theirs: list[str], module: str, ours: list[str]) -> int:
-    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
+    relay = SignalRelay() if module == "trainkit.run" else None  # a watched script may not end at a signal
+    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGINT,SIGHUP,SIGQUIT" + ("" if relay else ",SIGTERM,SIGUSR1"))
     args = torchrun.parse_args([*theirs, "-m", module])
+    if len(set(args.nnodes.split(":"))) > 1:  # with a shared store, torchrun dies when a further machine joins
+        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     args.training_script_args = ours
     if str(args.nproc_per_node).isdigit():
         threads = _cores() // max(1, int(args.nproc_per_node))
@@ -114,7 +139,7 @@ def _torchrun(theirs: list[str], module: str, ours: list[str]) -> int:
     try:
         torchrun.run(args)
     except SignalException as error:
-        return 128 + error.sigval
+        return relay.exit_code if relay and relay.exit_code is not None else 128 + error.sigval
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode >= 0:
@@ -123,3 +148,7 @@ def _torchrun(theirs: list[str], module: str, ours: list[str]) -> int:
         print(f"Rank {rank} was ended by {signal.Signals(number).name}.", file=sys.stderr)
         return 128 + number
     return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

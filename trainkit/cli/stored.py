@@ -27,7 +27,7 @@ def load(path: str | os.PathLike[str], recipe: Recipe | None = None) -> nn.Modul
     if recipe is None:
         if "recipe" not in config:
             raise InputError(
-                f"there is no config.yaml beside {weights.source}, as after fit. Pass the recipe: load(path, Mine())."
+                f"no config.yaml beside {weights.source} builds a recipe, as after fit. Pass it: load(path, Mine())."
             )
         from trainkit.cli.config import factory  # `import trainkit` needn't wait for Hydra
 

@@ -17,13 +17,16 @@ from trainkit.comm import launcher
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
 
-def keep_freed_memory() -> None:
-    """For the rest of the process. glibc would hand each step's tensors back, and fault their pages in anew."""
+def keep_freed_memory(is_sharded: bool = False) -> None:
+    """For the rest of the process. glibc would hand each step's tensors back, and fault their pages in anew.
+
+    A sharded model keeps no more than glibc would. It gathers large weights again and again, and their holes add up.
+    """
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "GLIBC_TUNABLES" in os.environ
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**28)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 2**25 if is_sharded else 2**28)
+        mallopt(_M_TRIM_THRESHOLD, 2**26 if is_sharded else 2**30)
 
 
 def preload_for_workers() -> None:

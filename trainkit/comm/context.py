@@ -27,6 +27,7 @@ UNGUARDED_FILLER = (
     "this rank's local batch is empty, so it got a filler, and the loop would count that sample twice. "
     "Put the loop's body in `with loader.step():`."
 )
+EvalWeights = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class ConditionalCalls(Protocol):
@@ -47,6 +48,7 @@ class StepContext:
     conditional: ConditionalCalls | None = None
     virtual: Group | None = None  # while a virtual rank runs: the group of all virtual ranks, as it sees it
     retries_without_memory: bool = False  # `train.accumulate=auto`, during an attempt
+    eval_weights: EvalWeights | None = None  # what `Recipe.eval_weights` does, where it may be called
     loading: Callable[[], str] | None = None  # while the rank waits for its workers: says what they are reading
     batches_loaded: int = 0  # so far, which shows the watchdog that the rank makes progress
     # A `Loader` has handed a filler to the user's own loop, and ...
@@ -71,6 +73,14 @@ class StepContext:
             yield
         finally:
             self.filler = before
+
+    @contextlib.contextmanager
+    def offering_eval_weights(self, use_them: EvalWeights) -> Iterator[None]:
+        before, self.eval_weights = self.eval_weights, use_them
+        try:
+            yield
+        finally:
+            self.eval_weights = before
 
     def keep(self, token: Tensor) -> None:
         if self.tokens is not None and token.requires_grad:

@@ -12,7 +12,7 @@ from trainkit.errors import InputError
 
 def srun_tasks() -> int:
     """How many processes srun started as this one's peers, or 1 where it didn't, or where torchrun came in between."""
-    if "WORLD_SIZE" in os.environ or "SLURM_PROCID" not in os.environ:
+    if has_rendezvous() or os.environ.get("WORLD_SIZE") == "1" or "SLURM_PROCID" not in os.environ:
         return 1
     # A batch script and an interactive shell have the variables of task 0, and no other task runs.
     in_step = "SLURM_STEP_ID" in os.environ or "SLURM_STEP_NUM_TASKS" in os.environ

@@ -89,12 +89,11 @@ class Scores:
     def _monitor(self, scores: dict[str, float]) -> Monitored | None:
         if not scores:
             return None
-        setting = self.setting or next(iter(scores))
-        name = "val/" + setting.lstrip("+-").removeprefix("val/")
+        name, sign = monitored(self.setting, next(iter(scores)))
         if name not in scores:
             raise InputError(f"train.monitor names {name}, which isn't a score. {suggest(name, scores)}")
-        if setting.startswith(("+", "-")):
-            return Monitored(name, 1 if setting.startswith("+") else -1)
+        if self.setting and self.setting.startswith(("+", "-")):
+            return Monitored(name, sign)
         stem = next((stem for stem in self._stems if name.startswith(stem)), "")  # a data set's name says nothing
         is_lower = is_lower_better(name.removeprefix(stem))
         if is_lower is None:
@@ -114,6 +113,26 @@ class Scores:
         self.step = saved["evaluated"]
         self.best = Best(**saved["best"]) if saved["best"] else None
         self.stale = saved.get("stale", 0)
+
+    @property
+    def followed(self) -> Monitored | None:
+        """Also in a job that has made no evaluation itself."""
+        return self.monitor or self._monitor(self.last)
+
+
+def monitored(setting: str | None, first_score: str) -> Monitored:
+    """As far as `train.monitor` and the name tell, without knowing the run's data sets."""
+    name = "val/" + setting.lstrip("+-").removeprefix("val/") if setting else first_score
+    if setting and setting.startswith(("+", "-")):
+        return Monitored(name, 1 if setting.startswith("+") else -1)
+    return Monitored(name, -1 if is_lower_better(name) else 1)
+
+
+def is_mode_known(setting: str | None) -> bool:
+    """Whether `train.monitor` alone says which way is better. In a longer name, a part may be a data set's."""
+    if not setting or setting.startswith(("+", "-")):
+        return bool(setting)
+    return "/" not in setting.removeprefix("val/") and is_lower_better(setting) is not None
 
 
 def is_lower_better(name: str) -> bool | None:

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -26,6 +26,8 @@ SUFFIX = ".trainkit"  # of our event files, so that a resume never cuts back any
 LOG_EVERY = 10.0  # seconds between progress lines in the log
 FLUSH_EVERY = 1.0  # seconds. Writing every step would make TensorBoard's thread compete with it
 MAX_SHOWN = 12  # scores in a line
+
+OnRecord = Callable[[int, dict[str, float]], None]
 
 
 class NoWriter:
@@ -121,11 +123,12 @@ class Reporter:
     If it `rewinds`, opening cuts the files back to their sizes at the checkpoint: what came later will come again.
     """
 
-    def __init__(self, group: Group, folder: Path, rewinds: bool) -> None:
+    def __init__(self, group: Group, folder: Path, rewinds: bool, on_record: OnRecord | None = None) -> None:
         self.group = group
         self.folder = folder
         self.writer: Any = NoWriter()
         self._rewinds = rewinds
+        self._on_record = on_record
         self._sizes_at_checkpoint: Mapping[str, int] = {}
         self._metrics: TextIO | None = None
         self._bar: ProgressBar | None = None
@@ -154,6 +157,17 @@ class Reporter:
         self.writer = SummaryWriter(str(self.folder), purge_step=purge_step, max_queue=1000, filename_suffix=SUFFIX)
         # A loader worker that isn't forked gets a pickle of the recipe, which holds the writer.
         self.writer.__reduce_ex__ = lambda _protocol: (NoWriter, ())
+
+    def add_hyperparameters(self, settings: Mapping[str, object]) -> None:
+        """`SummaryWriter.add_hparams` would make a second run of them. TensorBoard finds the scores by itself."""
+        from torch.utils.tensorboard.summary import hparams
+
+        shown = {
+            _encodable(key): value if isinstance(value, (bool, int, float)) else _encodable(str(value))
+            for key, value in settings.items()
+        }
+        _, session_start, _ = hparams(shown, {})
+        self.writer.file_writer.add_summary(session_start)
 
     def _on_a_threads_error(self, thrown: threading.ExceptHookArgs) -> None:
         if isinstance(thrown.exc_value, OSError) and type(thrown.thread).__module__.startswith("tensorboard"):
@@ -199,6 +213,8 @@ class Reporter:
     def record(self, step: int, values: Mapping[str, float]) -> None:
         if self._metrics:
             self._pending.append(_Entry(step, time.time(), values))
+            if self._on_record is not None:
+                self._on_record(step, dict(values))
             if time.monotonic() - self._flushed_at > FLUSH_EVERY:
                 self._try_to_write()
 

@@ -4,6 +4,7 @@ import logging
 import os
 
 from trainkit.comm.handshake import on_main
+from trainkit.metrics.best import monitored
 from trainkit.metrics.reporter import describe
 from trainkit.train import evaluate as evaluation
 from trainkit.train.config import Settings, checked
@@ -38,6 +39,7 @@ def run_eval(job: Job, split: str) -> dict[str, float]:
         replica.distribute(weights, wrap=job.settings.shards)
         job.open_reports()
         scores = evaluation.evaluate(replica, sets) or {}
+        job.monitor = monitored(None, next(iter(scores))) if scores else None
         job.reporter.record(0, evaluation.call_after_eval(replica, split, scores) | scores)
         on_main(job.group, "writing the metrics", job.reporter.flush)
         log.info(f"Done: {describe(scores) or 'no scores'}\nFiles are in {job.folder}")

@@ -1,6 +1,8 @@
 """`mode=export`: rebuilds the trained model in one piece on rank 0, and has the recipe write it out for deployment."""
 
 import logging
+import os
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from trainkit.data import rng
 from trainkit.device import CPU
 from trainkit.errors import InputError
 from trainkit.parallel.chunks import Chunked
+from trainkit.train.config import Settings
 from trainkit.train.job import Job
 from trainkit.train.meta import MetaModel, is_on_meta
 from trainkit.train.recipe import Recipe, defines
@@ -21,7 +24,12 @@ from trainkit.train.replica import build_model
 log = logging.getLogger("trainkit")
 
 
-def run_export(job: Job) -> None:
+def export(recipe: Recipe, weights: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
+    """`Recipe.export` on `weights`, a file or a run's folder. Every rank must call it, and gets the files' folder."""
+    return run_export(Job(recipe, Settings(), "export", out, weights))
+
+
+def run_export(job: Job) -> Path:
     recipe = job.recipe
     if not defines(recipe, "export"):
         raise InputError(
@@ -33,13 +41,14 @@ def run_export(job: Job) -> None:
         assert weights is not None
         folder = job.out / "export"
 
-        def export() -> None:
+        def write() -> None:
             folder.mkdir(exist_ok=True)
             with world.alone():
                 recipe.export(trained_model(recipe, weights, job.settings.seed), folder)
 
-        on_main(job.group, "Recipe.export", export)
+        on_main(job.group, "Recipe.export", write)
         log.info(f"Done. The files are in {folder}")
+    return folder
 
 
 def trained_model(recipe: Recipe, weights: Weights, seed: int) -> nn.Module:

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import itertools
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,10 +40,12 @@ from trainkit.optim.lr_scheduler import SchedulerFactory
 from trainkit.optim.optimizer import OptimizerFactory
 from trainkit.parallel.fsdp import whole
 from trainkit.parallel.replica_check import compare_replicas
+from trainkit.train import schedules
 from trainkit.train.checks import CHANGED_IN_SCORE, rate_problem
+from trainkit.train.config import Settings, checked
 from trainkit.train.evaluate import predictions
 from trainkit.train.job import Job
-from trainkit.train.recipe import defines
+from trainkit.train.recipe import Recipe, defines
 from trainkit.train.recovery import attempt
 from trainkit.train.replica import Replica
 from trainkit.train.step import Step
@@ -52,34 +55,75 @@ from trainkit.tree import Tree
 log = logging.getLogger("trainkit")
 STEPS = 3
 MAX_MICROBATCHES = 2
+ONE_RANK = (
+    "INCONCLUSIVE: one rank has nothing to be compared with. Run the same arguments on two:\n"
+    "  torchrun --nproc-per-node=2 -m trainkit.run mode=verify ..."
+)
 
 
-def run_verify(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> int:
-    """Returns the exit code."""
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """What `verify` has found. It prints as the report, and is true only if the recipe has passed."""
+
+    exit_code: int
+    report: str
+
+    @property
+    def passed(self) -> bool | None:
+        """None where the result is inconclusive."""
+        return None if self.exit_code == INCONCLUSIVE else self.exit_code == PASSED
+
+    def __bool__(self) -> bool:
+        return bool(self.passed)
+
+    def __repr__(self) -> str:
+        return self.report
+
+
+def verify(
+    recipe: Recipe,
+    *,
+    optimizer: OptimizerFactory | None = None,
+    scheduler: SchedulerFactory | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    **train_settings: object,
+) -> Verification:
+    """Whether `recipe` trains on these ranks as in one process. Every rank must call it, and gets the result.
+
+    The arguments are those of `fit`.
+    """
+    job = Job(recipe, checked(Settings, train_settings, "train"), "verify", out, weights)
+    return run_verify(job, optimizer or schedules.adamw, scheduler or schedules.cosine)
+
+
+def run_verify(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> Verification:
     job.settings = dataclasses.replace(
         job.settings, precision="fp64", compile=False, exact=False, accumulate=job.settings.first_microbatches
     )
     with job.running():
         if job.group.size == 1:
-            log.info("INCONCLUSIVE: one rank has nothing to be compared with. Run the same arguments on two:")
-            log.info("  torchrun --nproc-per-node=2 -m trainkit.run mode=verify ...")
-            return INCONCLUSIVE
+            return _reported(INCONCLUSIVE, ONE_RANK)
         weights = job.read_weights()
         trial = Trial(job, optimizer, scheduler)
-        job.open_reports()
+        job.open_reports(optimizer=optimizer, scheduler=scheduler)
         if trial.data_problem:
-            log.info(f"FAILED: {trial.data_problem}")
-            return FAILED
+            return _reported(FAILED, f"FAILED: {trial.data_problem}")
         log.info(
             f"Comparing {STEPS} steps in float64, with batches of {trial.batch_size} in unequal local batches"
             + (", some of them empty." if trial.has_fillers else ".")
         )
         found = _compare(job, trial, weights)
-        for line in filter(None, [*found.lines, found.cause]):
-            log.info(line)
+        result = _reported(found.code, *found.lines, found.cause)
         if job.settings.virtual_ranks and found.code == PASSED:
             _look_at_the_cut(job, trial, weights)
-        return found.code
+        return result
+
+
+def _reported(exit_code: int, *lines: str) -> Verification:
+    for line in filter(None, lines):
+        log.info(line)
+    return Verification(exit_code, "\n".join(filter(None, lines)))
 
 
 def _compare(job: Job, trial: "Trial", weights: Weights | None) -> Verdict:

@@ -9,7 +9,8 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
@@ -60,6 +61,7 @@ class Settings:
     shard_ranks: Count | None = None
     sharded_checkpoints: bool | None = None
     keep_checkpoints: Whole = 2
+    requeue: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs is None and self.steps is None:
@@ -103,7 +105,8 @@ class Features:
 
 
 T = TypeVar("T")
-_SIMPLE = (bool, int, float, str, list, type(None))
+_SCALARS = (bool, int, float, str, type(None))
+_SIMPLE = (*_SCALARS, list)
 # By the type of pydantic's error, whose context fills the gaps.
 _WANTED = {
     "bool_type": "true or false",
@@ -124,6 +127,27 @@ def checked(kind: Callable[..., T], values: Mapping[str, object], section: str) 
     """The settings of one section, such as "train"."""
     check_arguments(kind, values, section)
     return kind(**{key: _plain(value) for key, value in values.items()})
+
+
+def config_of_a_call(
+    mode: str, recipe: object, settings: Settings, factories: Mapping[str, Callable[..., object]]
+) -> dict[str, Any]:
+    """What `fit` and its like can record in place of a command's config. It has no `_target_`, so it builds nothing.
+
+    The recipe's arguments are known only where it keeps them as attributes of the same names.
+    """
+    names = inspect.signature(type(recipe)).parameters
+    attributes = {name: value for name, value in vars(recipe).items() if name in names}
+    sections: dict[str, tuple[object, Mapping[str, object]]] = {"recipe": (type(recipe), attributes)}
+    for section, factory in factories.items():
+        sections[section] = (getattr(factory, "func", factory), getattr(factory, "keywords", {}))
+    config: dict[str, Any] = {"mode": mode, "train": asdict(settings)}
+    for section, (target, arguments) in sections.items():
+        plain = {name: _plain(value) for name, value in arguments.items()}
+        plain = {name: str(value) if isinstance(value, PurePath) else value for name, value in plain.items()}
+        config[section] = {"class": getattr(target, "__name__", type(target).__name__)}
+        config[section] |= {name: value for name, value in plain.items() if type(value) in _SCALARS}
+    return config
 
 
 def check_arguments(

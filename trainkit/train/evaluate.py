@@ -4,6 +4,7 @@ With `Recipe.score`, the ranks' predictions are gathered on rank 0 in the data s
 it, the loss is pooled over the ranks as in training.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 
@@ -14,7 +15,7 @@ from trainkit import tree
 from trainkit.collectives.gather import gather_over
 from trainkit.collectives.tree_spec import PAD_OR_LIST
 from trainkit.comm.calls import ALONE, Call
-from trainkit.comm.context import context
+from trainkit.comm.context import EvalWeights, context
 from trainkit.comm.handshake import all_gather_values, on_main
 from trainkit.comm.notices import warn_once
 from trainkit.data import rng
@@ -59,13 +60,20 @@ def evaluate(
     return scores
 
 
-def call_after_eval(replica: Replica, split: str, scores: dict[str, float]) -> dict[str, float]:
-    """It returns what the method has logged."""
+def call_after_eval(
+    replica: Replica, split: str, scores: dict[str, float], eval_weights: EvalWeights = contextlib.nullcontext
+) -> dict[str, float]:
+    """It returns what the method has logged. Outside training, the model has no other weights to evaluate."""
     if not defines(replica.recipe, "after_eval"):
         return {}
     rng.seed_alike(replica.device, replica.settings.seed, "after evaluation", replica.recipe.global_step)
     logged = Accumulator()
-    with replica.evaluating(), replica.parallel.callable_directly(), logged.collecting_logs(replica.once):
+    with (
+        replica.evaluating(),
+        replica.parallel.callable_directly(),
+        logged.collecting_logs(replica.once),
+        context.offering_eval_weights(eval_weights),
+    ):
         replica.recipe.after_eval(replica.model, dict(scores))
     return {f"{split}/{key}": value for key, value in means(logged.pool(replica.group, _AFTER_EVAL)).items()}
 

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,13 @@ from trainkit.comm.group import Group
 from trainkit.comm.handshake import handshake, on_main, require_same
 from trainkit.data.sampler import split_slice
 from trainkit.errors import InputError, group_ranks, name_ranks
+from trainkit.metrics import runs
+from trainkit.metrics.best import Monitored
 from trainkit.metrics.reporter import NoWriter, Reporter
-from trainkit.train.config import Settings
+from trainkit.metrics.trackers import Tracker
+from trainkit.train.config import Settings, config_of_a_call
 from trainkit.train.datasets import Data
-from trainkit.train.recipe import Recipe
+from trainkit.train.recipe import Recipe, defines
 from trainkit.train.replica import Replica
 
 log = logging.getLogger("trainkit")
@@ -50,6 +53,8 @@ class Job:
     config: Config | None = None
     files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # texts to keep in the folder, by path
     command: str = ""  # that resumes the run, if a command started it
+    tracker: Tracker | None = None
+    status: str = "finished"  # how it ends, unless it fails
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -63,8 +68,12 @@ class Job:
             if self.settings.exact:
                 self._clean_up.enter_context(devices.deterministic())
             self._open_folder()
-            self.reporter = Reporter(self.group, self.folder, rewinds=self.mode == "train" and self._holds_training)
-            self._clean_up.callback(self.reporter.close)
+            rewinds = self.mode == "train" and self._holds_training
+            on_record = self.recipe.on_metrics if defines(self.recipe, "on_metrics") else None
+            self.reporter = Reporter(self.group, self.folder, rewinds, on_record)
+            self.monitor: Monitored | None = None  # the score that the run follows
+            self._has_reports = False
+            self._clean_up.push(self._close_reports)
             self._clean_up.callback(setattr, self.recipe, "writer", NoWriter())
             self.recipe.out = self.folder
             self.recipe.run_mode = self.mode
@@ -144,13 +153,23 @@ class Job:
         if idle > 0:
             log.info(f"{idle} of this machine's {gpus} GPUs go unused. The `trainkit` command starts one rank on each.")
 
-    def open_reports(self, step: int = 0) -> None:
+    def open_reports(self, step: int = 0, **factories: Callable[..., object]) -> None:
         """Begin to write. It comes after the checks, so that a job which is refused changes nothing."""
 
         def begin() -> None:
             self.reporter.open(step)
-            if self.config is not None:
-                run_folder.write_config(self.folder, self.config | {"out": str(self.out)})
+            config = (self.config or config_of_a_call(self.mode, self.recipe, self.settings, factories)) | {
+                "weights": self.given_weights and str(self.given_weights),
+                "out": str(self.out),
+            }
+            if self.config or not run_folder.config_beside(self.folder):  # a command's would still build the recipe
+                run_folder.write_config(self.folder, config)
+            if not step:
+                self.reporter.add_hyperparameters(runs.flattened(config))
+            self._has_reports = True
+            self.note_status("unfinished")
+            if self.tracker is not None:
+                self.tracker.open(self.folder, runs.flattened(config))
             for path, text in self.files.items():
                 (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (self.folder / path).write_text(text, encoding="utf-8")
@@ -158,6 +177,17 @@ class Job:
         world.report_failures_to(self.folder)
         on_main(self.group, "opening the reports", begin)
         self.recipe.writer = self.reporter.writer
+
+    def note_status(self, status: str) -> None:
+        if self._has_reports:
+            runs.write_status(self.folder, status, self.monitor)
+
+    def _close_reports(self, kind: type[BaseException] | None, *_error: object) -> None:
+        self.reporter.close()
+        status = self.status if kind is None else "failed"
+        self.note_status(status)
+        if self.tracker is not None:
+            self.tracker.close(status)
 
     def read_weights(self, required: bool = False) -> Weights | None:
         """It restores the recipe's state, so it comes before the data and the model."""

@@ -19,20 +19,24 @@ from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values
 from trainkit.errors import name_ranks
 from trainkit.monitor import shutdown, signals
+from trainkit.train.requeue import requeue
 
 log = logging.getLogger("trainkit")
 REQUESTS = (signal.SIGTERM, signal.SIGUSR1)  # a scheduler's, after which the job has done as it was asked
 INTERRUPTIONS = (signal.SIGINT, signal.SIGHUP)
+IF_KILLED = "If the job is killed before it says that it has saved, it resumes from its last checkpoint."
 TRY_AGAIN = 75  # EX_TEMPFAIL
 ECHO = 0.2  # seconds within which a second signal is the same Ctrl-C, by way of torchrun
 
 
 class Preemption:
-    def __init__(self) -> None:
+    def __init__(self, requeues: bool) -> None:
+        self.requeues = requeues  # this rank, after a scheduler's signal
         self.received: int | None = None  # by this rank
         self.must_end = False  # since some rank has received one
         self._interruption: int | None = None
         self._exit_code = 0
+        self._is_elastic = False  # the job goes on without some machine
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
@@ -61,11 +65,14 @@ class Preemption:
         leaving = [rank for rank, (agent, _) in enumerate(everyone) if agent not in staying]
         if leaving and staying and launcher.torchrun_would_restart():
             log.info(f"The machine of {name_ranks(leaving)} is leaving the job. torchrun starts the others again.")
+            self._is_elastic = True
             self._exit_code = 0 if group.rank in leaving else TRY_AGAIN
 
     def end(self) -> NoReturn:
         """Outside `catching`. An interruption now takes the course that it would have taken at once."""
         if self._interruption is None:
+            if self.requeues and not self._is_elastic:
+                requeue()
             raise SystemExit(self._exit_code)
         signal.raise_signal(self._interruption)
         raise SystemExit(128 + self._interruption)
@@ -91,9 +98,13 @@ def _listening(note: Callable[[int], None]) -> Iterator[None]:
 
 def _listen(pipe: int, note: Callable[[int], None]) -> None:
     first_at = None
+    was_asked = False
     with open(pipe, "rb", buffering=0) as numbers:
         for (number,) in iter(lambda: numbers.read(1), b"\0"):
             note(number)
+            if number in REQUESTS and not was_asked and first_at is None:
+                was_asked = True
+                log.info(f"{signal.Signals(number).name}: saving after this step. {IF_KILLED}")
             if first_at is None and number == signal.SIGINT:
                 first_at = time.monotonic()
                 log.info("Interrupted: saving after this step. Press Ctrl-C again to stop at once.")

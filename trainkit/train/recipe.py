@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainkit import compat
+from trainkit.comm.context import context
 from trainkit.data.collate import collate
 from trainkit.data.fetch import AnyDataset
 from trainkit.data.sampler import Costs
@@ -87,7 +88,19 @@ class Recipe:
         """Called on every rank after each step's updates, without gradients: for a teacher's update, or a clamp."""
 
     def after_eval(self, model: Any, scores: dict[str, float]) -> None:
-        """Called on every rank after each evaluation, in eval mode and without gradients."""
+        """Called on every rank after each evaluation: in eval mode, without gradients and with the training weights."""
+
+    def on_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """Called on rank 0 alone, with each record for metrics.jsonl as it is made. Training waits for it."""
+
+    @contextlib.contextmanager
+    def eval_weights(self) -> Iterator[None]:
+        """In `after_step` and `after_eval`: the model has the weights that are evaluated, such as `train.ema`'s."""
+        use_them = context.eval_weights
+        if use_them is None:
+            raise InputError("self.eval_weights() works only in Recipe.after_step and Recipe.after_eval.")
+        with use_them(), context.offering_eval_weights(contextlib.nullcontext):
+            yield
 
     def export(self, model: Any, folder: Path) -> None:
         """`mode=export`: write the model's files. Called on rank 0, with the whole model on the CPU in eval mode."""

@@ -6,6 +6,7 @@ happens around an attempt that fails, and virtual_step.py the passes of a rank t
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -66,7 +67,7 @@ class Step:
         self.seed(number)
         self.rollback.remember()
         logged = Accumulator()
-        losses = {}
+        losses, norms = {}, {}
         skipped_updates = 0
         *_, last_phase = self.phases.by_name.values()
 
@@ -78,6 +79,7 @@ class Step:
             # Agree on the result. The next phase needs the weights that this one leaves.
             result = self.reducer.reduce(number, state, phase)
             losses[name] = result.losses
+            norms[name] = result.grad_norm
             skipped_updates += result.skipped_updates
             if state.is_last_phase or result.not_finite:
                 break
@@ -85,6 +87,8 @@ class Step:
 
         result.losses = joined_losses(losses)
         result.skipped_updates = skipped_updates
+        of_phases = {f"{name}/grad_norm": norm for name, norm in norms.items() if name is not None}
+        result.norms = {"grad_norm": math.hypot(*norms.values()), **of_phases}
         return result
 
     def accumulate(self, name: PhaseName, state: StepState, microbatches: list[Microbatch]) -> None:
@@ -146,6 +150,11 @@ class Step:
             yield
         finally:
             self.restore_training_weights()
+
+    @contextlib.contextmanager
+    def _eval_weights_to_call(self) -> Iterator[None]:
+        with self.eval_weights(), self.parallel.callable_directly():
+            yield
 
     def restore_training_weights(self) -> None:
         self.ema.take_out()
@@ -230,6 +239,7 @@ class Step:
         """Its draws are the same on all ranks, so that it can add noise to the weights."""
         rng.seed_alike(self.replica.device, self.replica.settings.seed, "after step", number)
         logged = Accumulator()
-        with torch.no_grad(), logged.collecting_logs(self.replica.once):
+        offering = context.offering_eval_weights(self._eval_weights_to_call)
+        with torch.no_grad(), logged.collecting_logs(self.replica.once), offering:
             self.replica.recipe.after_step(self.replica.model)
         return means(logged.pool(self.group, _AFTER_STEP))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from trainkit import device as devices
@@ -24,6 +25,7 @@ from trainkit.metrics.timing import Clock, SentTiming
 from trainkit.optim.optimizer import Phase
 from trainkit.optim.phases import Phases, Rates
 from trainkit.parallel import finite
+from trainkit.parallel.chunks import is_first_holder
 from trainkit.train.loss import LossCounts
 from trainkit.train.replica import Replica
 
@@ -51,6 +53,8 @@ class StepResult:
     not_finite: str = ""  # in words. Then the attempt mustn't be committed
     remedy: str = ""
     has_huge_gradient: bool = False
+    grad_norm: float = 0.0  # of the phase, before clipping. It is right on rank 0
+    norms: dict[str, float] = field(default_factory=dict)  # of the step, and of each of its phases
     skipped_updates: int = 0  # by fp16's loss scaler, whose scale was too high
     samples: int = 0
     timings: list[SentTiming] = field(default_factory=list)  # by rank
@@ -85,6 +89,7 @@ class _Report(NamedTuple):
     bad_gradient: str = ""
     has_overflowed: bool = False  # under fp16, where that is the loss scaler's business
     has_huge_gradient: bool = False
+    squares: float = 0.0  # of the gradient's values that this rank counts
 
 
 class StepReducer:
@@ -93,6 +98,8 @@ class StepReducer:
         self.group = replica.group
         self.used = replica.parallel.used
         self.phases = phases
+        self.device = replica.device
+        self._counts_its_gradient = all(is_first_holder(self.group, each) for each in self.used.parameters[:1])
         self.clock = Clock(replica.device, lambda: replica.group.seconds_waited + replica.parallel.seconds_waited)
         self._own_requests = requests
         self._reports_early = (
@@ -110,7 +117,8 @@ class StepReducer:
 
     def reduce(self, step: int, state: StepState, phase: Phase) -> StepResult:
         """After the backward pass. Every rank must call it."""
-        reports = [_Report(*report) for report in self._final_reports(state, phase)]
+        sent, own_squares = self._final_reports(state, phase)
+        reports = [_Report(*report) for report in sent]
         losses = state.counts.means(accumulator.added(report.losses for report in reports))
         if state.counts.uneven:
             warn_once(
@@ -128,6 +136,7 @@ class StepReducer:
             Requests(stop=any(report.stop for report in reports), save=any(report.save for report in reports)),
             *_problem_and_remedy(step, reports),
             has_huge_gradient=any(report.has_huge_gradient for report in reports),
+            grad_norm=math.sqrt(sum(report.squares for report in reports) or own_squares),
             skipped_updates=int(any(report.has_overflowed for report in reports)),
             samples=state.counts.samples,
             timings=[report.timing for report in reports if report.timing],
@@ -145,26 +154,40 @@ class StepReducer:
         losses, logged = state.losses.sums(remaining), state.logged.sums(remaining)
         return _Report(losses, logged, bad_loss, self.phases.rates(), *self._own_requests(), state.timing)
 
-    def _final_reports(self, state: StepState, phase: Phase) -> list[SentReport]:
-        """Reading the losses and the gradients' norms is the step's one wait for a GPU."""
+    def _final_reports(self, state: StepState, phase: Phase) -> tuple[list[SentReport], float]:
+        """With this rank's `squares`. Reading the losses and the gradients' norms is the step's one wait for a GPU."""
         values = state.tensors()
         counts = list(state.counts.unread.values())
-        read = devices.read([*counts, *values, *finite.norms(self.used.gradients())])
+        scale = [phase.scaler.scale(torch.ones((), device=self.device))] if phase.scaler.is_enabled() else []
+        read = devices.read([*counts, *values, *finite.norms(self.used.gradients()), *scale])
+        factor = read.pop() if scale else 1.0
         state.counts.enter_unread(read[: len(counts)])
         numbers, norms = read[len(counts) :][: len(values)], read[len(counts) + len(values) :]
+        squares = self._squares(phase, norms) / factor**2
         all_is_well = len(norms) == len(self.used.parameters) and all(0 < norm < HUGE for norm in norms)
         given = [report for report in state.early_reports if report is not None]
         if all_is_well and len(given) == self.group.size:
-            return given
+            return given, squares
 
-        own = self._report(state, numbers)._replace(used=self.used.with_gradient)
+        own = self._report(state, numbers)._replace(used=self.used.with_gradient, squares=squares)
         if not all(norm < HUGE for norm in norms):
             bad_gradient = self._bad_gradient(phase)
             if bad_gradient and phase.expects_overflows():
                 own = own._replace(has_overflowed=True, has_huge_gradient=True)
             else:
                 own = own._replace(bad_gradient=bad_gradient, has_huge_gradient=True)
-        return all_gather_values(self.group, _REPORTS, tuple(own))
+        return all_gather_values(self.group, _REPORTS, tuple(own)), squares
+
+    def _squares(self, phase: Phase, norms: list[float]) -> float:
+        """Of the ranks that hold the same part of the gradient, only the first counts it."""
+        if not self._counts_its_gradient:
+            return 0.0
+        if phase.parameters is not self.used.parameters:
+            updated = set(phase.parameters)
+            with_gradient = [parameter for parameter in self.used.parameters if parameter.grad is not None]
+            norms = [norm for parameter, norm in zip(with_gradient, norms) if parameter in updated]
+        length = math.hypot(*norms)
+        return length * length
 
     def _bad_gradient(self, phase: Phase) -> str:
         updated = set(phase.parameters)

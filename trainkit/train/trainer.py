@@ -27,7 +27,7 @@ from trainkit.metrics.reporter import describe
 from trainkit.metrics.timing import Timing
 from trainkit.optim.lr_scheduler import SchedulerFactory
 from trainkit.optim.optimizer import OptimizerFactory, is_zero
-from trainkit.train import checks, own_buffers, schedules
+from trainkit.train import checks, own_buffers, requeue, schedules
 from trainkit.train.checks import Checks
 from trainkit.train.config import Settings, checked
 from trainkit.train.datasets import DataSets
@@ -91,6 +91,8 @@ class Trainer:
     def __init__(self, job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> None:
         self.job = job
         recipe, settings = job.recipe, job.settings
+        if settings.requeue:
+            requeue.check(has_a_folder_of_its_own=job.given_out is not None)
 
         # 1. Look for a checkpoint, and refuse it if the command has changed. The recipe gets its own state first.
         self.checkpoints = CheckpointManager(job.group, job.out, settings.keep_checkpoints)
@@ -151,10 +153,11 @@ class Trainer:
 
         # 6. Set up what watches over the run.
         self.checks = Checks(self.replica, self.phases, self.progress.step)
-        self.preemption = Preemption()
+        self.preemption = Preemption(requeues=settings.requeue and job.group.is_main)
         self.emergency = EmergencyCheckpoint(self._save_alone if job.group.is_main else None, self.checkpoints)
         self.timing = Timing(ranks_are_alike=(settings.virtual_ranks or 0) % job.group.size == 0)
-        job.open_reports(self.progress.step)
+        job.monitor = self.scores.followed
+        job.open_reports(self.progress.step, optimizer=optimizer, scheduler=scheduler)
         self.skipping.write()
 
     def _saves_sharded(self, saved: State | None) -> bool:
@@ -236,6 +239,8 @@ class Trainer:
         self._do(Due(evaluation=not progress.is_stopping, checkpoint=True))
         self.checkpoints.finish()
         self._summarise()
+        self.job.status = "stopped" if progress.is_stopping else "finished"
+        self.preemption.requeues &= progress.is_stopping
         self.preemption.agree_on_the_end(self.job.group)
 
     def _next_batch(self) -> list[Microbatch] | None:
@@ -273,6 +278,7 @@ class Trainer:
         rates = result.rates[0]
         named_rates = dict(zip(["lr", *self.phases.rate_names], [*rates[:1], *rates]))
         values = result.losses | {name: value for name, value in result.logged.items() if name not in result.losses}
+        values |= {name: norm for name, norm in result.norms.items() if name not in values}
         if result.skipped_updates and not result.not_finite:
             values["skipped_updates"] = result.skipped_updates
             log.info(f"Step {number} skips an update, since its gradients overflow in fp16. The loss scale is halved.")
@@ -355,10 +361,13 @@ class Trainer:
                 return
             log.info(f"step {step}: {describe(scores) or 'no scores'}")
             self.scores.enter(scores, step, lambda: self.checkpoints.copy_model(self.replica.model))
-        logged = call_after_eval(self.replica, "val", scores)
+        logged = call_after_eval(self.replica, "val", scores, self.step.eval_weights)
         self.checks.after_evaluation(step)
         self._is_saved = False
         self.job.reporter.record(step, logged | scores)
+        if self.scores.monitor != self.job.monitor:
+            self.job.monitor = self.scores.monitor
+            self.job.note_status("unfinished")
         if self.scores.monitor:
             self.phases.after_evaluation(scores[self.scores.monitor.name], self.scores.monitor.sign)
         self.progress.is_out_of_patience = self.scores.is_out_of_patience

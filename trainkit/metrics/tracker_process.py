@@ -1,0 +1,201 @@
+"""Sends a run's config and records to MLflow or Weights & Biases. trackers.py starts it, and it imports no trainkit.
+
+Its input is a line of JSON, and at the job's end a line with the status. If that never comes, the job has failed.
+tracker.json holds the tracker's id for the run and the last record that was sent, so that a later job goes on there.
+"""
+
+import collections
+import json
+import math
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import filelock
+
+SLOW = 30.0  # seconds for one request, before the job is told. Four times as long after the job's end, it gives up
+RETRY = 10.0  # seconds after a request has failed
+BATCH = 500  # records
+
+Record = tuple[int, dict[str, float]]  # its step, and its values
+
+
+class MLflow:
+    def __init__(self, folder: Path, run_id: str | None, uri: str | None, experiment: str | None) -> None:
+        import mlflow
+
+        self.client = mlflow.MlflowClient(uri)
+        name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "trainkit"
+        if run_id is None:
+            found = self.client.get_experiment_by_name(name)
+            experiment_id = found.experiment_id if found else self.client.create_experiment(name)
+            run_id = self.client.create_run(experiment_id, run_name=_name_of(folder)).info.run_id
+        self.id: str = run_id
+
+    def begin(self, config: dict[str, Any]) -> None:
+        """A parameter can't change in MLflow, so one that a resume has changed becomes a tag."""
+        from mlflow.entities import Param, RunTag
+
+        known = self.client.get_run(self.id).data.params
+        values = {_for_mlflow(key): str(value) for key, value in config.items()}
+        new = [Param(key, value) for key, value in values.items() if key not in known]
+        changed = [RunTag(key, value) for key, value in values.items() if known.get(key, value) != value]
+        self.client.log_batch(self.id, params=new, tags=changed)
+        self.client.update_run(self.id, "RUNNING")
+
+    def log(self, records: list[Record]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(1000 * time.time())
+        metrics = [
+            Metric(_for_mlflow(key), value, now, step) for step, values in records for key, value in values.items()
+        ]
+        self.client.log_batch(self.id, metrics)
+
+    def end(self, status: str) -> None:
+        self.client.set_terminated(self.id, {"finished": "FINISHED", "stopped": "KILLED"}.get(status, "FAILED"))
+
+
+class WandB:
+    def __init__(self, folder: Path, run_id: str | None, project: str | None, **options: Any) -> None:
+        import wandb
+
+        self.id = run_id or uuid.uuid4().hex[:12]
+        project = project or os.environ.get("WANDB_PROJECT") or "trainkit"
+        self.run = wandb.init(project=project, id=self.id, name=_name_of(folder), dir=folder, resume="allow", **options)
+
+    def begin(self, config: dict[str, Any]) -> None:
+        """W&B's own step may never repeat, and an evaluation has that of the step before it."""
+        self.run.config.update(config, allow_val_change=True)
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, records: list[Record]) -> None:
+        for step, values in records:
+            self.run.log({"step": step, **values})
+
+    def end(self, status: str) -> None:
+        self.run.finish(exit_code=int(status not in ("finished", "stopped")))
+
+
+def _name_of(folder: Path) -> str:
+    """A sweep's trial has only a number."""
+    return f"{folder.parent.name}/{folder.name}" if folder.name.isdigit() else folder.name
+
+
+def _for_mlflow(key: str) -> str:
+    """It takes few signs in a name, and none that would leave a folder."""
+    parts = re.sub(r"[^\w\-. :/]", "_", key).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)[:250]
+
+
+class Follower:
+    """Reads metrics.jsonl as it grows. A record's position is its step, and how many of that step came before it."""
+
+    def __init__(self, file: TextIO, sent: list[int]) -> None:
+        self.file = file
+        self.sent = sent
+        self._counts: collections.Counter[int] = collections.Counter()
+        self._unfinished = ""
+
+    def batches(self) -> Iterator[list[Record]]:
+        """Those that are there now. A job that resumes makes some steps again, which were sent already."""
+        batch = []
+        for line in iter(self.file.readline, ""):
+            self._unfinished += line
+            if not line.endswith("\n"):
+                break
+            values, self._unfinished = json.loads(self._unfinished), ""
+            step = values.pop("step")
+            self._counts[step] += 1
+            if [step, self._counts[step]] > self.sent:
+                self.sent = [step, self._counts[step]]
+                batch.append((step, {key: math.nan if value is None else value for key, value in values.items()}))
+            if len(batch) == BATCH:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+
+class Sender:
+    def __init__(self) -> None:
+        self._to_the_job = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)  # what a library prints goes to the log
+        self.request = json.loads(input())
+        self._lock = filelock.FileLock(Path(self.request["folder"], ".tracker.lock"))  # held until this process ends
+        self.status = "failed"
+        self.has_ended = threading.Event()  # the job
+        threading.Thread(target=self._wait_for_the_status, daemon=True).start()
+
+    def _wait_for_the_status(self) -> None:
+        self.status = sys.stdin.readline().strip() or "failed"
+        self.has_ended.set()
+
+    def say(self, line: str) -> None:
+        """The job hears only the first line, and may be gone."""
+        try:
+            print(" ".join(line.split())[:300].rstrip("."), file=self._to_the_job, flush=True)
+        except OSError:
+            print(line)
+
+    def patiently(self, request: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """It tries again for as long as the job runs."""
+        while True:
+            is_answered = threading.Event()
+            threading.Thread(target=self._watch, args=(is_answered,), daemon=True).start()
+            try:
+                return request(*args, **kwargs)
+            except Exception as error:
+                traceback.print_exc()
+                is_absent = isinstance(error, ModuleNotFoundError)
+                self.say(f'{error}; pip install ".[{self.request["library"]}]" adds it' if is_absent else repr(error))
+                if is_absent or self.has_ended.is_set():
+                    sys.exit(1)
+            finally:
+                is_answered.set()
+            self.has_ended.wait(RETRY)
+
+    def _watch(self, is_answered: threading.Event) -> None:
+        if not is_answered.wait(SLOW):
+            self.say(f"it hasn't answered for {SLOW:.0f} s")
+            self.has_ended.wait()
+            if not is_answered.wait(4 * SLOW):
+                os._exit(1)
+
+    def run(self) -> None:
+        folder, library, options = Path(self.request["folder"]), self.request["library"], self.request["options"]
+        path = folder / "tracker.json"
+        self.patiently(self._lock.acquire)  # an earlier job's may still be at work
+        known = json.loads(path.read_bytes()) if path.is_file() else {}
+        if known.get("where") != [library, options]:
+            known = {"where": [library, options], "id": None, "sent": [-1, 0]}
+
+        def remember(**changes: object) -> None:
+            known.update(changes)
+            path.with_suffix(".partial").write_text(json.dumps(known), encoding="ascii")
+            path.with_suffix(".partial").replace(path)
+
+        tracker = self.patiently({"mlflow": MLflow, "wandb": WandB}[library], folder, known["id"], **options)
+        remember(id=tracker.id)
+        self.patiently(tracker.begin, self.request["config"])
+        with open(folder / "metrics.jsonl", encoding="utf-8") as file:
+            follower = Follower(file, known["sent"])
+            is_last_round = False
+            while not is_last_round:
+                is_last_round = self.has_ended.wait(1)
+                for batch in follower.batches():
+                    self.patiently(tracker.log, batch)
+                    remember(sent=follower.sent)
+        self.patiently(tracker.end, self.status)
+        self.say("done")
+
+
+if __name__ == "__main__":
+    Sender().run()

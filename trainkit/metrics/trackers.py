@@ -1,0 +1,79 @@
+"""`tracker=mlflow` and `tracker=wandb`: starts the process that sends a run's records, and hears from it.
+
+A tracker's library may be slow, hang or crash, and a job that fails ends at once. So the library runs in a process of
+its own (tracker_process.py), which follows metrics.jsonl. Training never waits for it, and it outlives a failure long
+enough to send the last records.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainkit.comm.notices import warn_once
+
+LOG = "tracker.log"
+_SCRIPT = Path(__file__).with_name("tracker_process.py")
+_closed: list["Tracker"] = []
+
+
+class Tracker:
+    """Only rank 0 has one."""
+
+    def __init__(self, library: str, **options: object) -> None:
+        self.library = library
+        self.options = options
+        self._process: subprocess.Popen[str] | None = None
+
+    def open(self, folder: Path, config: Mapping[str, Any]) -> None:
+        folder = folder.absolute()
+        request = {"library": self.library, "options": self.options, "folder": str(folder), "config": config}
+        # By its path, the script needn't import trainkit and torch. In a session of its own, torchrun doesn't end it.
+        command = [sys.executable, "-c", f"import runpy; runpy.run_path({str(_SCRIPT)!r}, run_name='__main__')"]
+        with open(folder / LOG, "a") as log:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, start_new_session=True
+            )
+        self._tell(json.dumps(request, default=str))
+        self._listener = threading.Thread(target=self._listen, args=(folder,), name="trainkit-tracker", daemon=True)
+        self._listener.start()
+
+    def _tell(self, line: str) -> None:
+        assert self._process and self._process.stdin
+        with contextlib.suppress(OSError):
+            print(line, file=self._process.stdin, flush=True)
+
+    def _listen(self, folder: Path) -> None:
+        """The process says one line: "done", or its first trouble."""
+        assert self._process and self._process.stdout
+        line = self._process.stdout.readline().strip() or "its process has ended"
+        if line != "done":
+            warn_once(
+                f"tracker={self.library} isn't getting the records: {line}. The run isn't affected, and {folder / LOG} "
+                "has more. The same command sends what is missing, also once the run has finished."
+            )
+
+    def close(self, status: str) -> None:
+        """After the last record. It doesn't wait; `wait_for_all` does."""
+        if self._process is not None:
+            self._tell(status)
+            _closed.append(self)
+
+    def wait(self) -> None:
+        """Until all is sent, or the process has spoken of trouble."""
+        assert self._process is not None
+        self._listener.join()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.kill()
+        self._process.communicate()
+
+
+def wait_for_all() -> None:
+    """When the ranks have parted, so that none waits for rank 0 meanwhile."""
+    while _closed:
+        _closed.pop().wait()
