@@ -172,11 +172,9 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
-def reset_parameters(module: nn.Module) -> None:
-    """If the layer can. MultiheadAttention has the method under a private name."""
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    if reset is not None:
-        reset()
+def resetter(module: nn.Module) -> Callable[[], None] | None:
+    """The layer's `reset_parameters`, if it has one. MultiheadAttention has the method under a private name."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def shard_offsets(sharded: Any) -> tuple[int, ...]:

@@ -49,13 +49,14 @@ def test_a_run_that_is_killed_before_its_save_has_said_so(tmp_path):
     job.process.send_signal(signal.SIGUSR1)
     time.sleep(3)
     job.process.send_signal(signal.SIGTERM)
-    job.until(lambda: "a second signal has come before the run was saved" in job.output, 10)
+    job.until(lambda: "a second signal has come, so the ranks have 30 s left" in job.output, 10)
     job.kill()
     assert "If the job is killed before it says that it has saved" in (tmp_path / "run/train.log").read_text()
 
 
-def test_requeue_needs_a_folder_that_it_can_find_again(tmp_path):
-    job = Job(tmp_path, "trainkit", *TOY, "train.requeue=true").finish()
+@pytest.mark.parametrize("flags", [[], ["-m"]], ids=["a run", "a sweep"])
+def test_requeue_needs_a_folder_that_it_can_find_again(tmp_path, flags):
+    job = Job(tmp_path, "trainkit", *TOY, *flags, "train.requeue=true").finish()
     assert job.code == 1 and "train.requeue needs out" in job.output, job.output
 
 

@@ -203,3 +203,28 @@ def test_compare_shows_runs_of_fit_and_of_an_earlier_release(tmp_path, capsys):
         ["runs/b", "3", "12", "4", "stopped"],
     ]
     assert len(rows_of(table)[0]) == 7 and "hush" not in (tmp_path / "runs/a/config.yaml").read_text()
+
+
+def test_fit_leaves_a_config_of_the_users_own_alone(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine: 1\n")
+    run_on(1, fit, tmp_path, 8)
+    assert (tmp_path / "config.yaml").read_text() == "mine: 1\n"
+
+
+@on_ranks(2)
+def test_a_sweep_of_evaluations_shows_their_own_scores(tmp_path):
+    sweep = [*TOY, "-m", "train.seed=1,2", f"out={tmp_path}"]
+    assert main(sweep) == main([*sweep, "mode=eval", "split=test", "train.monitor=+samples"]) == 0
+    rows = rows_of((tmp_path / "scores.txt").read_text())
+    assert [(row["run"], row["best test/samples"]) for row in rows] == [(f"{tmp_path}/{k}/eval", "7") for k in (0, 1)]
+
+
+@slow
+@pytest.mark.exhaustive
+def test_a_trial_of_verify_gets_two_ranks_in_a_folder_that_is_named_by_the_time(tmp_path):
+    job = Job(
+        tmp_path, "trainkit", *TOY, "-m", "mode=verify", "train.seed=1,2", "hydra.sweep.dir=s/${now:%S.%f}"
+    ).finish()
+    assert job.code == 0 and job.output.count("PASSED") == 2, job.output
+    (root,) = (tmp_path / "s").iterdir()
+    assert (root / "scores.txt").exists() and (root / "1/verify.log").exists()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 import trainkit
 from tests.checkpoint.test_resume import RUN
@@ -26,10 +27,19 @@ class Sampling(Toy):
         self.raw = self.sample(model)
 
 
-@pytest.mark.parametrize(("strategy", "device"), [("ddp", "cpu"), ("fsdp", "cpu"), ("fsdp", "cuda")])
+class StayingGathered(Sampling):
+    def wrap(self, module):
+        fully_shard(module.model.body, reshard_after_forward=False)
+        return fully_shard(module)
+
+
+@pytest.mark.parametrize(
+    ("kind", "strategy", "device"),
+    [(Sampling, "ddp", "cpu"), (Sampling, "fsdp", "cpu"), (Sampling, "fsdp", "cuda"), (StayingGathered, "fsdp", "cpu")],
+)
 @on_ranks(2)
-def test_they_are_the_averages_and_training_goes_on_from_its_own(tmp_path, strategy, device):
-    recipe, settings = Sampling(norm=False), RUN | {"ema": 0.8, "strategy": strategy}
+def test_they_are_the_averages_and_training_goes_on_from_its_own(tmp_path, kind, strategy, device):
+    recipe, settings = kind(norm=False), RUN | {"ema": 0.8, "strategy": strategy}
     trainkit.fit(recipe, tmp_path / "a", **settings)
     trainkit.fit(Toy(norm=False), tmp_path / "plain", **settings)
     trainkit.fit(Toy(norm=False), tmp_path / "before", stop_at=8, **settings)

@@ -289,3 +289,28 @@ def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=r"runs/frist doesn't exist. Did you mean runs/first\?$"):
         trainkit.load("runs/frist", Tokens())
+
+
+@on_ranks(2)
+def test_a_block_that_resets_its_children_is_called_after_them(tmp_path):
+    class Block(nn.Sequential):
+        def reset_parameters(self):
+            nn.init.zeros_(self[1].weight)
+
+    recipe = Tokens(lambda: Block(nn.Embedding(11, 4), nn.Linear(4, 11)))
+    trainkit.fit(recipe, tmp_path, STILL, strategy="fsdp")
+    weights = weights_of(tmp_path, recipe)
+    assert (weights["1.weight"] == 0).all() and weights["1.bias"].any()
+
+
+@on_ranks(2)
+def test_weights_that_pass_through_the_models_hooks_are_kept(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Embedding(11, 11))
+        model.register_state_dict_post_hook(lambda _, state, *rest: state.update({"0.weight": -state["0.weight"]}))
+        model.register_load_state_dict_pre_hook(lambda _, state, *rest: state.update({"0.weight": -state["0.weight"]}))
+        return model
+
+    expected = stored(tmp_path, build)
+    trainkit.fit(Tokens(build), tmp_path / "out", STILL, weights=tmp_path / "stored.pt", strategy="fsdp")
+    assert trainkit.load(tmp_path / "out", Tokens(build))[0].weight.equal(expected[0].weight)

@@ -14,6 +14,7 @@ from trainkit.errors import InputError, abbreviate
 from trainkit.parallel.chunks import Chunked, as_chunked, joined
 
 log = logging.getLogger("trainkit")
+_OF_TRANSFORMERS = ("model.safetensors", "model.safetensors.index.json")  # what from_pretrained reads first
 _OF_A_RUN = "Give the recipe the settings in that run's config.yaml."
 _NEW_LAYERS = "A layer that the weights lack must be built outside the meta device, and then keeps its own values."
 
@@ -27,8 +28,8 @@ def fill(model: nn.Module, weights: Weights) -> None:
         raise _misfit(weights, _differences(model.state_dict(), state) or [str(error)], _OF_A_RUN) from None
 
 
-def fill_shards(model: nn.Module, weights: Weights, has_values: Collection[Tensor]) -> list[Tensor]:
-    """Copy this rank's part of each tensor into the model, and return those. The weights may lack what `has_values`."""
+def fill_shards(model: nn.Module, weights: Weights, has_values: Collection[Tensor]) -> None:
+    """Copy this rank's part of each tensor into the model. The weights may lack what `has_values`."""
     own = model.state_dict(keep_vars=True)
     state = _by_the_models_names(model, weights)
     kept = [
@@ -40,14 +41,12 @@ def fill_shards(model: nn.Module, weights: Weights, has_values: Collection[Tenso
     if kept:
         log.info(f"The weights lack {abbreviate(kept, limit=3)}, so those keep the values from Recipe.model.")
 
-    filled = []
     for name, value in state.items():
         if _is_tensor(name, value) and isinstance(own[name], Tensor) and not own[name].is_sparse:
-            filled.append(as_chunked(value).copy_into(own[name]))
+            as_chunked(value).copy_into(own[name])
         else:
             own[name] = joined(value)
     model.load_state_dict(own)  # for its hooks and extra state
-    return filled
 
 
 def _is_tensor(name: str, value: object) -> bool:
@@ -65,8 +64,8 @@ def _by_the_models_names(model: nn.Module, weights: Weights) -> Mapping[str, Any
         for name in tied if stored else []:
             state.setdefault(name, stored[0])
 
-    is_of_transformers = hasattr(type(model), "base_model_prefix") and weights.source.with_name("config.json").is_file()
-    if is_of_transformers and state.keys() != model.state_dict().keys():
+    is_its_folder = weights.source.name in _OF_TRANSFORMERS and weights.source.with_name("config.json").is_file()
+    if is_its_folder and hasattr(type(model), "base_model_prefix") and state.keys() != model.state_dict().keys():
         return _as_transformers_reads(model, weights.source.parent)
     return state
 

@@ -65,6 +65,11 @@ def holds_training(out: Path) -> bool:
     return any((out / name).exists() for name in ("checkpoints", "model.pt", "train.log"))
 
 
+def folder_of(mode: str, out: Path, has_training: bool) -> Path:
+    """In the folder of a training run, other modes keep their files in a subfolder."""
+    return out / mode if has_training and mode != "train" else out
+
+
 def occupy(folder: Path, mode: str, stack: contextlib.ExitStack) -> None:
     """Lock the folder and log to it, until `stack` closes. Only rank 0 calls it, so only its lines appear."""
     _make_folder(folder)
@@ -135,17 +140,26 @@ def write_config(folder: Path, config: Mapping[str, object]) -> None:
 
 def config_beside(weights: Path) -> dict[str, Any]:
     """The config of the run that made a weights file, folder or checkpoint. It is empty unless a command made it."""
-    import yaml
-
     if weights.is_dir() and not sharded.is_checkpoint(weights):
         weights /= "model.pt"
     run = weights.parent.parent if weights.parent.name == "checkpoints" else weights.parent
+    return _config_in(run, whose_recipe_has="_target_")
+
+
+def may_record_a_call(folder: Path) -> bool:
+    """`fit` replaces only its own config.yaml. A command's still builds the recipe, and any other is the user's."""
+    return not (folder / "config.yaml").exists() or bool(_config_in(folder, whose_recipe_has="class"))
+
+
+def _config_in(folder: Path, whose_recipe_has: str) -> dict[str, Any]:
+    import yaml
+
     try:
-        config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
+        config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
     except (OSError, ValueError, yaml.YAMLError):
         return {}
     recipe = config.get("recipe") if isinstance(config, dict) else None
-    return config if isinstance(recipe, dict) and "_target_" in recipe else {}
+    return config if isinstance(recipe, dict) and whose_recipe_has in recipe else {}
 
 
 def point_out_changes(weights: Path, arguments: Mapping[str, object]) -> None:

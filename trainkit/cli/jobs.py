@@ -11,12 +11,14 @@ from trainkit.cli.composer import Composer
 from trainkit.cli.inherit import with_the_weights_settings
 from trainkit.comm import launcher
 from trainkit.data import rng
+from trainkit.errors import InputError
 from trainkit.modes.evaluate import run_eval
 from trainkit.modes.export import run_export
 from trainkit.modes.extract import run_extract
 from trainkit.modes.verify import run_verify
 from trainkit.train.config import Features, Settings
 from trainkit.train.job import Config, Job
+from trainkit.train.requeue import NEEDS_OUT
 from trainkit.train.trainer import run_train
 
 
@@ -34,6 +36,8 @@ def chosen_folder(hydra: Composer, draft: DictConfig, config: Config, key: str) 
     of_hydra = hydra_keys.given_folder(draft, hydra.untouched, key)
     out = _path(config["out"])
     if out is None:
+        if of_hydra is None and config["train"].get("requeue"):
+            raise InputError(NEEDS_OUT)
         return of_hydra
     if of_hydra and of_hydra.absolute() != Path(out).absolute() and world.current().is_main:
         print(f"Warning: hydra.{key} isn't used, since out is set too.", flush=True)

@@ -19,10 +19,8 @@ from trainkit.cli import config as configs
 from trainkit.cli.composer import Composer
 from trainkit.collectives.objects import barrier
 from trainkit.comm import launcher, network
-from trainkit.errors import InputError
 from trainkit.metrics import trackers
 from trainkit.train.config import Settings, checked
-from trainkit.train.requeue import NEEDS_OUT
 
 
 def run_as_rank() -> NoReturn:
@@ -111,8 +109,6 @@ def _joined(draft: DictConfig) -> Iterator[None]:
 def _run_one(hydra: Composer, draft: DictConfig, argv: list[str]) -> int:
     config = jobs.configured(hydra, draft)
     chosen = jobs.chosen_folder(hydra, draft, config, "run.dir")
-    if chosen is None and config["train"].get("requeue"):
-        raise InputError(NEEDS_OUT)
     out = chosen or new_folder(world.group(), config["recipe"]["_target_"].rpartition(".")[2].lower())
     try:
         return jobs.run_in(hydra, draft, out, jobs.command_to_resume(argv, out))

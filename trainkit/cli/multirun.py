@@ -12,7 +12,7 @@ import torch.distributed as dist
 from omegaconf import DictConfig
 
 from trainkit import compat, world
-from trainkit.checkpoint.run_folder import new_folder
+from trainkit.checkpoint.run_folder import folder_of, holds_training, new_folder
 from trainkit.cli import compare, hydra_keys, jobs
 from trainkit.cli.composer import Composer
 from trainkit.collectives.objects import barrier
@@ -27,12 +27,8 @@ PATIENCE = 3.0  # seconds for the other ranks to fail too
 
 
 def run_each(hydra: Composer, drafts: list[DictConfig], argv: list[str]) -> int:
-    """All jobs are checked before the first begins. Returns the exit code."""
-    roots = []
-    for number, draft in enumerate(drafts):
-        hydra_keys.number(draft, number)
-        config = jobs.configured(hydra, draft)
-        roots.append(jobs.chosen_folder(hydra, draft, config, "sweep.dir"))
+    """Returns the exit code."""
+    roots = checked_roots(hydra, drafts)
     root = roots[0] or new_folder(world.group(), "multirun")
     command = jobs.command_to_resume(argv, root if len(set(roots)) == 1 else None)
 
@@ -40,9 +36,20 @@ def run_each(hydra: Composer, drafts: list[DictConfig], argv: list[str]) -> int:
     for number, draft in enumerate(drafts):
         hydra_keys.number(draft, number)
         out = (roots[number] or root) / str(draft.hydra.sweep.subdir)
-        exit_codes[out] = _run_one(hydra, draft, out, command)
+        exit_code = _run_one(hydra, draft, out, command)
+        exit_codes[folder_of(draft.get("mode") or "train", out, holds_training(out))] = exit_code
     on_main(world.group(), "the sweep's table", lambda: report(root, exit_codes))
     return next(filter(None, exit_codes.values()), 0)
+
+
+def checked_roots(hydra: Composer, drafts: list[DictConfig]) -> list[Path | None]:
+    """Each job's choice of the sweep's folder, if any. A mistake in one job shows before the first begins."""
+    roots = []
+    for number, draft in enumerate(drafts):
+        hydra_keys.number(draft, number)
+        config = jobs.configured(hydra, draft)
+        roots.append(jobs.chosen_folder(hydra, draft, config, "sweep.dir"))
+    return roots
 
 
 def _run_one(hydra: Composer, draft: DictConfig, out: Path, command: str) -> int:

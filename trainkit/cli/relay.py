@@ -38,8 +38,8 @@ class SignalRelay:
             return
         else:
             print(
-                "trainkit: a second signal has come before the run was saved. Unless it says within 30 s that it is, "
-                "the steps since its last checkpoint are lost. Ask for more notice: #SBATCH --signal=USR1@SECONDS",
+                "trainkit: a second signal has come, so the ranks have 30 s left. Unless the run says that it has "
+                "saved, the steps since its last checkpoint are lost. Then ask for more notice: --signal=USR1@SECONDS",
                 file=sys.stderr,
                 flush=True,
             )

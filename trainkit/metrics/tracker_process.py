@@ -5,6 +5,7 @@ tracker.json holds the tracker's id for the run and the last record that was sen
 """
 
 import collections
+import contextlib
 import json
 import math
 import os
@@ -140,10 +141,8 @@ class Sender:
 
     def say(self, line: str) -> None:
         """The job hears only the first line, and may be gone."""
-        try:
-            print(" ".join(line.split())[:300].rstrip("."), file=self._to_the_job, flush=True)
-        except OSError:
-            print(line)
+        with contextlib.suppress(OSError, ValueError), self._to_the_job:
+            print(" ".join(line.split())[:300].rstrip("."), file=self._to_the_job)
 
     def patiently(self, request: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """It tries again for as long as the job runs."""
@@ -174,7 +173,7 @@ class Sender:
         path = folder / "tracker.json"
         self.patiently(self._lock.acquire)  # an earlier job's may still be at work
         known = json.loads(path.read_bytes()) if path.is_file() else {}
-        if known.get("where") != [library, options]:
+        if self.request["is_new"] or known.get("where") != [library, options]:
             known = {"where": [library, options], "id": None, "sent": [-1, 0]}
 
         def remember(**changes: object) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 from trainkit.comm.notices import warn_once
 
 LOG = "tracker.log"
+LAST_CHANCE = 10.0  # seconds at the job's end, for a tracker that has been in trouble
 _SCRIPT = Path(__file__).with_name("tracker_process.py")
 _closed: list["Tracker"] = []
 
@@ -29,9 +30,16 @@ class Tracker:
         self.options = options
         self._process: subprocess.Popen[str] | None = None
 
-    def open(self, folder: Path, config: Mapping[str, Any]) -> None:
+    def open(self, folder: Path, config: Mapping[str, Any], is_new: bool) -> None:
+        """A run that `is_new` gets a new one in the tracker, even where an attempt has failed in its folder."""
         folder = folder.absolute()
-        request = {"library": self.library, "options": self.options, "folder": str(folder), "config": config}
+        request: dict[str, object] = {
+            "library": self.library,
+            "options": self.options,
+            "folder": str(folder),
+            "config": config,
+        }
+        request["is_new"] = is_new
         # By its path, the script needn't import trainkit and torch. In a session of its own, torchrun doesn't end it.
         command = [sys.executable, "-c", f"import runpy; runpy.run_path({str(_SCRIPT)!r}, run_name='__main__')"]
         with open(folder / LOG, "a") as log:
@@ -68,7 +76,7 @@ class Tracker:
         assert self._process is not None
         self._listener.join()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
+            self._process.wait(LAST_CHANCE)
         self._process.kill()
         self._process.communicate()
 

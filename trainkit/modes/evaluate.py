@@ -4,7 +4,7 @@ import logging
 import os
 
 from trainkit.comm.handshake import on_main
-from trainkit.metrics.best import monitored
+from trainkit.metrics.best import Monitored, monitored
 from trainkit.metrics.reporter import describe
 from trainkit.train import evaluate as evaluation
 from trainkit.train.config import Settings, checked
@@ -39,8 +39,17 @@ def run_eval(job: Job, split: str) -> dict[str, float]:
         replica.distribute(weights, wrap=job.settings.shards)
         job.open_reports()
         scores = evaluation.evaluate(replica, sets) or {}
-        job.monitor = monitored(None, next(iter(scores))) if scores else None
+        job.monitor = _followed(job.settings.monitor, split, scores)
         job.reporter.record(0, evaluation.call_after_eval(replica, split, scores) | scores)
         on_main(job.group, "writing the metrics", job.reporter.flush)
         log.info(f"Done: {describe(scores) or 'no scores'}\nFiles are in {job.folder}")
     return scores
+
+
+def _followed(setting: str | None, split: str, scores: dict[str, float]) -> Monitored | None:
+    """For a sweep. `train.monitor` names the score as that of "val", and needn't name one of these at all."""
+    if not scores:
+        return None
+    name, sign = monitored(setting, next(iter(scores)))
+    name = name.replace("val/", f"{split}/", 1) if setting else name
+    return Monitored(name, sign) if name in scores else monitored(None, next(iter(scores)))

@@ -111,13 +111,12 @@ class Job:
         require_same(self.group, Call("the start of the job"), values, "Start every machine with the same command.")
 
     def _open_folder(self) -> None:
-        """`out` is the run's folder. In that of a training run, other modes keep their files in a subfolder."""
         if self.given_out is None:
             self.out = run_folder.new_folder(self.group, type(self.recipe).__name__.lower())
         else:
             self.out = Path(self.given_out).expanduser()
         self._holds_training = on_main(self.group, "looking at the folder", lambda: run_folder.holds_training(self.out))
-        self.folder = self.out / self.mode if self._holds_training and self.mode != "train" else self.out
+        self.folder = run_folder.folder_of(self.mode, self.out, self._holds_training)
         on_main(self.group, "opening the folder", lambda: run_folder.occupy(self.folder, self.mode, self._clean_up))
         if self.mode == "train":
             self.blind = run_folder.check_shared(self.group, self.out)  # the ranks that can't see it
@@ -162,14 +161,14 @@ class Job:
                 "weights": self.given_weights and str(self.given_weights),
                 "out": str(self.out),
             }
-            if self.config or not run_folder.config_beside(self.folder):  # a command's would still build the recipe
+            if self.config or run_folder.may_record_a_call(self.folder):
                 run_folder.write_config(self.folder, config)
             if not step:
                 self.reporter.add_hyperparameters(runs.flattened(config))
             self._has_reports = True
             self.note_status("unfinished")
             if self.tracker is not None:
-                self.tracker.open(self.folder, runs.flattened(config))
+                self.tracker.open(self.folder, runs.flattened(config), is_new=self.mode == "train" and not step)
             for path, text in self.files.items():
                 (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (self.folder / path).write_text(text, encoding="utf-8")

@@ -47,17 +47,22 @@ def is_on_meta(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()])
 
 
-def _places(model: nn.Module) -> Iterator[_Place]:
-    """Of parameters, buffers and plain tensors, with a layer's children before itself, as `Module.apply` goes."""
+def _children_first(model: nn.Module) -> dict[nn.Module, str]:
+    """Each layer's name, in the order of `Module.apply`."""
     names = {layer: name for name, layer in model.named_modules()}
     layers: list[nn.Module] = []
     model.apply(layers.append)
-    for layer in dict.fromkeys(layers):
+    return {layer: names[layer] for layer in layers}
+
+
+def _places(layers: dict[nn.Module, str]) -> Iterator[_Place]:
+    """Of parameters, buffers and plain tensors."""
+    for layer, name in layers.items():
         parameters = compat.own_parameters(layer)
         for attribute, value in (parameters | compat.own_buffers(layer) | vars(layer)).items():
             is_computed = any(f"{attribute}_{end}" in parameters for end in ("orig", "g"))  # by spectral or weight norm
             if isinstance(value, Tensor) and not is_computed:
-                yield _Place(names[layer], layer, attribute)
+                yield _Place(name, layer, attribute)
 
 
 class MetaModel:
@@ -68,7 +73,8 @@ class MetaModel:
         self.init_weights = init_weights
         self.seed = seed
         self.is_materialised = False
-        self._places = list(_places(model))
+        self._layers = _children_first(model)
+        self._places = list(_places(self._layers))
         self._on_meta = [place for place in self._places if place.tensor.is_meta]
 
     def materialise(self, device: torch.device, weights: Weights | None) -> None:
@@ -79,12 +85,17 @@ class MetaModel:
         unfilled = {place.tensor for place in self._on_meta}
         if weights is not None:
             has_values = {place.tensor for place in self._places} - unfilled
-            unfilled.difference_update(fill_shards(self.model, weights, has_values))
+            versions = {tensor: compat.version(tensor) for tensor in unfilled}
+            fill_shards(self.model, weights, has_values)  # whose names the model's hooks may change
+            unfilled = {tensor for tensor in unfilled if compat.version(tensor) == versions[tensor]}
 
         wanted = set(unfilled)
-        layers = {place.layer: place.layer_name for place in self._on_meta if place.tensor in wanted}
+        owners = {place.layer for place in self._on_meta if place.tensor in wanted}
         stand_ins = _StandIns({place.tensor for place in self._places}, unfilled)
-        for layer, name in layers.items():
+        for layer, name in self._layers.items():
+            resets_its_children = weights is None and compat.resetter(layer) and not owners.isdisjoint(layer.modules())
+            if layer not in owners and not resets_its_children:
+                continue
             for tensor, values in self._initial_values(name, layer, stand_ins).items():
                 if tensor in wanted:
                     as_chunked(values).copy_into(tensor)

@@ -51,7 +51,9 @@ class Recipe:
 
     def init_weights(self, module: nn.Module) -> None:
         """Fill one layer of a model that was built on the meta device, where `weights` doesn't."""
-        compat.reset_parameters(module)
+        reset_parameters = compat.resetter(module)
+        if reset_parameters is not None:
+            reset_parameters()
 
     def loss(self, model: Any, batch: Tree) -> Tree:
         """A `Mean`, a tensor (the mean over this rank's samples), or a dict of these, which are summed."""

@@ -143,12 +143,14 @@ class Step:
     @contextlib.contextmanager
     def eval_weights(self) -> Iterator[None]:
         """In here, the model has the weights of `train.ema`, or else a schedule-free optimiser's eval weights."""
+        self.parallel.end_inference()  # weights that FSDP has left gathered would hide the change
         self.schedule_free.put_in()
         self.ema.put_in()
         self.rollback.settled.record()
         try:
             yield
         finally:
+            self.parallel.end_inference()
             self.restore_training_weights()
 
     @contextlib.contextmanager

@@ -21,13 +21,13 @@ from trainkit.checkpoint.run_folder import require_shared
 from trainkit.checkpoint.weights import Weights
 from trainkit.comm.handshake import on_main
 from trainkit.data.fetch import Microbatch
-from trainkit.errors import InputError, printable
+from trainkit.errors import InputError
 from trainkit.metrics.best import NEVER, Scores
 from trainkit.metrics.reporter import describe
 from trainkit.metrics.timing import Timing
 from trainkit.optim.lr_scheduler import SchedulerFactory
 from trainkit.optim.optimizer import OptimizerFactory, is_zero
-from trainkit.train import checks, own_buffers, requeue, schedules
+from trainkit.train import announce, checks, own_buffers, requeue, schedules
 from trainkit.train.checks import Checks
 from trainkit.train.config import Settings, checked
 from trainkit.train.datasets import DataSets
@@ -204,7 +204,10 @@ class Trainer:
 
     def run(self) -> None:
         progress, batches, step = self.progress, self.batches, self.step
-        self._announce()
+        self._first_step = progress.step
+        announce.start(self.job, progress, self.replica.model, self.is_resuming)
+        started = self.checkpoints.saved_at = time.monotonic()
+        self.job.reporter.start(progress.step, progress.total)
         self._do(progress.due_on_resuming())
 
         while not (progress.is_finished or progress.is_stopping):
@@ -238,7 +241,10 @@ class Trainer:
 
         self._do(Due(evaluation=not progress.is_stopping, checkpoint=True))
         self.checkpoints.finish()
-        self._summarise()
+        self.job.reporter.close()
+        if self.skipping.summary():
+            log.info(self.skipping.summary())
+        announce.end(self.job, progress, self.scores, progress.step - self._first_step, time.monotonic() - started)
         self.job.status = "stopped" if progress.is_stopping else "finished"
         self.preemption.requeues &= progress.is_stopping
         self.preemption.agree_on_the_end(self.job.group)
@@ -380,40 +386,3 @@ class Trainer:
                 self.step.used.zero_grad()
             self.checkpoints.save(self._state_of_all_ranks)
             self._is_saved = True
-
-    def _announce(self) -> None:
-        progress, settings = self.progress, self.job.settings
-        if self.is_resuming and progress.is_finished:
-            limit = "train.patience" if progress.is_out_of_patience else "train.epochs or train.steps"
-            log.info(f"This run is finished; raise {limit} to extend it.")
-        elif self.is_resuming:
-            log.info(f"Resuming after step {progress.step}, in epoch {self.batches.epoch + 1}.")
-        size = sum(parameter.numel() for parameter in self.replica.model.parameters())
-        log.info(
-            f"{type(self.job.recipe).__name__}: {size:,} parameters, {progress.total or 'an unknown number of'} steps, "
-            f"{settings.precision}, {settings.strategy}"
-        )
-        self._first_step = progress.step
-        self._started = self.checkpoints.saved_at = time.monotonic()
-        self.job.reporter.start(progress.step, progress.total)
-
-    def _summarise(self) -> None:
-        step, out, best = self.progress.step, self.job.out, self.scores.best
-        self.job.reporter.close()
-        if self.skipping.summary():
-            log.info(self.skipping.summary())
-        if self.progress.is_stopping:
-            log.info(f"Saved and stopped after step {step}. {self.job.how_to_resume}")
-            return
-        if self.progress.is_out_of_patience:
-            log.info(f"The run ends after step {step}: {self.scores.stale} evaluations brought no better score.")
-        seconds = time.monotonic() - self._started
-        log.info(f"Done: {step - self._first_step} steps in {seconds:.0f} s. {describe(self.scores.last)}")
-        # A sharded run has no such files, but `weights` and `load` take their names.
-        prefix = f"weights={out}/" if self.checkpoints.sharded else ""
-        line = f"The weights are {'in ' + str(out) if prefix else out / 'model.pt'}."
-        if self.job.settings.ema is not None:
-            line += f" Their average, which was evaluated, is {prefix}ema.pt."
-        if best:
-            line += f" The best {printable(best.name)}, {best.score:.4g} at step {best.step}, is {prefix}best.pt."
-        log.info(line)

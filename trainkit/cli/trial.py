@@ -1,0 +1,126 @@
+"""`Trial`: what Hydra calls for each job of a sweep, in the launching process or wherever a launcher has put it.
+
+It starts the `trainkit` command on the config that Hydra has composed, passes signals on, and returns the best score.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import filelock
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from trainkit import compat
+from trainkit.checkpoint.run_folder import folder_of, holds_training
+from trainkit.comm import launcher
+from trainkit.errors import InputError
+from trainkit.metrics import runs
+from trainkit.metrics.best import Monitored
+
+LAST_RECORDS = 30.0  # seconds for the tracker of a trial that has failed
+AFTER_SIGTERM = 600.0  # seconds within which a scheduler requeues or kills the job
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class TrialFailed(Exception):
+    pass
+
+
+def require_direction(sign: int, monitor: Monitored) -> None:
+    if sign != monitor.sign:
+        asked, word, mark = ("maximize", "lower", "+") if sign > 0 else ("minimize", "higher", "-")
+        raise InputError(
+            f"hydra.sweeper.direction is {asked}, but a {word} {monitor.name} is better, so the sweep would look for "
+            f"the worst trial. Leave the direction out, or set train.monitor={mark}{monitor.name.removeprefix('val/')}."
+        )
+
+
+@dataclasses.dataclass
+class Trial:
+    """A launcher may pickle it."""
+
+    command: list[str]  # the `trainkit` command's flags
+    to_resume: str
+    outcomes: Path
+    wants_scores: bool  # the basic sweeper doesn't, and would end at an exception
+    sign: int | None  # of the direction that the user has set
+    sets_the_sign: bool  # Optuna maximises, so a score that should be low is negated
+
+    def __call__(self, config: DictConfig) -> float | None:
+        of_hydra: Any = HydraConfig.get()
+        out = Path(of_hydra.runtime.output_dir)
+        draft = config.copy()
+        with open_dict(draft):
+            draft.hydra = of_hydra
+        exit_code = self._run(draft, of_hydra.runtime.cwd)
+        folder = folder_of(draft.get("mode") or "train", out, holds_training(out))
+        if exit_code:
+            with contextlib.suppress(OSError), filelock.FileLock(folder / ".tracker.lock", LAST_RECORDS):
+                pass
+
+        run, refusal = runs.read(folder), ""
+        best = run.monitor and run.best(run.monitor)
+        try:
+            if self.wants_scores and not exit_code:
+                self._require_a_score(run.monitor)
+        except InputError as error:
+            refusal = str(error)
+        shown = os.path.relpath(folder, of_hydra.runtime.cwd) if folder.is_relative_to(of_hydra.runtime.cwd) else folder
+        outcome = {"folder": str(shown), "exit_code": exit_code, "refusal": refusal}
+        if launcher.rank() == 0:
+            (self.outcomes / f"{of_hydra.job.num}.json").write_text(json.dumps(outcome), encoding="ascii")
+        if refusal:
+            sys.exit(f"InputError: {refusal}")  # a sweeper would take an exception for one more failed trial
+        if not self.wants_scores:
+            return None
+        if exit_code or best is None or run.monitor is None:
+            raise TrialFailed(f"the trial in {shown} has failed")
+        return best * run.monitor.sign if self.sets_the_sign else best
+
+    def _require_a_score(self, monitor: Monitored | None) -> None:
+        if monitor is None:
+            raise InputError('the sweeper needs a score, and the trial has none. Give the recipe a dataset("val").')
+        if self.sign is not None:
+            require_direction(self.sign, monitor)
+
+    def _run(self, draft: DictConfig, working_folder: str) -> int:
+        """A signal is passed on, and ends the sweep once the trial has saved. SIGUSR2 is submitit's, which requeues."""
+        received: list[int] = []
+
+        def pass_on(number: int, _frame: object) -> None:
+            received.append(number)
+            job.send_signal(signal.SIGUSR1 if number == signal.SIGUSR2 else number)
+
+        def prepare() -> None:
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+            compat.end_with_the_parent()
+
+        with tempfile.NamedTemporaryFile(prefix="trainkit-trial-") as file:
+            pickle.dump((draft, self.to_resume), file)
+            file.flush()
+            command = [sys.executable, "-m", "trainkit.cli.launch", *self.command, f"--trial={file.name}"]
+            command += [f"{key}={OmegaConf.select(draft, key)}" for key in ("mode", "train.device")]  # for its ranks
+            job = subprocess.Popen(command, cwd=working_folder, start_new_session=True, preexec_fn=prepare)
+            wanted = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup
+            before = {number: signal.signal(number, pass_on) for number in wanted}
+            exit_code = job.wait()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        exit_code = exit_code if exit_code >= 0 else 128 - exit_code
+        if signal.SIGUSR2 in received:
+            signal.raise_signal(signal.SIGUSR2)
+        if signal.SIGTERM in received and callable(before[signal.SIGTERM]):  # submitit's, whose own signal may follow
+            time.sleep(AFTER_SIGTERM)
+        if received:
+            sys.exit(exit_code)
+        return exit_code
