@@ -60,7 +60,7 @@ def test_requeue_needs_a_folder_that_it_can_find_again(tmp_path, flags):
     assert job.code == 1 and "train.requeue needs out" in job.output, job.output
 
 
-def under_slurm(folder, script, deadline=300):
+def under_slurm(folder, script, deadline=180):
     prologue = """
     set -eu
     when() { until eval "$1"; do sleep 0.2; done; }

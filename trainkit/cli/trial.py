@@ -18,7 +18,7 @@ from typing import Any
 
 import filelock
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from trainkit import compat
 from trainkit.checkpoint.run_folder import folder_of, holds_training
@@ -62,6 +62,11 @@ class Trial:
         draft = config.copy()
         with open_dict(draft):
             draft.hydra = of_hydra
+        with read_write(draft.hydra):  # as plain data, since Hydra loads a plugin's classes twice, which stops pickle
+            for plugin in ("launcher", "sweeper"):
+                settings = OmegaConf.to_container(draft.hydra[plugin], enum_to_str=True)
+                draft.hydra[plugin] = None
+                draft.hydra[plugin] = settings
         exit_code = self._run(draft, of_hydra.runtime.cwd)
         folder = folder_of(draft.get("mode") or "train", out, holds_training(out))
         if exit_code:
