@@ -108,7 +108,11 @@ def test_the_layers_that_cast_their_weights_can_be_compiled(tmp_path):
             model.compile(backend="aot_eager")
             return model
 
-    settings = {"precision": "bf16", "sync_bn": False, "epochs": 2}
-    compiled = trained(tmp_path / "compiled", Compiled(torch.bfloat16), **settings)
-    eager = trained(tmp_path / "eager", Stored(torch.bfloat16), **settings)
-    torch.testing.assert_close(compiled["last.0.weight"], eager["last.0.weight"], rtol=0, atol=1e-6)
+    updates = {}  # with SGD, since Adam would turn the rounding of a tiny gradient into a whole step
+    for name, kind in (("compiled", Compiled), ("eager", Stored)):
+        sgd = functools.partial(torch.optim.SGD, lr=1.0)
+        trainkit.fit(
+            kind(torch.bfloat16), tmp_path / name, sgd, constant, batch_size=8, precision="bf16", sync_bn=False
+        )
+        updates[name] = torch.load(tmp_path / name / "model.pt")["last.0.weight"] - 1
+    assert (updates["compiled"] - updates["eager"]).norm() < 0.02 * updates["eager"].norm()
