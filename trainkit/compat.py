@@ -269,7 +269,10 @@ def unchecked_parser(make: Callable[[], argparse.ArgumentParser]) -> argparse.Ar
 
 
 def frames_by_thread() -> dict[int, FrameType]:
-    return sys._current_frames()
+    """Of the other threads. The caller's own would make a cycle, which keeps all of them alive until a collection."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
 
 
 def main_threads_frame() -> FrameType | None:

@@ -1,5 +1,6 @@
 """Loader workers leave the data set's own programs alone, and never make a rank wait for a batch that is lost."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -69,11 +70,15 @@ def test_a_worker_that_is_stuck_ends_with_its_pass():
 
     batches = iter(Loader(Calls(stuck_after_the_first), 1, workers=1, shuffle=False))
     worker = psutil.Process(next(batches).item())
-    del batches
-    deadline = time.monotonic() + 10
-    while worker.pid in [child.pid for child in multiprocessing.active_children()]:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    gc.disable()  # the watchdog looks at this thread's frames meanwhile, and must not keep them
+    try:
+        del batches
+        deadline = time.monotonic() + 10
+        while worker.pid in [child.pid for child in multiprocessing.active_children()]:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    finally:
+        gc.enable()
 
 
 def large(_position):
