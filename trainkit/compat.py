@@ -5,6 +5,7 @@ They are kept in this one file, so that a new release of torch can break only th
 
 import argparse
 import atexit
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -14,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -27,6 +28,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm  # the base of all of torch's BatchNorm layers
 NormBase = _NormBase  # and of its InstanceNorm layers too
+# As `torch.profiler.record_function`, which takes 10 microseconds even where no profiler is running.
+profiled_as: Callable[[str], contextlib.AbstractContextManager[object]] = torch._C._profiler._RecordFunctionFast
+_NO_CUDA_GRAPH = torch.Tag.cudagraph_unsafe  # a replay would leave the handshake out
 
 
 # ---- Process groups ----
@@ -104,12 +108,12 @@ def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
 # ---- DDP and autograd ----
 
 
-def ddp_without_buffer_sync(module: nn.Module) -> DistributedDataParallel:
+def ddp_without_buffer_sync(module: nn.Module, gradient_as_bucket_view: bool) -> DistributedDataParallel:
     """DDP without its buffer broadcast, which is an unchecked collective in every forward call."""
     options: dict[str, Any] = {"broadcast_buffers": False}
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
         options = {"forward_sync_buffers": False}
-    return DistributedDataParallel(module, **options)
+    return DistributedDataParallel(module, gradient_as_bucket_view=gradient_as_bucket_view, **options)
 
 
 def fsdp_takes(module: nn.Module) -> bool:
@@ -149,12 +153,94 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-# ---- Tensors and modules ----
+def current_node() -> object:
+    """The autograd node whose backward is running."""
+    return torch._C._current_autograd_node()
+
+
+# ---- torch.compile. Its public decorators would import it, which adds a second to `import trainkit` ----
 
 
 def uncompiled(function: F) -> F:
-    """Keep torch.compile out of `function`. torch.compiler.disable would add a second to `import trainkit`."""
-    return cast(F, torch._disable_dynamo(function))
+    """As `torch.compiler.disable`."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # nor what it calls
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def constant_when_traced(function: F) -> F:
+    """As `torch.compiler.assume_constant_result`: the compiler calls it while it traces, and the graph doesn't."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def ordered_operator(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+    """As `torch.library.custom_op`. A graph makes each call of such operators once, in the order of the source."""
+
+    def define(function: Callable[..., Any]) -> torch.library.CustomOpDef:
+        operator = torch.library.custom_op(f"trainkit::{name}", function, mutates_args=(), tags=[_NO_CUDA_GRAPH])
+        operator.register_effect(torch._library.effects.EffectType.ORDERED)
+        return operator
+
+    return define
+
+
+@contextlib.contextmanager
+def autograd_in_an_operator(is_grad_enabled: bool) -> Iterator[None]:
+    """A custom operator runs below autograd, where torch's operations record no graph."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),  # type: ignore[attr-defined]
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.set_grad_enabled(is_grad_enabled),
+    ):
+        yield
+
+
+def _tracer() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+
+
+def traced_frames() -> Iterator[Any]:
+    """The frames that the compiler is tracing, the innermost first. Each has `f_globals`, `f_code` and `f_lineno`."""
+    frame = _tracer().output.current_tx
+    while frame is not None:
+        yield SimpleNamespace(f_globals=frame.f_globals, f_code=frame.f_code, f_lineno=frame.lineno)
+        frame = frame.parent
+
+
+@constant_when_traced
+def wants_whole_graphs() -> bool:
+    """Whether `fullgraph=True` or `capture_dynamic_output_shape_ops` is set for the code that is being traced."""
+    return bool(_tracer().output.shape_env.allow_dynamic_output_shape_ops)
+
+
+def is_known_to_be_empty(tensor: Tensor) -> bool:
+    """In traced code, where a size may depend on the data."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(tensor.numel() == 0)
+
+
+def graphs_made() -> int:
+    """So far, in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@contextlib.contextmanager
+def compiler_settings(recompilations: int) -> Iterator[None]:
+    """Compiled code draws what uncompiled code would, heeds new hooks, and may be compiled so often."""
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+
+    limit = max(dynamo.recompile_limit, recompilations)
+    with inductor.patch(fallback_random=True), dynamo.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False):
+        yield
+
+
+# ---- Tensors and modules ----
 
 
 def multiply_all(tensors: list[Tensor], factor: float) -> None:

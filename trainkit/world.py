@@ -75,6 +75,7 @@ _is_watching = False
 _exit_site = ""
 
 
+@compat.uncompiled
 def init(device: str | torch.device = "auto", timeout: float | timedelta | None = None) -> World:
     """Join the job and return this rank's place in it. Every rank must call it; a second call is harmless.
 
@@ -132,6 +133,14 @@ def current() -> World:
     if context.virtual is not None:
         rank, size = context.virtual.rank, context.virtual.size
     return World(rank, size, local_rank, _device())
+
+
+def is_alone() -> bool:
+    """Whether this is a world of one. torch.compile can trace it, and compiles anew if the answer changes."""
+    if context.virtual is not None:
+        return False
+    everyone = dist.group.WORLD
+    return _is_alone or everyone is None or everyone.size() == 1
 
 
 def joined() -> World:

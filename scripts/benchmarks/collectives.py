@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
 import trainkit
-from trainkit.comm.group import hops, message_size
+from trainkit.comm.all_gather import hops
 
 from .measure import Row, compare, in_turn, judged, peak_bytes, shown
 
@@ -48,9 +49,20 @@ def gather() -> Iterator[Row]:
     )
 
 
+def sent() -> Iterator[Row]:
+    """All that the process writes, gloo's own headers included."""
+    tensor, calls = torch.ones(8), 1000
+    before = psutil.Process().io_counters().write_chars
+    for _ in range(calls):
+        trainkit.all_reduce(tensor)
+    each = max(trainkit.all_gather_object(psutil.Process().io_counters().write_chars - before)) / calls
+    yield Row("an all-reduce of 32 bytes", "what a rank sends", f"{each:,.0f} bytes", "", judged(each, most=2000))
+
+
 def scale() -> Iterator[Row]:
-    """Calculated from the handshake's own schedule. DDP's all-reduce comes on top."""
+    """Calculated from the handshake's own schedule, for a BatchNorm layer whose statistics go by NCCL."""
+    message = 77
     for ranks in (2, 8, 64, 256, 1024):
-        sent = sum(frames for _, frames in hops(ranks)) * message_size(ranks)
-        figure = f"messages: {len(hops(ranks))}, KiB: {sent / 1024:,.0f}"
+        length = sum(hop.blocks for hop in hops(0, ranks)) * message
+        figure = f"messages: {len(hops(0, ranks))}, KiB: {length / 1024:,.1f}"
         yield Row("what a rank sends in one handshake (calculated)", f"{ranks:,} ranks", figure)

@@ -1,8 +1,10 @@
-"""Training loops on one model, data and logging: by hand, with Fabric, with Accelerate, and with trainkit."""
+"""Training loops on one model and data: by hand, with Fabric, Accelerate or Lightning's Trainer, and with trainkit."""
 
+import cProfile
 import functools
 import itertools
 import logging
+import pstats
 import statistics
 import tempfile
 import time
@@ -25,7 +27,9 @@ from .measure import Row, compare, judged, set_monitor, slowest
 
 ADAMW = functools.partial(torch.optim.AdamW, lr=1e-3, fused=True)
 PLAIN_SYNC = "by hand, with a plain synchronised layer"
-PEERS = ("by hand", "Fabric", "Accelerate")
+COMPILED_BY_HAND = "by hand, compiled"
+LIGHTNING = "Lightning's Trainer"
+PEERS = ("by hand", "Fabric", "Accelerate", LIGHTNING)
 WARM_UP = 2  # steps of each run that aren't timed
 
 
@@ -41,8 +45,11 @@ class Timed(trainkit.Recipe):
     ours = False  # whether trainkit's loop is running
 
     def loss(self, model: Any, batch: Any) -> Any:
-        self.stamps.append(time.perf_counter())
+        self.stamp()
         return self.objective(model, batch)
+
+    def stamp(self) -> None:
+        self.stamps.append(time.perf_counter())
 
     def objective(self, model: Any, batch: Any) -> Any:
         raise NotImplementedError
@@ -81,6 +88,23 @@ class TinyFromAClass(Tiny):
     def dataset(self, split: str) -> Any:
         samples = super().dataset(split)
         return samples and Rows(samples)
+
+
+class Counted(TinyFromAClass):
+    """Counts the calls in the steps of its second and third epoch."""
+
+    FIRST, LAST = 100, 300
+
+    def stamp(self) -> None:
+        self.stamps.append(0.0)
+        if len(self.stamps) == self.FIRST:
+            self.profile = cProfile.Profile()
+            self.profile.enable()
+        elif len(self.stamps) == self.LAST:
+            self.profile.disable()
+
+    def calls_in_a_step(self) -> float:
+        return pstats.Stats(self.profile).total_calls / (self.LAST - self.FIRST)  # type: ignore[attr-defined]
 
 
 class Skewed(Timed):
@@ -148,15 +172,46 @@ class PlainSyncBatchNorm(nn.BatchNorm2d):
 
 def with_trainkit(work: Timed, steps: int, out: Path, **settings: Any) -> None:
     work.ours = True
+    if settings.get("compile"):  # or each step's stamp would make the compiler start again
+        work.stamp = torch.compiler.disable(work.stamp)  # type: ignore[method-assign]
     trainkit.fit(work, out, ADAMW, constant, batch_size=work.batch_size, steps=steps, checkpoint_every=0, **settings)
+    vars(work).pop("stamp", None)
     work.ours = False
 
 
-def with_peer(name: str, work: Timed, steps: int, _out: Path) -> None:
+def with_lightning(work: Timed, steps: int, out: Path) -> None:
+    """It averages the loss over the ranks, and has no logger, progress bar or checkpoints."""
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = work.model()
+
+        def training_step(self, batch: Any) -> Any:
+            loss = work.loss(self.model, batch)
+            self.log("loss", loss, sync_dist=True, batch_size=work.batch_size)
+            return loss
+
+        def configure_optimizers(self) -> Any:
+            optimizer = ADAMW(self.parameters())
+            return [optimizer], [{"scheduler": constant(optimizer), "interval": "step"}]
+
+    size = dist.get_world_size()
+    off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=size, strategy="ddp", max_steps=steps, default_root_dir=out, **off
+    )
+    trainer.fit(Module(), DataLoader(work.dataset("train"), work.batch_size // size, True, collate_fn=work.collate))
+
+
+def with_peer(name: str, work: Timed, steps: int, out: Path) -> None:
     """One loop for all. Each prepares the model and data, runs backward and averages the loss in its own way.
 
     None logs anything.
     """
+    if name == LIGHTNING:
+        return with_lightning(work, steps, out)
     model, dataset, size = work.model(), work.dataset("train"), dist.get_world_size()
     if name == PLAIN_SYNC:
         for layer in model.modules():
@@ -165,10 +220,12 @@ def with_peer(name: str, work: Timed, steps: int, _out: Path) -> None:
     optimizer = ADAMW(model.parameters())
     batches = functools.partial(DataLoader, dataset, work.batch_size // size, collate_fn=work.collate)
     backward: Callable[[Any], None]
-    if name in ("by hand", PLAIN_SYNC):
+    if name in ("by hand", PLAIN_SYNC, COMPILED_BY_HAND):
         device = trainkit.init().device
         model, loader = DistributedDataParallel(model.to(device)), batches(sampler=DistributedSampler(dataset))
         backward = torch.Tensor.backward
+        if name == COMPILED_BY_HAND:
+            model.compile()
 
         def mean(loss: torch.Tensor) -> Any:
             dist.all_reduce(loss)
@@ -198,9 +255,8 @@ def with_peer(name: str, work: Timed, steps: int, _out: Path) -> None:
 
 @functools.cache
 def _fabric() -> Any:
-    from lightning_fabric import Fabric
+    from lightning import Fabric
 
-    logging.getLogger("lightning_fabric").setLevel(logging.ERROR)
     fabric = Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy="ddp")
     fabric.launch()
     return fabric
@@ -244,21 +300,32 @@ def _against_the_best(work: str, times: dict[str, list[float]], peers: list[str]
 def tiny() -> Iterator[Row]:
     for name, work in (("tiny MLP step", Tiny()), ("tiny MLP step, from a Dataset class", TinyFromAClass())):
         times = race(work, {"trainkit": {}}, steps=300, rounds=9)
-        yield from compare(name, times, "by hand", {"trainkit": 1.2})
-        yield _against_the_best(name, times, ["Fabric", "Accelerate"], 1)
+        yield from compare(name, times, "by hand", {"trainkit": 1.25})
+        yield _against_the_best(name, times, list(PEERS[1:]), 1)
+
+
+def calls() -> Iterator[Row]:
+    """Unlike a time, this has no noise. cProfile also counts the calls of builtin functions."""
+    for name in (*PEERS, "trainkit"):
+        work, is_ours = Counted(), name == "trainkit"
+        race(work, {name: {}} if is_ours else {}, work.LAST, rounds=1, peers=() if is_ours else (name,))
+        count = work.calls_in_a_step()
+        target = judged(count, most=950) if is_ours else ""
+        yield Row("Python calls in a tiny MLP step, from a Dataset class", name, f"{count:,.0f}", "", target)
 
 
 def skewed() -> Iterator[Row]:
     times = race(Skewed(), {"trainkit": {}}, steps=50, rounds=3)
     yield from compare("skewed samples, a step", times, "by hand", {}, faster=True)
-    yield _against_the_best("skewed samples, a step", times, ["by hand", "Fabric", "Accelerate"], 1.15)
+    yield _against_the_best("skewed samples, a step", times, list(PEERS), 1.15)
 
 
 def fpn() -> Iterator[Row]:
     local, synchronised = "trainkit, local BatchNorm", "trainkit, SyncBatchNorm"
-    ours: dict[str, dict[str, Any]] = {local: {"sync_bn": False}, synchronised: {}}
+    compiled = f"{synchronised}, compiled"
+    ours: dict[str, dict[str, Any]] = {local: {"sync_bn": False}, synchronised: {}, compiled: {"compile": True}}
     times = race(Detection(), ours, steps=4, rounds=4, each_step=True, peers=("by hand", PLAIN_SYNC))
-    yield from compare("fpn step", times, "by hand", {local: 1.03})
+    yield from compare("fpn step", times, "by hand", {local: 1.03, compiled: 0.9})
     for name, other, most in (("local", local, 1.12), ("the plain layer", PLAIN_SYNC, 1.0)):
         ratio = statistics.median(times[synchronised]) / statistics.median(times[other])
         yield Row("fpn step", f"SyncBatchNorm against {name}", "", f"{ratio:.2f}x as long", judged(ratio, most=most))

@@ -1,5 +1,6 @@
 """What must stay flat as jobs grow: the host's work beside NCCL, a save's delay, and a resume's reading."""
 
+import ctypes
 import logging
 import statistics
 import tempfile
@@ -18,7 +19,7 @@ from trainkit import world
 from trainkit.checkpoint.manager import CheckpointManager
 from trainkit.comm import rows
 from trainkit.comm.calls import Call
-from trainkit.comm.group import Group, PeerBuffer, Reduction
+from trainkit.comm.group import Group, Reduction
 from trainkit.parallel.fsdp import whole
 
 from .measure import Row, in_turn, judged, shown
@@ -29,13 +30,8 @@ class StoodIn(Group):
 
     has_nccl = True
 
-    def _swap(self, send: PeerBuffer, receive: PeerBuffer, tag: int) -> None:
-        pass
-
-    def swap_messages(self, call: Call, message: bytes) -> list[memoryview]:
-        messages = super().swap_messages(call, message)
-        self._table[1:] = self._table[0]
-        return messages
+    def _swap(self, sent: Tensor, destination: int, received: Tensor, source: int, tag: int = 0) -> None:
+        ctypes.memmove(received.data_ptr(), sent.data_ptr(), sent.nbytes)
 
     def open_nccl(self, device: torch.device) -> None:
         pass
@@ -49,7 +45,7 @@ class StoodIn(Group):
 
 
 def _step(model: nn.Module, group: Group) -> None:
-    with mock.patch.object(world, "group", lambda: group), mock.patch.object(rows, "_is_for_nccl", lambda *_: True):
+    with mock.patch.object(world, "group", lambda _: group), mock.patch.object(rows, "_is_for_nccl", lambda *_: True):
         model(torch.ones(2, 64, requires_grad=True)).sum().backward()
 
 

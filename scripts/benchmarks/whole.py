@@ -43,5 +43,5 @@ def command() -> Iterator[Row]:
         "trainkit",
         f"{ours:.0f} s, AP50 {score:.2f}",
         f"{ours / plain:.2f}x as long",
-        judged(ours / plain, most=1.0),
+        judged(ours / plain, most=0.95),
     )

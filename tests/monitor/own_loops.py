@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import trainkit
 from tests.toy import announce
-from trainkit.comm import group, notices
+from trainkit.comm import all_gather, notices
 from trainkit.monitor import watchdog
 
 
@@ -149,8 +149,8 @@ def foreign_group():
 
 
 def count_connections():
-    """With frames as small as a large job's, so that a payload takes the second round."""
-    group.message_size = lambda ranks: 512
+    """With messages as small as a large job's, so that a payload takes the second round."""
+    all_gather.message_size = lambda ranks: 512
     world = trainkit.init()
 
     def connections():

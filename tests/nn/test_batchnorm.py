@@ -92,12 +92,6 @@ def test_recomputation():
         )
 
 
-@pytest.mark.slow
-@on_ranks(2)
-def test_compiled():
-    compare(SHAPES["images"], {}, call=torch.compile(lambda layer, x: layer(x * 2 / 2) + 0, backend="aot_eager"))
-
-
 @on_ranks(2)
 def test_eval_layers_do_not_communicate_and_one_value_is_refused():
     rank = trainkit.init().rank

@@ -235,13 +235,6 @@ def test_half_precision_learns(tmp_path, strategy):
         assert bool(scaler) == (precision == "fp16")
 
 
-@pytest.mark.slow
-@on_ranks(2, deadline=400)
-def test_compiled(tmp_path):
-    check(Toy(samples=5), tmp_path, compile=True)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
-
-
 @on_ranks(2)
 def test_schedule_evaluation_interval_best_weights_and_trace(tmp_path):
     fit(Toy(), tmp_path, batch_size=4, steps=40, eval_every=15, profile=2)

@@ -17,6 +17,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.utils.rnn import pack_sequence
 
 from trainkit import world
+from trainkit.collectives import compiled
 from trainkit.collectives.differentiable import warn_if_accumulating, with_backward
 from trainkit.collectives.objects import group_rank
 from trainkit.collectives.pickling import Packed, pack, unpack
@@ -49,7 +50,6 @@ class _Note(NamedTuple):
     buffers: int
 
 
-@uncompiled
 def gather(
     tree: Tree,
     *,
@@ -65,11 +65,25 @@ def gather(
     of each of this rank's rows. With `dst` only that rank receives, without gradients; the others get None.
     `pad` is the fill value for tensors whose later dimensions differ. With `group`, only its ranks take part.
     """
-    return gather_over(world.group(group), tree, index, dst, pad)
+    has_no_options = index is None and dst is None and pad is None
+    if has_no_options and compiled.takes(tree, has_all_rows=True) and tree.dim() > 0:
+        if compiled.is_alone():
+            return tree.clone()
+        return compiled.call(_gather, (tree,), (index, dst, pad), group, tree, has_all_rows=True)
+    return _gather(tree, index, dst, pad, group)
 
 
-def gather_over(group: Group, tree: Tree, index: Index | None, dst: int | None, pad: float | None = None) -> Tree:
-    call = Call("gather" if dst is None else f"gather(dst={dst})", user_line())
+@uncompiled
+def _gather(
+    tree: Tree, index: Index | None, dst: int | None, pad: float | None, group: ProcessGroup | None, site: str = ""
+) -> Tree:
+    return gather_over(world.group(group), tree, index, dst, pad, site)
+
+
+def gather_over(
+    group: Group, tree: Tree, index: Index | None, dst: int | None, pad: float | None = None, site: str = ""
+) -> Tree:
+    call = Call("gather" if dst is None else f"gather(dst={dst})", site or user_line())
     with torch.set_grad_enabled(torch.is_grad_enabled() and dst is None):
         with shared_errors(group, call):
             if dst is not None:

@@ -18,16 +18,19 @@ from trainkit.comm.callsite import user_line
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values, handshake, on_main, shared_errors
 from trainkit.comm.transport import Transfer
+from trainkit.compat import uncompiled
 from trainkit.errors import InputError
 
 T = TypeVar("T")
 
 
+@uncompiled
 def barrier(*, group: ProcessGroup | None = None) -> None:
     """Wait until every rank has called it, from any line."""
     handshake(world.group(group), Call("barrier", user_line()))
 
 
+@uncompiled
 def all_gather_object(obj: T, *, group: ProcessGroup | None = None) -> list[T]:
     """A copy of every rank's object, in rank order. Every rank must call it, from any line.
 
@@ -47,6 +50,7 @@ def all_gather_over(group: Group, obj: T) -> list[T]:
     ]
 
 
+@uncompiled
 def broadcast(obj: T, src: int = 0, *, group: ProcessGroup | None = None) -> T:
     """A copy of rank `src`'s object, on every rank. Every rank must call it; the others' `obj` is ignored."""
     return broadcast_over(world.group(group), obj, src)

@@ -5,7 +5,7 @@ by its line, or by its `name`, and every rank must call it from the same one.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from trainkit import world
+from trainkit.collectives import compiled
 from trainkit.collectives.differentiable import (
     differentiable_sum,
     reduce_over,
@@ -27,6 +28,7 @@ from trainkit.comm.group import Group, Reduction
 from trainkit.comm.handshake import all_gather_values, require_equal, shared_errors
 from trainkit.comm.transport import needs_gradient, require_plain
 from trainkit.compat import uncompiled
+from trainkit.device import CPU
 from trainkit.errors import InputError, suggest
 
 Index = Tensor | np.ndarray | Sequence[int]
@@ -41,7 +43,6 @@ def _none_of(gradient: Tensor) -> Tensor:
     return zeros_after(gradient, gradient.shape)
 
 
-@uncompiled
 def all_reduce(
     tensor: Tensor, op: str = "sum", *, name: str | None = None, group: ProcessGroup | None = None
 ) -> Tensor:
@@ -49,8 +50,16 @@ def all_reduce(
 
     It reduces over ranks and knows nothing of samples: for a mean over unequal local batches, use `Mean`.
     """
+    if op in ("sum", "mean") and compiled.takes(tensor) and tensor.dtype != torch.bool:
+        alone = tensor / 1 if op == "mean" else tensor.clone()
+        return alone if compiled.is_alone() else compiled.call(_all_reduce, (tensor,), (op, name), group, alone)
+    return _all_reduce(tensor, op, name, group)
+
+
+@uncompiled
+def _all_reduce(tensor: Tensor, op: str, name: str | None, group: ProcessGroup | None, site: str = "") -> Tensor:
     ranks = world.group(group)
-    call = reduction(f"all_reduce({op})", name)
+    call = reduction(f"all_reduce({op})", name, site)
     with shared_errors(ranks, call):
         _require_choice(op, "op", ("sum", "mean", "max", "min"))
         require_plain(tensor, "tensor")
@@ -73,13 +82,31 @@ def _sum(group: Group, call: Call, tensor: Tensor) -> Tensor:
     return total
 
 
-@uncompiled
 def all_index_add(
     size: int, index: Tensor, source: Tensor, *, name: str | None = None, group: ProcessGroup | None = None
 ) -> Tensor:
     """`zeros(size, ...).index_add_(0, index, source)` over all ranks' rows, on every rank, with gradients."""
+    if _are_traced(size, index, source):
+        alone = source.new_zeros((size, *source.shape[1:])).index_add(0, index, source)
+        return (
+            alone if compiled.is_alone() else compiled.call(_all_index_add, (source, index), (size, name), group, alone)
+        )
+    return _all_index_add(source, index, size, name, group)
+
+
+def _are_traced(size: object, index: object, source: Tensor) -> bool:
+    """Arguments that are wrong stay outside the graph, where they get their error on all ranks."""
+    if not (compiled.takes(source) and source.dim() > 0 and isinstance(size, int) and size > 0):
+        return False
+    return isinstance(index, Tensor) and index.dtype == torch.int64 and index.shape == source.shape[:1]
+
+
+@uncompiled
+def _all_index_add(
+    source: Tensor, index: Tensor, size: int, name: str | None, group: ProcessGroup | None, site: str = ""
+) -> Tensor:
     ranks = world.group(group)
-    call = reduction(f"all_index_add({size})", name)
+    call = reduction(f"all_index_add({size})", name, site)
     with shared_errors(ranks, call):
         index, source = _own_rows(size, index, source)
     return _index_add(ranks, call, size, index, source)
@@ -94,13 +121,22 @@ class _Source(NamedTuple):
     needs_gradient: bool
 
 
-@uncompiled
 def all_index_reduce(
     size: int, index: Tensor, source: Tensor, reduce: str, *, name: str | None = None, group: ProcessGroup | None = None
 ) -> Tensor:
     """As `all_index_add`, for `mean`, `amax`, `amin` and `copy`. Rows that nobody names are 0."""
+    if _are_traced(size, index, source):
+        like = source.new_zeros((size, *source.shape[1:])).index_add(0, index, source)
+        return compiled.call(_all_index_reduce, (source, index), (size, reduce, name), group, like)
+    return _all_index_reduce(source, index, size, reduce, name, group)
+
+
+@uncompiled
+def _all_index_reduce(
+    source: Tensor, index: Tensor, size: int, reduce: str, name: str | None, group: ProcessGroup | None, site: str = ""
+) -> Tensor:
     ranks = world.group(group)
-    call = reduction(f"all_index_reduce({size}, {reduce})", name)
+    call = reduction(f"all_index_reduce({size}, {reduce})", name, site)
     with shared_errors(ranks, call):
         _require_choice(reduce, "reduce", ("mean", "amax", "amin", "copy"))
         index, source = _own_rows(size, index, source)
@@ -215,32 +251,54 @@ class Mean:
     def __repr__(self) -> str:
         return f"Mean(total={self.total!r}, count={self.count!r})"
 
-    @uncompiled
     def reduce(self, *, name: str | None = None, group: ProcessGroup | None = None) -> Tensor:
         """All ranks' totals over all ranks' counts (over 1 where that is 0): right to log and to call backward on."""
-        ranks = world.group(group)
-        call = reduction("Mean.reduce", name)
-        with shared_errors(ranks, call):
-            is_filler = context.is_filler() or self._filler
-            total, count = unpack_mean(self)
-        mine = torch.zeros_like(total) if is_filler else total
-        dtype = None
-        if isinstance(self.total, Tensor) and total.is_floating_point():
-            dtype = torch.promote_types(total.dtype, torch.float32)
-            mine = mine.to(dtype)
-        summand = _Summand(0 if is_filler else count, needs_gradient(total), dtype)
+        total: Any = self.total
+        is_count_a_number = (
+            self.count.numel() == 1 if isinstance(self.count, Tensor) else isinstance(self.count, (int, float))
+        )
+        if not (compiled.takes(total) and total.is_floating_point() and is_count_a_number):
+            return _mean(total, self.count, self._filler, name, group)
+        count = torch.zeros((), dtype=torch.float64, device=CPU) + self.count
+        count = count.detach().reshape(())
+        alone = (total.double() / count.masked_fill(count == 0, 1)).to(torch.promote_types(total.dtype, torch.float32))
+        return (
+            alone if compiled.is_alone() else compiled.call(_mean, (total, count), (self._filler, name), group, alone)
+        )
 
-        # A bare 0 stands for "nothing" beside totals of any shape.
-        is_nothing = isinstance(self.total, (int, float)) and self.total == 0
-        result, summands = reduce_with_notes(ranks, call, None if is_nothing else mine, summand, promote=True)
-        if result is None:
-            result = mine
-        if any(each.needs_gradient for each in summands):
-            result = with_backward(ranks, call, result, total, _none_of if is_filler else unchanged)
-        global_count = sum(each.things for each in summands) or 1
-        dtypes = [each.dtype for each in summands if each.dtype]
-        widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float64)
-        return (result.double() / global_count).to(widest)
+
+@uncompiled
+def _mean(
+    given: Tensor | float,
+    things: Tensor | float,
+    was_filler: bool,
+    name: str | None,
+    group: ProcessGroup | None,
+    site: str = "",
+) -> Tensor:
+    ranks = world.group(group)
+    call = reduction("Mean.reduce", name, site)
+    with shared_errors(ranks, call):
+        is_filler = context.is_filler() or was_filler
+        total, count = unpack_mean(Mean(given, things))
+    mine = torch.zeros_like(total) if is_filler else total
+    dtype = None
+    if isinstance(given, Tensor) and total.is_floating_point():
+        dtype = torch.promote_types(total.dtype, torch.float32)
+        mine = mine.to(dtype)
+    summand = _Summand(0 if is_filler else count, needs_gradient(total), dtype)
+
+    # A bare 0 stands for "nothing" beside totals of any shape.
+    is_nothing = isinstance(given, (int, float)) and given == 0
+    result, summands = reduce_with_notes(ranks, call, None if is_nothing else mine, summand, promote=True)
+    if result is None:
+        result = mine
+    if any(each.needs_gradient for each in summands):
+        result = with_backward(ranks, call, result, total, _none_of if is_filler else unchanged)
+    global_count = sum(each.things for each in summands) or 1
+    dtypes = [each.dtype for each in summands if each.dtype]
+    widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float64)
+    return (result.double() / global_count).to(widest)
 
 
 def unpack_mean(mean: Mean) -> tuple[Tensor, float]:

@@ -59,9 +59,9 @@ class Call(NamedTuple):
         return f"{self.what}   {self.site}".rstrip()
 
 
-def reduction(what: str, name: str | None) -> Call:
+def reduction(what: str, name: str | None, site: str) -> Call:
     """A reduction is known by its name or else its line: two that are swapped would add up without an error."""
-    site = user_line()
+    site = site or user_line()
     if name is not None:
         return Call(f'{what} "{name}"', site)
     line = site.rpartition(" in ")[0]  # torch.compile renames functions, on some ranks only

@@ -12,6 +12,8 @@ import sysconfig
 from collections.abc import Iterator
 from types import FrameType
 
+from trainkit import compat
+
 _LIBRARIES = {"trainkit", "torch", "torchvision", "contextlib", "runpy", "importlib", "_frozen_importlib"}
 
 
@@ -21,6 +23,12 @@ def user_line(frame: FrameType | None = None) -> str:
     while frame is not None and is_in_a_library(frame):
         frame = frame.f_back
     return _describe(frame) if frame else "trainkit's loop"
+
+
+@compat.constant_when_traced
+def traced_line() -> str:
+    """As `user_line`, among the frames that torch.compile is tracing. It is empty if none of them is the user's."""
+    return next((_describe(frame) for frame in compat.traced_frames() if not is_in_a_library(frame)), "")
 
 
 def user_lines() -> tuple[str, ...]:
@@ -62,7 +70,8 @@ _basename = functools.cache(os.path.basename)
 
 @functools.cache
 def _is_library(module: str | None) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+    """The code that torch.compile generates is in no module."""
+    return module is None or module.partition(".")[0] in _LIBRARIES
 
 
 @functools.cache

@@ -10,6 +10,7 @@ process. The two that matter most have names of our own:
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -54,6 +55,7 @@ class StepContext:
     # A `Loader` has handed a filler to the user's own loop, and ...
     filler_is_unguarded: bool = False  # that loop has never entered `loader.step()`
     filler_in_backward: bool = False  # a backward pass after `loader.step()` may recompute what ran inside it
+    _apart: list[Tensor] | None = None
 
     @property
     def is_in_the_loss(self) -> bool:
@@ -82,9 +84,19 @@ class StepContext:
         finally:
             self.eval_weights = before
 
+    @contextlib.contextmanager
+    def tokens_apart(self) -> Iterator[list[Tensor]]:
+        """The tokens of the collectives in the block go to a list of their own."""
+        before, self._apart = self._apart, []
+        try:
+            yield self._apart
+        finally:
+            self._apart = before
+
     def keep(self, token: Tensor) -> None:
-        if self.tokens is not None and token.requires_grad:
-            self.tokens.append(token)
+        tokens = self.tokens if self._apart is None else self._apart
+        if tokens is not None and token.requires_grad:
+            tokens.append(token)
 
     def forget_token_of(self, node: object) -> None:
         """From a collective's backward. If the loss itself has gone through it, its graph can't be visited again."""
@@ -94,6 +106,39 @@ class StepContext:
 
 # It isn't thread-local, since autograd may run a layer's backward pass on another thread.
 context = StepContext()
+
+
+class GraphTokens:
+    """Takes the tokens out of compiled graphs.
+
+    A graph that appended to `context.tokens` would be compiled anew for each length of that list. So it only sets
+    attributes here, which happens when the graph ends. They move on before any graph can set them again.
+    """
+
+    def leave(self, token: Tensor) -> None:
+        """In traced code."""
+        if token.requires_grad:
+            setattr(self, _new_attribute(), token)
+
+    def collect(self) -> None:
+        """In each of our operators, and after the loss."""
+        left = vars(self)
+        for name in list(left):
+            context.keep(left.pop(name))
+
+    def forget_current(self) -> None:
+        """In each of our backward operators."""
+        self.collect()
+        context.forget_token_of(compat.current_node())
+
+
+graph_tokens = GraphTokens()
+_attributes = itertools.count()
+
+
+@compat.constant_when_traced
+def _new_attribute() -> str:
+    return f"token_{next(_attributes)}"
 
 
 def dummy_input(device: torch.device) -> Tensor:

@@ -5,12 +5,10 @@ group, so nothing sent here can pair up with a collective of DDP's or the user's
 nothing: `handshake.py` makes sure that the ranks agree first.
 """
 
-import contextlib
-import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, cast
 
@@ -21,7 +19,7 @@ from torch import Tensor
 
 from trainkit import compat
 from trainkit import device as devices
-from trainkit.comm import network
+from trainkit.comm import all_gather, network
 from trainkit.comm.calls import ONE_THREAD, Call
 from trainkit.comm.trace import Trace, Wait
 from trainkit.errors import InputError, name_ranks
@@ -37,43 +35,6 @@ class PeerBuffer(NamedTuple):
     data: Tensor  # flat, of bytes
 
 
-class Hop(NamedTuple):
-    """One step of Bruck's all-gather. A rank holds the blocks of itself and the ranks after it, in that order."""
-
-    distance: int  # it sends to the rank so far before it, and hears from the one so far after it
-    blocks: int  # how many it passes on
-
-
-def hops(ranks: int) -> list[Hop]:
-    """There are log2(ranks) of them, so a rank has at most twice that many partners."""
-    distances = [2**power for power in range((ranks - 1).bit_length())]
-    return [Hop(distance, min(distance, ranks - distance)) for distance in distances]
-
-
-def message_size(ranks: int) -> int:
-    """Bytes in a rank's message. 16 KiB travels as fast as 1 byte; messages shrink so that large jobs stay cheap."""
-    return max(256, min(2**14 + 256, 2**18 // ranks))
-
-
-class _Blocks:
-    """The memory for an all-gather of one block of bytes from each rank, and the transfers that fill it."""
-
-    def __init__(self, rank: int, lengths: list[int]) -> None:
-        size = len(lengths)
-        starts = [0, *itertools.accumulate(lengths[rank:] + lengths[:rank])]
-        memory = memoryview(bytearray(starts[-1]))
-        rotated = [memory[start:end] for start, end in itertools.pairwise(starts)]
-        self.own = rotated[0]
-        self.memory = memory
-        self.by_rank = rotated[size - rank :] + rotated[: size - rank]
-        data = torch.frombuffer(memory, dtype=torch.uint8)
-        self.transfers = []
-        for distance, blocks in hops(size):
-            send = PeerBuffer((rank - distance) % size, data[: starts[blocks]])
-            receive = PeerBuffer((rank + distance) % size, data[starts[distance] : starts[distance + blocks]])
-            self.transfers.append((send, receive))
-
-
 class Group:
     def __init__(
         self,
@@ -87,7 +48,7 @@ class Group:
         self.members = list(range(size))  # the global rank of each. Users give and are told those
         self.label = ""  # that follows a call's name in reports
         self.subgroups: dict[dist.ProcessGroup, Group] = {}
-        self.message_size = message_size(size)
+        self.message_size = all_gather.message_size(size)
         self.device = device  # as `init` chose it
         self.torch_group = torch_group  # of the same ranks: the one that DDP and the user call
         self.trace = Trace()
@@ -110,8 +71,7 @@ class Group:
         self.last_on_gpu: Call | None = None
         self.raw_before_last_on_gpu = 0
 
-        self._messages = _Blocks(rank, [self.message_size] * size)
-        self._table = np.frombuffer(self._messages.memory, np.uint8).reshape(size, -1)  # from this rank's message on
+        self._messages = all_gather.Messages(rank, size, self.message_size)
         self._turn = threading.RLock()
         self._connected = {rank}
         self._nccl: dist.ProcessGroup | None = None
@@ -133,7 +93,7 @@ class Group:
     def connect(self, store: dist.Store) -> None:
         """Connect to this rank's partners in a handshake. Every rank must call it. Other pairs wait until they talk."""
         self._store = store
-        with self._round(Call("trainkit's first collective")):
+        with _Round(self, Call("trainkit's first collective")):
             self._listen()
             self._greet_partners()
 
@@ -144,7 +104,7 @@ class Group:
         self._store.set(f"address/{self.rank}", self._address)
 
     def _greet_partners(self) -> None:
-        self._greet(transfer.peer for pair in self._messages.transfers for transfer in pair)
+        self._greet(peer for hop in all_gather.hops(self.rank, self.size) for peer in (hop.destination, hop.source))
 
     def stand_beside(self, torch_group: dist.ProcessGroup, timeout: float) -> None:
         """Where torch's group uses NCCL, make one of our own. Every rank must call it."""
@@ -198,7 +158,7 @@ class Group:
             self.connecting_to = self._store.get(f"address/{peer}").decode()
             sent, heard = torch.zeros(2, 1, dtype=torch.uint8, device=devices.CPU)
             try:
-                self._swap(PeerBuffer(peer, sent), PeerBuffer(peer, heard), _GREETING)
+                self._swap(sent, peer, heard, peer, _GREETING)
             except RuntimeError as error:
                 problem = f"{self._address} can't connect to {self.connecting_to}."
                 raise InputError(f"{problem}\n{network.CHOOSE_INTERFACE}\ngloo said: {error}") from None
@@ -214,53 +174,26 @@ class Group:
     def end_turn(self) -> None:
         self._turn.release()
 
-    @contextlib.contextmanager
-    def _round(self, call: Call) -> Iterator[None]:
-        self.take_turn(call)
-        self.waiting_thread = compat.responsible_thread()
-        self.waiting_in = call
-        began = time.perf_counter()
-        try:
-            yield
-            self.owes_tensors = False
-        finally:
-            self.seconds_waited += time.perf_counter() - began
-            self.rounds += 1
-            self.waiting_in = None
-            self.end_turn()
-
-    def _swap(self, send: PeerBuffer, receive: PeerBuffer, tag: int) -> None:
-        departure = self._gloo.send([send.data], send.peer, tag)
-        _wait(self._gloo.recv([receive.data], receive.peer, tag))
+    def _swap(self, sent: Tensor, destination: int, received: Tensor, source: int, tag: int = _MESSAGES) -> None:
+        departure = self._gloo.send([sent], destination, tag)
+        _wait(self._gloo.recv([received], source, tag))
         _wait(departure)
 
-    def _all_gather_blocks(self, call: Call, blocks: _Blocks, mine: bytes) -> list[memoryview]:
-        blocks.own[: len(mine)] = mine
-        with self._round(call):
-            for send, receive in blocks.transfers:
-                self._swap(send, receive, _MESSAGES)
-        return blocks.by_rank
+    def swap_messages(self, call: Call, message: bytes) -> np.ndarray:
+        """Every rank's message, as a row of bytes. Any two of up to `message_size` can meet safely."""
+        with _Round(self, call):
+            self.trace.add(self.handshakes, self.waiting_thread)
+            if not self.is_connected:
+                self._connect_in_a_handshake()
+            return self._messages.all_gather(message, self._swap)
 
-    def swap_messages(self, call: Call, message: bytes) -> list[memoryview]:
-        """Every rank's message, valid until the next call. Its fixed size lets any two calls meet safely."""
-        self.trace.add(self.handshakes, compat.responsible_thread())
-        self._before_messages(call)
-        return self._all_gather_blocks(call, self._messages, message)
-
-    def _before_messages(self, call: Call) -> None:
-        """A subgroup connects here."""
-
-    def all_messages_begin_with(self, start: bytes) -> bool:
-        return self._table[:, : len(start)].tobytes() == start * self.size
-
-    def part_of_each_message(self, start: int, length: int) -> np.ndarray:
-        """A copy, with a row of bytes for each rank."""
-        part, first = self._table[:, start : start + length], self.size - self.rank
-        return np.concatenate([part[first:], part[:first]])
+    def _connect_in_a_handshake(self) -> None:
+        """A subgroup does."""
 
     def all_gather_bytes(self, call: Call, mine: bytes, lengths: list[int]) -> list[memoryview]:
         """Every rank's bytes, by way of the same few partners as the messages."""
-        return self._all_gather_blocks(call, _Blocks(self.rank, lengths), mine)
+        with _Round(self, call):
+            return all_gather.all_gather_blocks(self.rank, mine, lengths, self._swap)
 
     def note_gpu_call(self, call: Call) -> None:
         self.last_on_gpu = call
@@ -274,7 +207,7 @@ class Group:
 
     def transfer(self, call: Call, sends: list[PeerBuffer], receives: list[PeerBuffer]) -> None:
         """Move buffers between pairs of ranks. Both ends list them in the same order."""
-        with self._round(call):
+        with _Round(self, call):
             self._greet(peer for peer, data in [*sends, *receives] if data.is_cpu)
             members, nccl = self.members, self._nccl
             on_gpu = [dist.P2POp(dist.irecv, data, members[peer], nccl) for peer, data in receives if data.is_cuda]
@@ -286,27 +219,51 @@ class Group:
                 work.wait()  # on NCCL this orders the streams and doesn't hold up the host
 
     def broadcast(self, call: Call, data: Tensor, src: int) -> None:
-        with self._round(call):
+        with _Round(self, call):
             if data.is_cuda:
                 dist.broadcast(data, self.members[src], group=self._nccl)
             else:
                 self._gloo.broadcast(data, src).wait()
 
     def all_gather_on_gpu(self, call: Call, outputs: list[Tensor], data: Tensor) -> None:
-        with self._round(call):
+        with _Round(self, call):
             dist.all_gather(outputs, data, group=self._nccl)
 
     def stack_on_gpu(self, call: Call, row: Tensor) -> Tensor:
         rows = row.new_empty(self.size * len(row))
-        with self._round(call):
+        with _Round(self, call):
             compat.all_gather_into_one(rows, row, self._nccl)
         return rows.view(self.size, -1)
 
     def all_reduce(self, call: Call, data: Tensor, reduction: Reduction) -> None:
-        with self._round(call):
+        with _Round(self, call):
             if data.is_cuda:
                 dist.all_reduce(data, _REDUCTIONS[reduction], group=self._nccl)
             else:
                 options = dist.AllreduceOptions()
                 options.reduceOp = _REDUCTIONS[reduction]  # type: ignore[assignment]
                 self._gloo.allreduce([data], options).wait()
+
+
+class _Round:
+    """In here, the rank waits for the others, and the watchdog can see in which call."""
+
+    def __init__(self, group: Group, call: Call) -> None:
+        self.group = group
+        self.call = call
+
+    def __enter__(self) -> None:
+        group = self.group
+        group.take_turn(self.call)
+        group.waiting_thread = compat.responsible_thread()
+        group.waiting_in = self.call
+        self.began = time.perf_counter()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        group = self.group
+        if kind is None:
+            group.owes_tensors = False
+        group.seconds_waited += time.perf_counter() - self.began
+        group.rounds += 1
+        group.waiting_in = None
+        group.end_turn()

@@ -1,7 +1,7 @@
 """The handshake that begins every collective of trainkit's, and turns a would-be hang into an error on all ranks.
 
 gloo and NCCL hang, abort or mix up data when ranks make different calls. So each rank first sends all others one
-message of a fixed size, which any two calls can swap safely. Its header holds a hash of the call, and the payload
+message of a limited size, which any two calls can swap safely. Its header holds a hash of the call, and the payload
 follows if it fits. All ranks see all messages, so they draw the same conclusions: whether the calls match, whether a
 rank has failed, and which further rounds are needed.
 """
@@ -23,6 +23,7 @@ from trainkit.comm.context import context
 from trainkit.comm.group import Group
 from trainkit.comm.trace import hashed
 from trainkit.comm.virtual_group import Message, VirtualGroup
+from trainkit.compat import profiled_as
 from trainkit.device import is_out_of_memory
 from trainkit.errors import InputError, RankMismatch, RemoteError, headline_of, rank_table
 
@@ -69,11 +70,12 @@ def room(group: Group) -> int:
 
 
 class _Round(NamedTuple):
-    messages: list[memoryview]  # by rank
-    distinct: list[Header]  # usually one, so that the ranks' number adds no work
+    messages: np.ndarray  # a row of bytes for each rank
+    distinct: list[Header]
+    is_unanimous: bool  # there is just one of those, as usual, and the number of ranks then adds no work
 
     def headers(self) -> list[Header]:
-        if len(self.distinct) == 1:
+        if self.is_unanimous:
             return self.distinct * len(self.messages)
         return [Header(*_HEADER.unpack_from(message)) for message in self.messages]
 
@@ -90,20 +92,21 @@ def handshake(group: Group, call: Call, payload: bytes = b"", purpose: Purpose =
     return _checked_round(group, call, payload, purpose, lambda met: _payloads(group, call, payload, met))
 
 
-def handshake_rows(group: Group, call: Call, payload: bytes, length: int) -> np.ndarray:
-    """As `handshake`, for a payload that fits in a message: the first `length` bytes of each rank's, as rows."""
+def handshake_rows(group: Group, call: Call, payload: bytes) -> np.ndarray:
+    """As `handshake`, for a payload that fits in a message. Each rank's is a row, as long as this rank's."""
     if isinstance(group, VirtualGroup):
-        rows = [own[:length].ljust(length) for own in handshake(group, call, payload)]
-        return np.frombuffer(bytearray().join(rows), np.uint8).reshape(group.size, length)
-    return _checked_round(
-        group, call, payload, Purpose.CALL, lambda _: group.part_of_each_message(_HEADER.size, length)
-    )
+        rows = [own[: len(payload)].ljust(len(payload)) for own in handshake(group, call, payload)]
+        return np.frombuffer(bytearray().join(rows), np.uint8).reshape(group.size, -1)
+    own_part = slice(_HEADER.size, _HEADER.size + len(payload))
+    return _checked_round(group, call, payload, Purpose.CALL, lambda met: met.messages[:, own_part].copy())
 
 
 def _checked_round(group: Group, call: Call, payload: bytes, purpose: Purpose, read: Callable[[_Round], T]) -> T:
     group.take_turn(call)
     try:
         met = _meet_in_one_call(group, call, payload, purpose)
+        if met.is_unanimous and purpose == Purpose.CALL:
+            return read(met)
         if any(header.purpose != Purpose.CALL for header in met.distinct):
             purposes = [header.purpose for header in met.headers()]
             _raise_unless_all_call(group, call, purposes, _payloads(group, call, payload, met))
@@ -215,24 +218,23 @@ def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
         group.raw_nccl_launches(),
     )
     start = _HEADER.pack(*own)
-    messages = group.swap_messages(call, start + payload if len(payload) <= room(group) else start)
-    distinct = [own]
-    if not group.all_messages_begin_with(start):
-        distinct = [Header(*fields) for fields in set(map(_HEADER.unpack_from, messages))]
-    if group.has_nccl:
-        group.launches_match = len({header.launched for header in distinct}) == 1
+    with profiled_as("trainkit: handshake"):
+        messages = group.swap_messages(call, start + payload if len(payload) <= room(group) else start)
+    is_unanimous = messages[:, : _HEADER.size].tobytes() == start * group.size
+    distinct = [own] if is_unanimous else [Header(*fields) for fields in set(map(_HEADER.unpack_from, messages))]
+    group.launches_match = is_unanimous or len({header.launched for header in distinct}) == 1
     if group.held:
         for _ in range(min(header.held for header in distinct)):
             launch = group.held.pop(0)
             launch()
-    return _Round(messages, distinct)
+    return _Round(messages, distinct, is_unanimous)
 
 
 def _meet(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
     """Swap messages until every rank is in a call."""
     while True:
         met = _swap(group, call, payload, purpose)
-        if all(header.purpose != Purpose.PASSING for header in met.distinct):
+        if met.is_unanimous or all(header.purpose != Purpose.PASSING for header in met.distinct):
             return met
 
 
@@ -240,7 +242,7 @@ def _meet_in_one_call(group: Group, call: Call, payload: bytes, purpose: Purpose
     while True:
         met = _meet(group, call, payload, purpose)
         headers = met.distinct
-        if len(headers) == 1 or _match(headers) or any(header.purpose == Purpose.ABANDON for header in headers):
+        if met.is_unanimous or _match(headers) or any(header.purpose == Purpose.ABANDON for header in headers):
             return met
         calls, can_mediate = zip(*unchecked_values(group, call, (call, group.mediator is not None)))
         if not (group.mediator and all(can_mediate) and group.mediator(call)):
@@ -276,7 +278,7 @@ def _payloads(group: Group, call: Call, mine: bytes, met: _Round) -> list[bytes]
     lengths = [header.length for header in met.headers()]
     if max(lengths) > room(group):
         return [bytes(payload) for payload in group.all_gather_bytes(call, mine, lengths)]
-    return [bytes(message[_HEADER.size : _HEADER.size + length]) for message, length in zip(met.messages, lengths)]
+    return [met.messages[rank, _HEADER.size : _HEADER.size + length].tobytes() for rank, length in enumerate(lengths)]
 
 
 def _report(group: Group, call: Call, failure: _Failure) -> None:

@@ -68,5 +68,8 @@ def make_torch_group(meeting: Meeting, device: torch.device, timeout: float) -> 
     store.set(f"gpu/{rank}", devices.identity(device))
     gpus = store.multi_get([f"gpu/{other}" for other in range(size)])
     backend = "nccl" if all(gpus) and len(set(gpus)) == size else "gloo"
+    gpu = device if backend == "nccl" else None  # NCCL then connects at once, and a barrier needn't guess its GPU
     with network.lazy_connections() if size > MAX_RANKS_IN_FULL_MESH else contextlib.nullcontext():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout), device_id=gpu
+        )

@@ -42,7 +42,7 @@ class Rows:
         if row.is_cuda:
             group.note_gpu_call(call)
 
-        self._records = handshake_rows(group, call, payload, len(payload))
+        self._records = handshake_rows(group, call, payload)
         numbers = self._records[:, : _RECORD.size].view(np.int64)
         self._counts = numbers[:, 0]
         self.total, flags, doubles, for_nccl = numbers.sum(0).tolist()

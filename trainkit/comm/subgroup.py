@@ -10,7 +10,6 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from trainkit import compat
-from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
 from trainkit.comm.trace import Wait, hashed
 from trainkit.errors import name_ranks
@@ -34,10 +33,8 @@ class Subgroup(Group):
         """A member that has never called the group has no such channel, so each is named."""
         return [Wait(self.handshakes.name, self.handshakes.length, member) for member in self.members]
 
-    def _before_messages(self, call: Call) -> None:
-        if not self.is_connected:
-            with self._round(call):
-                self._listen()
-                # Or a member would seem unable to connect to another, which is only waiting for a third.
-                self._store.wait([f"address/{rank}" for rank in range(self.size)], timedelta(days=30))
-                self._greet_partners()
+    def _connect_in_a_handshake(self) -> None:
+        self._listen()
+        # Or a member would seem unable to connect to another, which is only waiting for a third.
+        self._store.wait([f"address/{rank}" for rank in range(self.size)], timedelta(days=30))
+        self._greet_partners()

@@ -4,7 +4,6 @@ torch's own SyncBatchNorm needs GPUs, hangs when ranks call it unequally often, 
 layers of one width. This one runs anywhere, and names its layer in each handshake. batchnorm_op.py has the arithmetic.
 """
 
-import inspect
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from trainkit import world
 from trainkit.comm import launcher
 from trainkit.comm.handshake import shared_errors
 from trainkit.compat import BatchNorm, uncompiled
+from trainkit.nn import batchnorm_compiled
 from trainkit.nn.batchnorm_op import Tag, announce, operands_of, own_rows, synchronised
 from trainkit.nn.own_forward import OwnForward, mixes_samples_by_hand
 
@@ -42,8 +42,11 @@ class SyncBatchNorm(BatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         uses_running_statistics = not self.training and self.running_mean is not None
-        if uses_running_statistics or not dist.is_initialized():
+        if uses_running_statistics or world.is_alone():
             return super().forward(input)
+        if batchnorm_compiled.takes(input, self.num_features):
+            self._check_input_dim(input)
+            return batchnorm_compiled.synchronised(self._tag, input, operands_of(self))
         return self._synchronised(input)
 
     @uncompiled
@@ -51,12 +54,11 @@ class SyncBatchNorm(BatchNorm):
         group = world.group(self._tag.group)
         if group.size == 1:
             return super().forward(input)
-        if self._tag.name is None:
-            self._tag.name = _name_in_caller(self)
         call = announce(self, self._tag.call(self.num_features))
         with shared_errors(group, call):
             self._check_input_dim(input)
-        output, _ = synchronised(group, call, input, own_rows(group, call, input, self.num_features), operands_of(self))
+            rows = own_rows(input, self.num_features)
+        output, _ = synchronised(group, call, input, rows, operands_of(self))
         return output
 
 
@@ -70,19 +72,6 @@ def tag_of(layer: nn.Module) -> Tag | None:
 
 def is_local_batchnorm(layer: nn.Module) -> bool:
     return isinstance(layer, BatchNorm) and tag_of(layer) is None
-
-
-def _name_in_caller(layer: nn.Module) -> str:
-    """The name of a layer that wasn't converted, in the outermost module that is calling it."""
-    name = ""
-    frame = inspect.currentframe()
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
-        if isinstance(owner, nn.Module):
-            names = {module: found for found, module in owner.named_modules()}
-            name = names.get(layer, name)
-        frame = frame.f_back
-    return name
 
 
 # Converted layers stay instances of their class, so that code which freezes BatchNorm2d layers still finds them.

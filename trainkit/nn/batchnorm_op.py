@@ -4,7 +4,9 @@ Forward, the ranks all-gather each channel's mean and variance, and merge them b
 all-reduce the two sums that the input's gradient needs. Each way takes one handshake.
 """
 
-from typing import Any, NamedTuple
+import inspect
+import weakref
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +17,9 @@ from trainkit.comm.calls import SAME_BATCHNORMS, Call
 from trainkit.comm.callsite import user_line
 from trainkit.comm.context import context, dummy_input
 from trainkit.comm.group import Group
-from trainkit.comm.handshake import shared_errors
 from trainkit.comm.rows import Rows
 from trainkit.comm.transport import needs_gradient
+from trainkit.device import CPU
 from trainkit.errors import InputError
 
 
@@ -28,19 +30,27 @@ class Statistics(NamedTuple):
     variance: Tensor  # biased
     local_rows: int
     global_rows: int
-    needs_gradient: bool  # any rank's input does
+    is_collective: bool  # the backward pass needs the other ranks, since some rank wants its input's gradient
 
 
 class Tag:
     """What tells a synchronised layer from all others. A copy is another layer's."""
 
     made = 0  # so far, in this process
+    _by_number: ClassVar[weakref.WeakValueDictionary[int, "Tag"]] = weakref.WeakValueDictionary()
 
     def __init__(self, name: str | None, group: ProcessGroup | None = None) -> None:
         Tag.made += 1
         self.name = name
         self.group = group  # None: all ranks
         self.number = Tag.made
+        # It is an input of a compiled graph. With a constant in its place, equal blocks couldn't share their graph.
+        self.handle = torch.tensor(self.number, device=CPU)
+        Tag._by_number[self.number] = self
+
+    @staticmethod
+    def of_handle(handle: Tensor) -> "Tag":
+        return Tag._by_number[int(handle)]
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """A process group can't be pickled, here as in torch's own SyncBatchNorm."""
@@ -49,9 +59,22 @@ class Tag:
     def __deepcopy__(self, _memo: object) -> "Tag":
         return Tag(self.name, self.group)
 
-    def call(self, channels: int) -> Call:
+    def call(self, channels: int, site: str = "") -> Call:
+        if self.name is None:
+            self.name = self._name_in_caller()
         what = f'SyncBatchNorm "{self.name}"' if self.name else f"SyncBatchNorm({channels})"
-        return Call(what, user_line(), str(channels), SAME_BATCHNORMS, self.number, Tag.made)
+        return Call(what, site or user_line(), str(channels), SAME_BATCHNORMS, self.number, Tag.made)
+
+    def _name_in_caller(self) -> str:
+        """The name of a layer that wasn't converted, in the outermost module that is calling it."""
+        name = ""
+        frame = inspect.currentframe()
+        while frame is not None:
+            owner = frame.f_locals.get("self") if frame.f_code.co_name in ("forward", "_call_impl") else None
+            if isinstance(owner, nn.Module):
+                name = next((found for found, layer in owner.named_modules() if vars(layer).get("_tag") is self), name)
+            frame = frame.f_back
+        return ".".join(part for part in name.split(".") if part != "_orig_mod")  # which torch.compile puts in
 
 
 class Operands(NamedTuple):
@@ -77,19 +100,21 @@ def announce(layer: nn.Module, call: Call) -> Call:
     return context.conditional.announce(layer, call) if context.conditional else call
 
 
-def own_rows(group: Group, call: Call, input: Tensor, channels: int) -> int:
-    with shared_errors(group, call):
-        if input.shape[1] != channels:
-            raise InputError(f"it has {channels} channels, but the input's shape is {tuple(input.shape)}.")
-        return 0 if context.is_filler() else input.numel() // channels
+def own_rows(input: Tensor, channels: int) -> int:
+    """Call it inside `shared_errors`."""
+    if input.shape[1] != channels:
+        raise InputError(f"it has {channels} channels, but the input's shape is {tuple(input.shape)}.")
+    return 0 if context.is_filler() else input.numel() // channels
+
+
+def refusal_of(call: Call) -> str:
+    return f"{call.what}: expected more than 1 value per channel when training, over all ranks."
 
 
 def synchronised(group: Group, call: Call, input: Tensor, local_rows: int, operands: Operands) -> tuple[Tensor, bool]:
     """The output, and whether one process would have made this call. Every rank must call it."""
-    statistics = pool_statistics(group, call, input, local_rows)
-    refusal = ""
-    if statistics.global_rows == 1:
-        refusal = f"{call.what}: expected more than 1 value per channel when training, over all ranks."
+    statistics = pool_statistics(group, call, _own_statistics(input, local_rows), local_rows, needs_gradient(input))
+    refusal = refusal_of(call) if statistics.global_rows == 1 else ""
     counts = True
     if context.conditional:
         counts = context.conditional.has_met(refusal)
@@ -117,18 +142,20 @@ def _track(operands: Operands, statistics: Statistics) -> None:
         variance.lerp_(unbiased.to(variance.dtype), factor)
 
 
-def pool_statistics(group: Group, call: Call, input: Tensor, local_rows: int) -> Statistics:
-    """Every rank must call it."""
+def _own_statistics(input: Tensor, local_rows: int) -> Tensor:
+    """Each channel's mean, and then each one's variance."""
     dtype = torch.promote_types(input.dtype, torch.float32)
-    if local_rows:
-        values = input.detach()
-        if values.is_cpu:  # the CPU kernel would answer in half precision
-            values = values.to(dtype)
-        local = torch.cat(torch.batch_norm_update_stats(values, None, None, 0.0)).to(dtype)
-    else:
-        local = input.new_zeros(2 * input.shape[1], dtype=dtype)
+    if not local_rows:
+        return input.new_zeros(2 * input.shape[1], dtype=dtype)
+    values = input.detach()
+    if values.is_cpu:  # the CPU kernel would answer in half precision
+        values = values.to(dtype)
+    return torch.cat(torch.batch_norm_update_stats(values, None, None, 0.0)).to(dtype)
 
-    rows = Rows(group, call, local, local_rows, needs_gradient(input))
+
+def pool_statistics(group: Group, call: Call, local: Tensor, local_rows: int, needs_gradient: bool) -> Statistics:
+    """Every rank must call it."""
+    rows = Rows(group, call, local, local_rows, needs_gradient)
     global_rows = rows.total
     everyone, weights = rows.stacked()
     means, variances = everyone.chunk(2, 1)
@@ -137,7 +164,7 @@ def pool_statistics(group: Group, call: Call, input: Tensor, local_rows: int) ->
     variance = (means - mean).square_().add_(variances).mul_(weights).sum(0)
     if not global_rows:  # a filler may still pass through, and mustn't be blown up
         variance.fill_(1)
-    return Statistics(mean, variance, local_rows, global_rows, rows.any_flag)
+    return Statistics(mean, variance, local_rows, global_rows, rows.any_flag and global_rows > 0)
 
 
 class _Plan(NamedTuple):
@@ -158,8 +185,7 @@ def normalise(
     statistics: Statistics,
 ) -> Tensor:
     """The layer's output, directly after `pool_statistics`."""
-    # The backward pass needs the other ranks only for the input's gradient, so only if some rank wants that.
-    is_collective = statistics.needs_gradient and statistics.global_rows > 0
+    is_collective = statistics.is_collective
     backward_call = call.backward(group.handshakes.length) if is_collective else None
     plan = _Plan(group, backward_call, eps, statistics.local_rows, statistics.global_rows)
     dummy = dummy_input(input.device) if is_collective else None
@@ -222,16 +248,16 @@ class _Normalise(torch.autograd.Function):
         elif gradient is not None:
             local_sums = mean.new_zeros((2, len(mean)))
         global_sums = None
+        scale = weight * inverse_deviation
         if plan.backward_call:
-            own = mean.new_zeros(2 * len(mean)) if local_sums is None else local_sums.to(mean.dtype).view(-1)
+            own = mean.new_zeros(2 * len(mean)) if local_sums is None else (local_sums * scale).view(-1)
             rows = Rows(plan.group, plan.backward_call, own, 0, flag=local_sums is not None)
             global_sums = rows.sum_if_flagged()
 
         of_input = of_weight = of_bias = None
         if input_wants and global_sums is not None and plan.local_rows:
             # scale * (gradient - mean(gradient) - normalised * mean(gradient * normalised))
-            scale = weight * inverse_deviation
-            slope, shift = global_sums.view(2, -1) * (scale / -plan.global_rows)
+            slope, shift = global_sums.view(2, -1) / -plan.global_rows
             of_input = _scale(input, mean, variance, slope, shift, plan.eps)
             if gradient is not None:
                 of_input.addcmul_(gradient, scale.view(-1, *[1] * (input.dim() - 2)))

@@ -5,6 +5,7 @@ torch's `batch_norm`, the synchronised version answers.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainkit import world
 from trainkit.comm.handshake import shared_errors
 from trainkit.compat import uncompiled
 from trainkit.errors import InputError
+from trainkit.nn import batchnorm_compiled
 from trainkit.nn.batchnorm_op import Operands, Tag, announce, own_rows, synchronised
 
 _ARGUMENTS: dict[object, tuple[str, ...]] = {
@@ -53,36 +55,40 @@ class OwnForward:
         self.patched = vars(layer).get("forward")  # by the user, on this layer alone
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if world.current().size == 1:
+        if world.is_alone():
             return self._forward(*args, **kwargs)
-        return self._synchronised(*args, **kwargs)
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        with _InPlaceOfBatchNorm(functools.partial(self._normalise, tensors[0] if tensors else None)):
+            return self._forward(*args, **kwargs)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.patched:
             return self.patched(*args, **kwargs)
         return type(self.layer).forward(self.layer, *args, **kwargs)
 
+    def _normalise(self, given: Tensor | None, input: Tensor, operands: Operands) -> Tensor:
+        """`given` is the layer's input, and `input` what it passes on to `batch_norm`."""
+        channels = self.layer.num_features
+        takes_parts = given is not None and input.numel() * channels != given.numel() * input.shape[1]
+        if batchnorm_compiled.takes(input, channels) and not takes_parts:
+            return batchnorm_compiled.synchronised(self.tag, input, operands)
+        return self._synchronised(input, operands, takes_parts)
+
     @uncompiled
-    def _synchronised(self, *args: Any, **kwargs: Any) -> Any:
+    def _synchronised(self, input: Tensor, operands: Operands, takes_parts: bool) -> Tensor:
         layer = self.layer
-        given = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-        layers_call = self.tag.call(layer.num_features)
-
-        def normalise(input: Tensor, operands: Operands) -> Tensor:
-            group, call = world.group(self.tag.group), announce(layer, layers_call)
-            with shared_errors(group, call):
-                if given is not None and input.numel() * layer.num_features != given.numel() * input.shape[1]:
-                    raise InputError(
-                        f"{type(layer).__name__} normalises parts of this rank's batch, which are others in one "
-                        "process. Use a plain BatchNorm, or leave it local with train.sync_bn=false."
-                    )
-            output, counts = synchronised(group, call, input, own_rows(group, call, input, input.shape[1]), operands)
-            if not counts and operands.running_mean is not None and layer.num_batches_tracked is not None:
-                layer.num_batches_tracked.sub_(1)  # only fillers took this branch
-            return output
-
-        with _InPlaceOfBatchNorm(normalise):
-            return self._forward(*args, **kwargs)
+        group, call = world.group(self.tag.group), announce(layer, self.tag.call(layer.num_features))
+        with shared_errors(group, call):
+            if takes_parts:
+                raise InputError(
+                    f"{type(layer).__name__} normalises parts of this rank's batch, which are others in one "
+                    "process. Use a plain BatchNorm, or leave it local with train.sync_bn=false."
+                )
+            rows = own_rows(input, input.shape[1])
+        output, counts = synchronised(group, call, input, rows, operands)
+        if not counts and operands.running_mean is not None and layer.num_batches_tracked is not None:
+            layer.num_batches_tracked.sub_(1)  # only fillers took this branch
+        return output
 
 
 @torch.no_grad()

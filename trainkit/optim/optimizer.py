@@ -193,6 +193,12 @@ def build_optimizers(factory: OptimizerFactory, given: Any, model: nn.Module, fu
     return optimizers
 
 
+def is_torchs(factory: OptimizerFactory | None) -> bool:
+    """Whether it is known to build one of torch's own optimisers."""
+    built = factory.func if isinstance(factory, functools.partial) else factory
+    return getattr(torch.optim, getattr(built, "__name__", ""), False) is built
+
+
 def _leaves_fusing_open(factory: OptimizerFactory) -> bool:
     if not isinstance(factory, functools.partial) or factory.func not in (torch.optim.AdamW, torch.optim.Adam):
         return False

@@ -5,7 +5,7 @@ often as it likes. `Replicated` (ddp.py) and `Sharded` (fsdp.py) then drive the 
 """
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -27,23 +27,23 @@ Strategy = Literal["ddp", "fsdp", "hsdp"]
 Parallel = Replicated | Sharded
 
 
+class Wrapping(NamedTuple):
+    """What the default of `Recipe.wrap` must know."""
+
+    strategy: Strategy
+    device: torch.device
+    shard_ranks: int
+    gathered_dtype: torch.dtype | None
+    reuses_gradients: bool  # no code keeps a step's gradients, so those of the next may take their memory
+
+
 class Outer(nn.Module):
     """What DDP or FSDP wraps. Its forward runs any code on the model, so a recipe never sees the wrapper."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        strategy: Strategy,
-        device: torch.device,
-        shard_ranks: int,
-        gathered_dtype: torch.dtype | None,
-    ) -> None:
+    def __init__(self, model: nn.Module, wrapping: Wrapping) -> None:
         super().__init__()
         self.model = model
-        self.strategy = strategy
-        self.device = device
-        self.shard_ranks = shard_ranks
-        self.gathered_dtype = gathered_dtype
+        self.wrapping = wrapping
 
     def forward(self, work: Callable[[], T]) -> T:
         return work()
@@ -52,9 +52,12 @@ class Outer(nn.Module):
 def wrap(module: nn.Module) -> nn.Module:
     """The default of `Recipe.wrap`. `module` is an `Outer`, or what a recipe has put around one."""
     outer = next((inner for inner in module.modules() if isinstance(inner, Outer)), None)
-    if outer is not None and outer.strategy != "ddp":
-        return fsdp.shard(module, outer.model, outer.device, outer.shard_ranks, outer.gathered_dtype)
-    return compat.ddp_without_buffer_sync(module) if world.current().size > 1 else module
+    if outer is not None and outer.wrapping.strategy != "ddp":
+        wrapping = outer.wrapping
+        return fsdp.shard(module, outer.model, wrapping.device, wrapping.shard_ranks, wrapping.gathered_dtype)
+    if world.current().size == 1:
+        return module
+    return compat.ddp_without_buffer_sync(module, outer is not None and outer.wrapping.reuses_gradients)
 
 
 def ranks_that_shard(group: Group, strategy: Strategy, shard_ranks: int | None) -> int:

@@ -15,7 +15,7 @@ from trainkit import tree
 from trainkit.comm.calls import Call
 from trainkit.comm.handshake import all_gather_values
 from trainkit.comm.notices import warn_once
-from trainkit.compat import BatchNorm
+from trainkit.compat import BatchNorm, profiled_as
 from trainkit.errors import InputError, RankMismatch
 from trainkit.optim.optimizer import own_state
 from trainkit.optim.phases import Phases, Rates
@@ -80,12 +80,13 @@ class Checks:
         self._compare(f"after the evaluation at step {step}; they were equal before it", CHANGED_IN_SCORE)
 
     def _check(self, step: int, cause: str = "", is_at_this_step: bool = False) -> None:
-        own = self.own_numbers_problem(step, is_at_this_step)
-        problem = next(filter(None, all_gather_values(self.group, _CALL, own)), "")
-        if problem:
-            raise InputError(problem)
-        before = f"after step {self._checked}" if self._checked else "at the start"
-        self._compare(f"after step {step}; they were equal {before}", cause, is_cause_certain=bool(cause))
+        with profiled_as("trainkit: checks"):
+            own = self.own_numbers_problem(step, is_at_this_step)
+            problem = next(filter(None, all_gather_values(self.group, _CALL, own)), "")
+            if problem:
+                raise InputError(problem)
+            before = f"after step {self._checked}" if self._checked else "at the start"
+            self._compare(f"after step {step}; they were equal {before}", cause, is_cause_certain=bool(cause))
         self._checked = step
 
     def own_numbers_problem(self, step: int, is_at_this_step: bool = False, on_cpu: bool = False) -> str:

@@ -28,12 +28,12 @@ from trainkit.metrics.accumulator import ONCE
 from trainkit.nn.batchnorm import sync_batchnorm_over
 from trainkit.nn.inference import Inference
 from trainkit.optim.lr_scheduler import SchedulerFactory, build_scheduler
-from trainkit.optim.optimizer import OptimizerFactory, Phase, build_optimizers
+from trainkit.optim.optimizer import OptimizerFactory, Phase, build_optimizers, is_torchs
 from trainkit.optim.phases import Phases
 from trainkit.parallel.fsdp import NOT_EXACT_UNDER_FSDP, Sharded
 from trainkit.parallel.precision import Precision
 from trainkit.parallel.replica_check import copy_from_main
-from trainkit.parallel.strategy import Outer, Parallel, adopt, ranks_that_shard
+from trainkit.parallel.strategy import Outer, Parallel, Wrapping, adopt, ranks_that_shard
 from trainkit.train.config import Settings
 from trainkit.train.meta import MetaModel, is_on_meta
 from trainkit.train.recipe import Recipe, defines, in_phase, parameters_by_phase
@@ -80,12 +80,14 @@ class Replica:
         if not self.model.training:  # else the layers that the recipe put in eval mode stay so
             self.model.train()
 
-    def distribute(self, weights: Weights | None, wrap: bool = True) -> None:
+    def distribute(self, weights: Weights | None, wrap: bool = True, optimizer: OptimizerFactory | None = None) -> None:
         """Give the model its weights, move it to the device, and put the recipe's wrapper around it."""
+        # Other code may keep a gradient to compare it with the next, without a copy, as it can in one process.
+        reuses_gradients = is_torchs(optimizer) and not defines(self.recipe, "after_step")
         if self.is_built_on_meta:  # shard first, so that no rank ever holds it whole
             meta = MetaModel(self.model, self.recipe.init_weights, self.settings.seed)
             with meta.materialising_for_ddp(self.device, weights):
-                wrapped = self._wrapped(wrap)
+                wrapped = self._wrapped(wrap, reuses_gradients)
             meta.materialise(self.device, weights)
         else:
             if weights is not None:
@@ -93,7 +95,7 @@ class Replica:
             # FSDP moves a block at a time, and keeps only its shard of each.
             if not (wrap and self.settings.shards and not defines(self.recipe, "wrap")):
                 self.model.to(self.device)
-            wrapped = self._wrapped(wrap)
+            wrapped = self._wrapped(wrap, reuses_gradients)
 
         self.parallel: Parallel = adopt(self.group, wrapped, self.model)
         self._clean_up.callback(self.parallel.close)
@@ -105,16 +107,17 @@ class Replica:
         if turns is not None:
             self.virtual = VirtualRanks(turns, self.settings, self.group, self.model, self.device, is_sharded)
 
-    def _wrapped(self, wrap: bool) -> nn.Module:
+    def _wrapped(self, wrap: bool, reuses_gradients: bool) -> nn.Module:
         """It first makes the ranks' models equal, as far as they have values."""
         self._require_one_layout()
         named = [*self.model.named_parameters(), *self.model.named_buffers()]
         copy_from_main(self.group, {name: tensor for name, tensor in named if not tensor.is_meta})
         settings = self.settings
-        if settings.compile:
-            self.model.compile()
         shard_ranks = ranks_that_shard(self.group, settings.strategy, settings.shard_ranks) if wrap else 1
-        outer = Outer(self.model, settings.strategy, self.device, shard_ranks, self.precision.gathered_dtype)
+        wrapping = Wrapping(
+            settings.strategy, self.device, shard_ranks, self.precision.gathered_dtype, reuses_gradients
+        )
+        outer = Outer(self.model, wrapping)
         return self.recipe.wrap(outer) if wrap else outer
 
     def build_phases(self, optimizer: OptimizerFactory, scheduler: SchedulerFactory, steps: int | None) -> Phases:

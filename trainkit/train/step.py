@@ -16,7 +16,7 @@ from trainkit import compat
 from trainkit import device as devices
 from trainkit.checkpoint.rollback import Copied, Rollback
 from trainkit.comm.calls import Call
-from trainkit.comm.context import context
+from trainkit.comm.context import context, graph_tokens
 from trainkit.data import rng
 from trainkit.data.fetch import Microbatch
 from trainkit.metrics.accumulator import Accumulator, means
@@ -25,6 +25,7 @@ from trainkit.optim.ema import EMA
 from trainkit.optim.phases import PhaseName, Phases
 from trainkit.optim.schedule_free import ScheduleFree
 from trainkit.parallel.replica_check import copy_from_main
+from trainkit.train.compiler import Compiler
 from trainkit.train.loss import LossCounts, Term, enter_values, joined_losses, terms_of, warn_of_wrong_weights
 from trainkit.train.recipe import defines, in_phase
 from trainkit.train.replica import Replica
@@ -59,6 +60,8 @@ class Step:
         # pass, where it can't make a gradient overflow that one process could hold.
         self.factor_before = 1 if settings.precision == "fp16" else settings.virtual_ranks or self.group.size
         self._turns = len(replica.virtual.turns.ranks) if replica.virtual else 1
+        self.compiler = Compiler(replica.recipe, replica.model, self.group) if settings.compile else None
+        self._loss = self.compiler.loss if self.compiler else replica.recipe.loss
         self.has_after_step = defines(replica.recipe, "after_step")
 
     def forward_backward(self, number: int, microbatches: list[Microbatch]) -> StepResult:
@@ -74,7 +77,8 @@ class Step:
         for name, phase in self.phases.by_name.items():
             state = StepState(LossCounts(self.group), logged, is_last_phase=phase is last_phase)
             self.used.zero_grad()
-            self.accumulate(name, state, microbatches)
+            with self.compiler.running() if self.compiler else contextlib.nullcontext():
+                self.accumulate(name, state, microbatches)
 
             # Agree on the result. The next phase needs the weights that this one leaves.
             result = self.reducer.reduce(number, state, phase)
@@ -115,7 +119,7 @@ class Step:
 
                 # 3. Go backward. DDP or FSDP averages the gradients on the way.
                 weights = {key: state.counts.weight(key, term, len(samples)) for key, term in terms.items()}
-                self.parallel.backward(*self.roots(name, terms, tokens, weights), is_last)
+                self.backward(name, terms, tokens, weights, is_last)
 
         if self.factor_before != self.group.size:
             compat.multiply_all(self.used.gradients(), self.group.size)
@@ -187,6 +191,7 @@ class Step:
     def running_pass(self, phase: PhaseName, microbatch: Microbatch, is_last: bool) -> Iterator[list[Tensor]]:
         """It lasts through the backward pass, which may recompute the forward one. It gives the list of tokens."""
         tokens: list[Tensor] = []
+        graph_tokens.collect()  # those from outside the loss are dropped
         context.tokens = tokens
         if self.conditional:
             self.conditional.begin_forward_pass()
@@ -209,7 +214,8 @@ class Step:
         terms: dict[str, Term] = {}
 
         def work() -> tuple[list[Tensor], list[Tensor]]:
-            found = terms_of(self.replica.call(self.replica.recipe.loss, microbatch), reads_counts)
+            found = terms_of(self.replica.call(self._loss, microbatch), reads_counts)
+            graph_tokens.collect()
             if not microbatch.is_filler:
                 terms.update(found)
             return [term.value for term in terms.values()], list(tokens)
@@ -217,17 +223,23 @@ class Step:
         # A loss that takes gradients itself may call zero_grad, which mustn't lose those of the passes before it.
         earlier = self.used.take_gradients() if context.microbatches * self._turns > 1 else []
         # A wrapper looks for the graph in what `work` returns, and may hand back other tensors in their place.
-        values, returned_tokens = self.parallel.forward(work)
+        with compat.profiled_as("trainkit: loss"):
+            values, returned_tokens = self.parallel.forward(work)
         self.used.add_gradients(earlier)
         tokens[: len(returned_tokens)] = returned_tokens
         for term, value in zip(terms.values(), values):
             term.value = value
         return terms
 
-    def roots(
-        self, phase: PhaseName, terms: dict[str, Term], tokens: list[Tensor], weights: Mapping[str, float | Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Where the backward pass starts, and with which gradients. The tokens lead it to every collective."""
+    def backward(
+        self,
+        phase: PhaseName,
+        terms: dict[str, Term],
+        tokens: list[Tensor],
+        weights: Mapping[str, float | Tensor],
+        is_last: bool,
+    ) -> None:
+        """From the weighted terms, and from the tokens, which lead it to every collective."""
         roots = list(tokens)
         gradients = [token.detach() for token in tokens]
         for key, term in terms.items():
@@ -235,7 +247,8 @@ class Step:
                 value = term.value.to(torch.promote_types(term.value.dtype, torch.float32))
                 roots.append(value)
                 gradients.append(self.phases.by_name[phase].scaled(weights[key] * self.factor_before, like=value))
-        return roots, gradients
+        with compat.profiled_as("trainkit: backward"):
+            self.parallel.backward(roots, gradients, is_last)
 
     def _after_step(self, number: int) -> dict[str, float]:
         """Its draws are the same on all ranks, so that it can add noise to the weights."""

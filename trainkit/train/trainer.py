@@ -20,6 +20,7 @@ from trainkit.checkpoint.resume import Ranks, ResumeCheck, facts_of_the_command,
 from trainkit.checkpoint.run_folder import require_shared
 from trainkit.checkpoint.weights import Weights
 from trainkit.comm.handshake import on_main
+from trainkit.compat import profiled_as
 from trainkit.data.fetch import Microbatch
 from trainkit.errors import InputError
 from trainkit.metrics.best import NEVER, Scores
@@ -125,7 +126,7 @@ class Trainer:
         is_sharded = self._saves_sharded(saved)
         self.replica.warn_of_layers_left_in_eval_mode()
         self.replica.precision.explain(self.replica.model)
-        self.replica.distribute(weights)
+        self.replica.distribute(weights, optimizer=optimizer)
 
         # 4. Build the optimisers, which need the sharded parameters, and the rest of the step.
         self.phases = self.replica.build_phases(optimizer, scheduler, self.progress.total)
@@ -231,11 +232,14 @@ class Trainer:
                 step.roll_back()
                 self._leave_out_step(number, microbatches, result)
             else:
-                result.logged |= step.commit(number)
+                with profiled_as("trainkit: update"):
+                    result.logged |= step.commit(number)
             batches.advance()
             step.reducer.clock.stop()
             self._record(number, result)
             self.checks.after_step(number, result)
+            if step.compiler:
+                step.compiler.after_step(number - self._first_step, progress.is_finished or progress.is_stopping)
             self.checkpoints.commit_if_written()
             self._do(progress.due_after_step(result.requests.save))
 
@@ -251,7 +255,7 @@ class Trainer:
 
     def _next_batch(self) -> list[Microbatch] | None:
         self.step.reducer.clock.start()
-        with self._saving_on_failure():
+        with self._saving_on_failure(), profiled_as("trainkit: data"):
             microbatches = self.batches.peek()
         if microbatches is not None:
             self.step.reducer.clock.has_data()
@@ -346,9 +350,11 @@ class Trainer:
 
     def _do(self, due: Due) -> None:
         if due.evaluation:
-            self._evaluate()
+            with profiled_as("trainkit: evaluation"):
+                self._evaluate()
         if due.checkpoint:
-            self._save()
+            with profiled_as("trainkit: checkpoint"):
+                self._save()
 
     def _evaluate(self) -> None:
         step = self.progress.step

@@ -175,7 +175,7 @@ class _Passes:
             if self.has_shared:
                 step.parallel.share_next_gradients()
             weights = {key: self._weight(key, term, len(samples)) for key, term in terms.items()}
-            step.parallel.backward(*step.roots(self.phase, terms, tokens, weights), is_last=self.has_shared)
+            step.backward(self.phase, terms, tokens, weights, is_last=self.has_shared)
 
         if self.ordered_sum is not None:
             self.ordered_sum.take(self.replay.turns[this.turn] or 0)

@@ -1,0 +1,193 @@
+"""`train.compile`, against the same training in one process with torch alone. Most cases skip inductor's kernels."""
+
+import re
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import trainkit
+from tests.ranks import logged_warnings, on_ranks, torchrun
+from tests.toy import Toy
+from tests.train.test_trainer import check
+from trainkit import Mean, fit
+
+pytestmark = pytest.mark.slow
+
+
+def without_inductor():
+    return torch.compiler.set_stance(force_backend="aot_eager")
+
+
+def graphs(run):
+    """The counts that the log gives."""
+    return [int(count) for count in re.findall(r"has made (\d+) graph", (run / "train.log").read_text())]
+
+
+@on_ranks(1, 3, deadline=600)
+def test_inductor_agrees_with_one_uncompiled_process(tmp_path):
+    """On 3 ranks, the last batch leaves two of them a filler."""
+    check(Toy(samples=5), tmp_path, compile=True)
+    assert graphs(tmp_path / "run")[0] == 1
+
+
+class Parts(Toy):
+    """The loss calls the parts of a ModuleDict, and leaves one out."""
+
+    def model(self):
+        body = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh())
+        return nn.ModuleDict({"body": body, "head": nn.Linear(8, 1), "aside": nn.Sequential(nn.Linear(8, 1))})
+
+    def errors(self, model, batch):
+        return (model["head"](model["body"](batch["x"]))[:, 0] - batch["y"]).square()
+
+    def loss(self, model, batch):
+        errors = self.errors(model, batch)
+        self.log(largest=errors.max())
+        return Mean(errors.sum(), len(errors))
+
+
+@on_ranks(2)
+def test_the_parts_of_a_model_are_one_graph_for_all_sizes(tmp_path):
+    with without_inductor():
+        check(Parts(samples=24), tmp_path, compile=True)
+    assert graphs(tmp_path / "run") == [1, 2]
+
+
+class Choosy(Parts):
+    """A rank without sample 3 runs the model, and then has no loss."""
+
+    def loss(self, model, batch):
+        errors = self.errors(model, batch)
+        return Mean(errors[batch["rare"]].sum(), batch["rare"].sum()) if batch["rare"].any() else None
+
+
+@on_ranks(2)
+def test_a_rank_whose_loss_leaves_the_graph_out_still_goes_backward(tmp_path):
+    recipe = Choosy(samples=4)
+    with without_inductor():
+        check(recipe, tmp_path, compile=True, loss=lambda model, b: recipe.errors(model, b)[b["rare"]].mean())
+
+
+class Gathering(Parts):
+    def loss(self, model, batch):
+        errors = self.errors(model, batch)
+        return trainkit.gather(errors).sum().sqrt() + Mean(errors.sum(), len(errors)).reduce().sqrt()
+
+
+@pytest.mark.parametrize("whole_graphs", [False, True])
+@on_ranks(3)
+def test_collectives_in_the_loss_with_fillers(tmp_path, whole_graphs):
+    def loss(model, batch):
+        errors = recipe.errors(model, batch)
+        return errors.sum().sqrt() + errors.mean().sqrt()
+
+    recipe = Gathering(samples=5)
+    with without_inductor(), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=whole_graphs):
+        check(recipe, tmp_path, compile=True, loss=loss)
+    assert graphs(tmp_path / "run")[0] == (1 if whole_graphs else 2)
+
+
+class Blocks(Parts):
+    def model(self):
+        blocks = [nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()) for _ in range(10)]
+        return nn.ModuleDict({"body": nn.Sequential(nn.Linear(4, 8), *blocks), "head": nn.Linear(8, 1)})
+
+
+@on_ranks(2, deadline=300)
+def test_fsdp_is_compiled_block_by_block(tmp_path):
+    ran = []
+
+    def backend(graph, _inputs):
+        def run(*inputs):
+            ran.append(str(graph.graph))
+            return graph(*inputs)
+
+        return run
+
+    with torch.compiler.set_stance(force_backend=backend):
+        check(Blocks(samples=9), tmp_path, compile=True, strategy="fsdp", epochs=1)
+    assert sum("pool_statistics" in graph and "linear" in graph and "tanh" in graph for graph in ran) == 3 * 10
+    assert graphs(tmp_path / "run")[0] < 10
+
+
+@pytest.mark.parametrize("settings", [{"accumulate": 2}, {"virtual_ranks": 3}, {"sync_bn": "skippable"}], ids=str)
+@on_ranks(2, deadline=300)
+def test_other_settings(tmp_path, settings):
+    with without_inductor():
+        check(Toy(samples=7, norm="accumulate" not in settings), tmp_path, compile=True, **settings)
+
+
+class Capturing(Parts):
+    """The hook comes when the model has been compiled without it."""
+
+    def errors(self, model, batch):
+        errors = super().errors(model, batch)
+        with trainkit.capture(model, "body.0") as features:
+            super().errors(model, batch)
+        return errors + features["body.0"].square().mean(1)
+
+
+@on_ranks(2)
+def test_capture_in_the_loss(tmp_path):
+    with without_inductor():
+        check(Capturing(samples=8), tmp_path, compile=True)
+
+
+@on_ranks(1, deadline=600)
+def test_dropout_draws_what_it_does_uncompiled(tmp_path):
+    for name in ("compiled", "eager"):
+        fit(Toy(dropout=0.5), tmp_path / name, batch_size=11, epochs=1, precision="fp64", compile=name == "compiled")
+    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("compiled", "eager")))
+
+
+class Untraceable(Toy):
+    @torch.compiler.disable
+    def loss(self, model, batch):
+        return super().loss(model, batch)
+
+
+@on_ranks(2)
+def test_it_warns_if_nothing_was_compiled(tmp_path):
+    fit(Untraceable(), tmp_path, batch_size=4, steps=2, compile=True)
+    (warning,) = logged_warnings(tmp_path)
+    assert "has made no graph" in warning
+
+
+class Forgetful(Parts):
+    def model(self):
+        return nn.ModuleDict({**super().model(), "aside": nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))})
+
+    def errors(self, model, batch):
+        model["aside"](batch["x"])
+        return super().errors(model, batch)
+
+
+@on_ranks(2)
+def test_it_warns_of_gradients_that_only_compiled_code_gives(tmp_path):
+    with without_inductor():
+        fit(Forgetful(), tmp_path, batch_size=4, steps=10, compile=True)
+    (warning,) = logged_warnings(tmp_path)
+    assert "aside.0.weight" in warning and "body" not in warning
+
+
+class Skipping(Toy):
+    def loss(self, model, batch):
+        if self.global_step == 2 and trainkit.init().rank == 1:
+            return announced() * model.never(batch["x"].repeat(1, 2)).sum()
+        return super().loss(model, batch)
+
+
+@torch.compiler.disable
+def announced():
+    print(f"FAULT {time.time()}", flush=True)
+    return 1
+
+
+def test_a_skipped_layer_is_named_within_seconds(tmp_path):
+    arguments = [f"+recipe._target_={__name__}.Skipping", "train.compile=true", "train.batch_size=4"]
+    job = torchrun(tmp_path, 2, "-m", "trainkit.run", *arguments).finish(deadline=600)
+    assert job.code != 0
+    assert re.search(r'rank 0 +SyncBatchNorm "body.1" +toy.py:\d+ in forward', job.output), job.output
+    assert job.ended - float(re.search(r"FAULT (\S+)", job.output)[1]) < 120
