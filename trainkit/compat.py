@@ -30,7 +30,6 @@ BatchNorm = _BatchNorm  # the base of all of torch's BatchNorm layers
 NormBase = _NormBase  # and of its InstanceNorm layers too
 # As `torch.profiler.record_function`, which takes 10 microseconds even where no profiler is running.
 profiled_as: Callable[[str], contextlib.AbstractContextManager[object]] = torch._C._profiler._RecordFunctionFast
-_NO_CUDA_GRAPH = torch.Tag.cudagraph_unsafe  # a replay would leave the handshake out
 
 
 # ---- Process groups ----
@@ -176,17 +175,6 @@ def constant_when_traced(function: F) -> F:
     return function
 
 
-def ordered_operator(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
-    """As `torch.library.custom_op`. A graph makes each call of such operators once, in the order of the source."""
-
-    def define(function: Callable[..., Any]) -> torch.library.CustomOpDef:
-        operator = torch.library.custom_op(f"trainkit::{name}", function, mutates_args=(), tags=[_NO_CUDA_GRAPH])
-        operator.register_effect(torch._library.effects.EffectType.ORDERED)
-        return operator
-
-    return define
-
-
 @contextlib.contextmanager
 def autograd_in_an_operator(is_grad_enabled: bool) -> Iterator[None]:
     """A custom operator runs below autograd, where torch's operations record no graph."""
@@ -199,13 +187,14 @@ def autograd_in_an_operator(is_grad_enabled: bool) -> Iterator[None]:
         yield
 
 
-def _tracer() -> Any:
+def tracer() -> Any:
+    """Of the graph that the compiler is building. Each graph has its own."""
     return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
 
 
 def traced_frames() -> Iterator[Any]:
     """The frames that the compiler is tracing, the innermost first. Each has `f_globals`, `f_code` and `f_lineno`."""
-    frame = _tracer().output.current_tx
+    frame = tracer().output.current_tx
     while frame is not None:
         yield SimpleNamespace(f_globals=frame.f_globals, f_code=frame.f_code, f_lineno=frame.lineno)
         frame = frame.parent
@@ -214,7 +203,7 @@ def traced_frames() -> Iterator[Any]:
 @constant_when_traced
 def wants_whole_graphs() -> bool:
     """Whether `fullgraph=True` or `capture_dynamic_output_shape_ops` is set for the code that is being traced."""
-    return bool(_tracer().output.shape_env.allow_dynamic_output_shape_ops)
+    return bool(tracer().output.shape_env.allow_dynamic_output_shape_ops)
 
 
 def is_known_to_be_empty(tensor: Tensor) -> bool:

@@ -102,19 +102,21 @@ def deterministic() -> Iterator[None]:
 
 def move(batch: tree.Tree, device: torch.device) -> tree.Tree:
     """Tensors, and whatever else has a `.to`, on `device`."""
-
-    def is_movable(node: tree.Tree) -> bool:
-        return callable(getattr(type(node), "to", None))
+    non_blocking = is_gpu(device)
 
     def moved(node: tree.Tree) -> tree.Tree:
         if isinstance(node, torch.Tensor):
-            return node.to(device, non_blocking=is_gpu(device))
-        if not is_movable(node):
+            return node.to(device, non_blocking=non_blocking)
+        if not _is_movable(node):
             return node
         result = node.to(device)
         return node if result is None else result  # some move in place
 
-    return tree.map_leaves(moved, batch, is_movable)
+    return tree.map_leaves(moved, batch, _is_movable)
+
+
+def _is_movable(node: tree.Tree) -> bool:
+    return type(node) is torch.Tensor or callable(getattr(type(node), "to", None))
 
 
 def read(tensors: list[torch.Tensor]) -> list[float]:

@@ -1,4 +1,8 @@
-"""The detectors, from torchvision's parts, with padding and losses that don't depend on the number of ranks."""
+"""The detectors, from torchvision's parts, with padding and losses that don't depend on the number of ranks.
+
+Under `train.compile`, only the convolutions are compiled. The code around them loops over images and boxes, and would
+be compiled anew for each batch.
+"""
 
 import re
 from pathlib import Path
@@ -63,6 +67,15 @@ class Levels(ExtraFPNBlock):
         return [_full(level) for level in results], names
 
 
+class Anchors(AnchorGenerator):
+    forward = torch.compiler.disable(AnchorGenerator.forward)
+
+
+class GlobalFCOS(FCOS):
+    forward = torch.compiler.disable(FCOS.forward, recursive=False)
+    compute_loss = torch.compiler.disable(FCOS.compute_loss)
+
+
 class GlobalFCOSHead(FCOSHead):
     def forward(self, x: list[Tensor]) -> dict[str, Tensor]:
         return {key: _full(value) for key, value in super().forward(x).items()}
@@ -114,10 +127,12 @@ def detector(resnet: nn.Module, head: str, classes: int, channels: int, whole_ba
     widths = [resnet.fc.in_features * stride // 32 for stride in strides]  # type: ignore[union-attr, operator]
     backbone = BackboneWithFPN(resnet, levels, widths, channels, Levels())
     if head == "fcos":
-        anchors = AnchorGenerator([(stride,) for stride in strides], [(1.0,)] * len(strides))
+        anchors = Anchors([(stride,) for stride in strides], [(1.0,)] * len(strides))
         fcos_head = GlobalFCOSHead(channels, 1, classes, num_convs=2)
         nn.init.constant_(fcos_head.regression_head.bbox_reg.bias, 1.0)  # from 0, its ReLU often stays shut
-        model = FCOS(backbone, classes, anchor_generator=anchors, head=fcos_head, score_thresh=0.05, nms_thresh=0.5)
+        model = GlobalFCOS(
+            backbone, classes, anchor_generator=anchors, head=fcos_head, score_thresh=0.05, nms_thresh=0.5
+        )
     else:
         model = GlobalFasterRCNN(
             backbone,

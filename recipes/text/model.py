@@ -30,6 +30,14 @@ def ngrams(text: str) -> list[int]:
     ]
 
 
+@torch.compiler.disable  # or it would compile anew for each batch's strings
+def _hashed(texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
+    """All texts' hashes end to end, and each text's number of them."""
+    hashes = [ngrams(text) for text in texts]
+    flat = torch.from_numpy(np.fromiter(itertools.chain(*hashes), np.int64))
+    return flat.to(device), torch.tensor([len(row) for row in hashes], device=device)
+
+
 class HashedBag(nn.Module):
     def __init__(self, classes: int, buckets: int, width: int) -> None:
         super().__init__()
@@ -38,9 +46,7 @@ class HashedBag(nn.Module):
         nn.init.normal_(self.bag.weight, std=0.01)
 
     def forward(self, texts: list[str]) -> Tensor:
-        hashes, weight = [ngrams(text) for text in texts], self.bag.weight
-        sizes = torch.tensor([len(row) for row in hashes], device=weight.device)
-        flat = torch.from_numpy(np.fromiter(itertools.chain(*hashes), np.int64)).to(weight.device)
+        flat, sizes = _hashed(texts, self.bag.weight.device)
         summed = self.bag(flat % self.bag.num_embeddings, sizes.cumsum(0) - sizes)
         return self.classify(summed * sizes.clamp(min=1)[:, None].to(summed.dtype).rsqrt())
 
@@ -66,8 +72,12 @@ class Encoder(nn.Module):
         self.classify = nn.Linear(self.encoder.config.hidden_size, classes)
         self.max_tokens = max_tokens
 
-    def forward(self, texts: list[str]) -> Tensor:
+    @torch.compiler.disable
+    def _tokens(self, texts: list[str]) -> dict[str, Tensor]:
         tokens = self.tokenizer(texts, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt")
-        tokens = tokens.to(self.classify.weight.device)
+        return dict(tokens.to(self.classify.weight.device))
+
+    def forward(self, texts: list[str]) -> Tensor:
+        tokens = self._tokens(texts)
         mask = tokens["attention_mask"][..., None]
         return self.classify((self.encoder(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torchvision
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import CompileCounterWithBackend  # noqa: PLC2701
 from torch.nn.parallel import DistributedDataParallel
 
 import trainkit

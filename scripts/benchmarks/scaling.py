@@ -45,7 +45,10 @@ class StoodIn(Group):
 
 
 def _step(model: nn.Module, group: Group) -> None:
-    with mock.patch.object(world, "group", lambda _: group), mock.patch.object(rows, "_is_for_nccl", lambda *_: True):
+    with (
+        mock.patch.multiple(world, group=lambda _: group, is_alone=lambda: False),
+        mock.patch.object(rows, "_is_for_nccl", lambda *_: True),
+    ):
         model(torch.ones(2, 64, requires_grad=True)).sum().backward()
 
 

@@ -79,18 +79,21 @@ def test_other_peoples_models_are_one_graph(library):
 
 
 class Branches(nn.Module):
-    """Nothing but the order of the source says which layer comes first, and the last one's result isn't used."""
+    """Nothing but the order of the source says which layer comes first, and one's result isn't used."""
 
     def __init__(self):
         super().__init__()
         self.first = nn.Linear(3, 3)
         self.left, self.right = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+        self.last = nn.BatchNorm1d(3)
         self.unused = nn.BatchNorm1d(3, affine=False)
 
     def forward(self, x):
         x = self.first(x)
         left, right = self.left(x.repeat(8, 1)), self.right(x)
-        self.unused(x.detach())
+        with torch.no_grad():
+            self.unused(x)
+        left = left * self.last(x.repeat(8, 1))
         return right.tanh() * left.view(8, -1, 3).mean(0)
 
 

@@ -37,13 +37,16 @@ class EmergencyCheckpoint:
             shutdown.last_act = None
 
     @contextlib.contextmanager
-    def user_code(self) -> Iterator[None]:
-        """Around what may fail, and changes nothing that a rollback doesn't restore."""
+    def user_code(self, explain: Callable[[Exception], None]) -> Iterator[None]:
+        """Around what may fail, and changes nothing that a rollback doesn't restore. `explain` may raise instead."""
         self._changing.release()
         try:
             yield
-        except Exception:
-            self._try_once()
+        except Exception as error:
+            try:
+                explain(error)
+            finally:
+                self._try_once()
             raise
         finally:
             self._changing.acquire()

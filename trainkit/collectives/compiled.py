@@ -2,8 +2,8 @@
 
 The compiler can't look into a handshake, so the graph holds a custom operator in its place. The operator runs the
 collective as uncompiled code does, with the same checks and messages, and keeps that call's own small autograd graph
-for a second operator in the backward pass. So a rank that runs a graph can meet one that doesn't. Both operators have
-an ordered effect, which forbids the compiler to drop them, repeat them or change their order.
+for a second operator in the backward pass. So a rank that runs a graph can meet one that doesn't. Tokens keep the
+operators in order (comm/graph_tokens.py).
 """
 
 import weakref
@@ -16,8 +16,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed import ProcessGroup
 
 from trainkit import compat, world
-from trainkit.comm import callsite
-from trainkit.comm.context import context, graph_tokens
+from trainkit.comm import callsite, graph_tokens
+from trainkit.comm.context import context
 from trainkit.comm.transport import needs_gradient
 from trainkit.device import CPU
 from trainkit.errors import InputError
@@ -81,8 +81,7 @@ def call(
     input = tensors[0] if needs_gradient(like) else tensors[0].detach()
     other = tensors[-1].detach() if len(tensors) > 1 else None
     number = _remember(function, group, torch.is_grad_enabled(), input.requires_grad, *constants)
-    result, token, _ = _collective(number, input, other, like.shape, like.dtype, has_all_rows)
-    graph_tokens.leave(token)
+    result, _ = graph_tokens.in_order(_collective, number, input, other, like.shape, like.dtype, has_all_rows)
     return result
 
 
@@ -95,11 +94,17 @@ def _remember(
     return len(_traced) - 1
 
 
-@compat.ordered_operator("collective")
+@graph_tokens.operator("collective")
 def _collective(
-    number: int, input: Tensor, other: Tensor | None, shape: Sequence[int], dtype: torch.dtype, has_all_rows: bool
+    previous: Tensor | None,
+    number: int,
+    input: Tensor,
+    other: Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    has_all_rows: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, a token, and the key of the call's autograd graph."""
+    """A token, the result, and the key of the call's autograd graph."""
     traced = _traced[number]
     graph_tokens.collect()
     with context.tokens_apart() as tokens, compat.autograd_in_an_operator(traced.is_grad_enabled):
@@ -121,24 +126,35 @@ def _collective(
     key = torch.empty(1, device=CPU)
     if result.requires_grad:
         _graphs[key.untyped_storage()] = _Graph(input, get_gradient_edge(result), tokens)
-    return result.detach().contiguous(), torch.empty(0, device=input.device), key
+    return graph_tokens.new(), result.detach().contiguous(), key
 
 
 @_collective.register_fake
 def _(
-    number: int, input: Tensor, other: Tensor | None, shape: Sequence[int], dtype: torch.dtype, has_all_rows: bool
+    previous: Tensor | None,
+    number: int,
+    input: Tensor,
+    other: Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    has_all_rows: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if has_all_rows:
         rows = shape[0] if world.is_alone() else torch.library.get_ctx().new_dynamic_size()
         shape = [rows, *shape[1:]]  # type: ignore[list-item]
-    return input.new_empty(shape, dtype=dtype), torch.empty(0, device=input.device), torch.empty(1, device=CPU)
+    return graph_tokens.new(), input.new_empty(shape, dtype=dtype), torch.empty(1, device=CPU)
 
 
-@compat.ordered_operator("collective_backward")
+@graph_tokens.operator("collective_backward")
 def _collective_backward(
-    key: Tensor, gradient: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """The input's gradient. A rank whose loss doesn't use the result passes None, and still takes part."""
+    of_token: Tensor | None,
+    key: Tensor,
+    gradient: Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the previous token and of the input. A rank that has none of the result still takes part."""
     graph_tokens.forget_current()
     input, result, tokens = _graphs[key.untyped_storage()]
     roots: list[Any] = list(tokens)
@@ -147,24 +163,36 @@ def _collective_backward(
         roots.append(result)
         gradients.append(gradient)
     (of_input,) = torch.autograd.grad(roots, input, gradients, retain_graph=True, allow_unused=True)
-    return input.new_zeros(shape) if of_input is None else of_input.clone(memory_format=torch.contiguous_format)
+    if of_input is None:
+        return graph_tokens.new(), input.new_zeros(shape)
+    return graph_tokens.new(), of_input.clone(memory_format=torch.contiguous_format)
 
 
 @_collective_backward.register_fake
-def _(key: Tensor, gradient: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device)
+def _(
+    of_token: Tensor | None,
+    key: Tensor,
+    gradient: Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    return graph_tokens.new(), torch.empty(shape, dtype=dtype, device=device)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    input, key = inputs[1], output[2]
+    input, (_, result, key) = inputs[2], output
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(key)
+    ctx.mark_non_differentiable(*[key] if input.requires_grad else [key, result])
     ctx.save_for_backward(key)
     ctx.of_input = input.shape, input.dtype, input.device
 
 
-def _backward(ctx: Any, gradient: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-    return None, _collective_backward(*ctx.saved_tensors, gradient, *ctx.of_input), None, None, None, None
+def _backward(ctx: Any, of_token: Tensor | None, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    of_input = None
+    if ctx.needs_input_grad[2]:
+        of_token, of_input = _collective_backward(of_token, *ctx.saved_tensors, gradient, *ctx.of_input)
+    return of_token if ctx.needs_input_grad[0] else None, None, of_input, None, None, None, None
 
 
 _collective.register_autograd(_backward, setup_context=_save)

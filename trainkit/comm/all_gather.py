@@ -5,6 +5,7 @@ receives into room for the longest message, and gloo lets a shorter one arrive t
 a small one stays small. `all_gather_blocks` is for a later round, when the lengths are known.
 """
 
+import functools
 import itertools
 import struct
 import sys
@@ -48,7 +49,8 @@ class Messages:
         self._hops = hops(rank, size)
         length = _WIDTH.size + limit * (size // 2)
         self._outbox, self._inbox = memoryview(bytearray(length)), memoryview(bytearray(length))
-        self._incoming = torch.frombuffer(self._inbox, dtype=torch.uint8)
+        self._outgoing = functools.lru_cache(maxsize=256)(functools.partial(_as_tensor, self._outbox))
+        self._incoming = _as_tensor(self._inbox)
 
     def all_gather(self, message: bytes, swap: Swap) -> np.ndarray:
         """A row for each rank, padded to the longest message. Each hop sends its rows' width, and then the rows."""
@@ -56,8 +58,7 @@ class Messages:
         for destination, source, blocks in self._hops:
             end = _WIDTH.size + blocks * width
             self._outbox[:end] = _WIDTH.pack(width) + held[: blocks * width]
-            sent = torch.frombuffer(self._outbox, dtype=torch.uint8, count=-1 if _SENDS_ALL_THE_ROOM else end)
-            swap(sent, destination, self._incoming, source)
+            swap(self._outgoing(-1 if _SENDS_ALL_THE_ROOM else end), destination, self._incoming, source)
 
             (their_width,) = _WIDTH.unpack_from(self._inbox)
             received = self._inbox[_WIDTH.size : _WIDTH.size + blocks * their_width]
@@ -66,6 +67,10 @@ class Messages:
             held += received if their_width == width else _padded(received, their_width, width)
         start = self._ranks_from_here * width  # of rank 0's row
         return np.ndarray((self._size, width), np.uint8, held[start:] + held[:start])
+
+
+def _as_tensor(memory: memoryview, length: int = -1) -> Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8, count=length)
 
 
 def _padded(rows: bytearray | memoryview, width: int, new_width: int) -> bytearray:
@@ -81,7 +86,7 @@ def all_gather_blocks(rank: int, mine: bytes, lengths: list[int], swap: Swap) ->
     starts = [0, *itertools.accumulate(lengths[rank:] + lengths[:rank])]
     memory = memoryview(bytearray(starts[-1]))
     memory[: len(mine)] = mine
-    data = torch.frombuffer(memory, dtype=torch.uint8)
+    data = _as_tensor(memory)
     held = 1
     for destination, source, blocks in hops(rank, size):
         swap(data[: starts[blocks]], destination, data[starts[held] : starts[held + blocks]], source)

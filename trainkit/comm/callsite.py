@@ -19,9 +19,7 @@ _LIBRARIES = {"trainkit", "torch", "torchvision", "contextlib", "runpy", "import
 
 def user_line(frame: FrameType | None = None) -> str:
     """The innermost line outside torch and trainkit. It has no folder, since that may differ by machine."""
-    frame = frame or inspect.currentframe()
-    while frame is not None and is_in_a_library(frame):
-        frame = frame.f_back
+    frame = _first_of_the_users(frame or inspect.currentframe())
     return _describe(frame) if frame else "trainkit's loop"
 
 
@@ -55,10 +53,17 @@ def is_in_a_library(frame: FrameType) -> bool:
 
 
 def _user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    frame = _first_of_the_users(frame)
     while frame is not None:
-        if not is_in_a_library(frame):
-            yield frame
+        yield frame
+        frame = _first_of_the_users(frame.f_back)
+
+
+def _first_of_the_users(frame: FrameType | None) -> FrameType | None:
+    """It repeats `is_in_a_library`, since a call for each frame would be a large part of a handshake's time."""
+    while frame is not None and _is_library(frame.f_globals.get("__package__") or frame.f_globals.get("__name__")):
         frame = frame.f_back
+    return frame
 
 
 def _describe(frame: FrameType) -> str:

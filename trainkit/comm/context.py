@@ -10,7 +10,6 @@ process. The two that matter most have names of our own:
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -106,39 +105,6 @@ class StepContext:
 
 # It isn't thread-local, since autograd may run a layer's backward pass on another thread.
 context = StepContext()
-
-
-class GraphTokens:
-    """Takes the tokens out of compiled graphs.
-
-    A graph that appended to `context.tokens` would be compiled anew for each length of that list. So it only sets
-    attributes here, which happens when the graph ends. They move on before any graph can set them again.
-    """
-
-    def leave(self, token: Tensor) -> None:
-        """In traced code."""
-        if token.requires_grad:
-            setattr(self, _new_attribute(), token)
-
-    def collect(self) -> None:
-        """In each of our operators, and after the loss."""
-        left = vars(self)
-        for name in list(left):
-            context.keep(left.pop(name))
-
-    def forget_current(self) -> None:
-        """In each of our backward operators."""
-        self.collect()
-        context.forget_token_of(compat.current_node())
-
-
-graph_tokens = GraphTokens()
-_attributes = itertools.count()
-
-
-@compat.constant_when_traced
-def _new_attribute() -> str:
-    return f"token_{next(_attributes)}"
 
 
 def dummy_input(device: torch.device) -> Tensor:

@@ -4,7 +4,6 @@ Unlike torch's `default_collate` it keeps strings and objects in lists, which `g
 fields of unequal shapes. It doesn't communicate. ragged.py has the collates for sparse voxels and graphs.
 """
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -81,9 +80,11 @@ def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> 
 
     def join(values: Sequence[Tree], path: tuple[str, ...], outer_rule: str | None) -> Tree:
         field = ".".join(path)
-        key = path[-1] if path else ""
-        seen.update((field, key))
-        rule = wanted.get(field) or wanted.get(key) or outer_rule
+        rule = outer_rule
+        if wanted:
+            key = path[-1] if path else ""
+            seen.update((field, key))
+            rule = wanted.get(field) or wanted.get(key) or outer_rule
         if rule == "list":
             return list(values)
         if len(path) > tree.MAX_DEPTH:
@@ -123,8 +124,10 @@ def _where(field: str) -> str:
 
 def _join_leaves(values: Sequence[Any], rule: str | None, field: str) -> Tree:
     if rule is None and isinstance(values[0], Tensor):
-        with contextlib.suppress(TypeError, RuntimeError):  # the slow way below finds out what is wrong
+        try:
             return torch.stack(list(values))
+        except (TypeError, RuntimeError):
+            pass  # the slow way below finds out what is wrong
     if rule is None and all(isinstance(value, _NUMBERS) for value in values):
         # Python's floats get torch's default dtype, like the model's weights; NumPy's keep their own.
         return as_tensor(values) if isinstance(values[0], np.generic) else torch.tensor(values)

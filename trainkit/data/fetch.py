@@ -7,6 +7,7 @@ InputError and doesn't raise it, since DataLoader would put a traceback into its
 import contextlib
 import copy
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -164,44 +165,51 @@ class MapFetcher(Dataset):
             self.worker_status.note()
 
     def _microbatch(self, epoch: int, local: LocalBatch) -> Microbatch:
+        """The collate's draws follow those of the last sample."""
         draws = type(self.dataset) not in _DRAW_NOTHING
-        last_seed = rng.derive(self.seed, epoch, local.draw_ids[-1])  # the collate's draws follow that sample's
-        if not draws:
-            rng.seed_cpu(last_seed)
+        seeds = rng.of_samples(self.seed, epoch, local.draw_ids if draws else local.draw_ids[-1:])
         self.worker_status.note(local.positions[0])
-        samples = self.batched_reader.read(self.dataset, local.positions, last_seed) if draws else None
-        if samples is None:
-            read = functools.partial(self._one_by_one, epoch, local)
-            positions, samples, bad = self.seeding.read(read, last_seed) if draws else read(None)
-        else:
-            positions, bad = local.positions, []
-        if local.is_filler:  # the rank that it belongs to reports it
-            bad = []
+        positions = local.positions
+        bad: dict[int, BadSample] = {}
+        samples = self.batched_reader.read(self.dataset, positions, seeds[-1]) if draws else None
+        if not draws:
+            rng.seed_cpu(seeds[-1])
+            samples, bad = self._one_by_one(positions, seeds, None)
+        elif samples is None:
+            samples, bad = self.seeding.read(functools.partial(self._one_by_one, positions, seeds), seeds[-1])
+        if bad:
+            positions = [position for place, position in enumerate(positions) if place not in bad]
+        reported = () if local.is_filler else tuple(bad.values())  # by the rank that the sample belongs to
         if not samples:
-            return Microbatch(None, [], bad=tuple(bad), is_empty=True)
+            return Microbatch(None, [], bad=reported, is_empty=True)
         batch = collated(self.collate, samples, positions, SAMPLE)
         if draws and self.second_looks:
             self._look_for_own_generator(epoch, positions)
         index = [] if local.is_filler else positions
-        return Microbatch(batch, index, bad=tuple(bad), lacks_rows=lacks_rows(batch, samples))
+        return Microbatch(batch, index, bad=reported, lacks_rows=lacks_rows(batch, samples))
 
     def _one_by_one(
-        self, epoch: int, local: LocalBatch, seed: Seeder | None
-    ) -> tuple[list[int], list[Tree], list[BadSample]]:
-        positions, samples, bad = [], [], []
-        for position, draw_id in zip(local.positions, local.draw_ids):
+        self, positions: list[int], seeds: Sequence[int], seed: Seeder | None
+    ) -> tuple[list[Tree], dict[int, BadSample]]:
+        """The samples that could be read, and the others by their place in the batch."""
+        samples, bad = [], {}
+        is_in_a_worker = self.worker_status.has_workers
+        for place, position in enumerate(positions):
+            if is_in_a_worker:
+                self.worker_status.note(position)
+            if seed:
+                seed(seeds[place])
             try:
-                samples.append(self._sample(epoch, position, draw_id, seed) if seed else self.dataset[position])
-                positions.append(position)
+                samples.append(self.dataset[position])
             except Exception as error:
                 if not self.skips:
                     raise _naming_the_sample(error, position, self.remedy)  # noqa: B904 (it is the same error)
-                bad.append(BadSample(position, f"{type(error).__name__}: {error}"))
-        return positions, samples, bad
+                bad[place] = BadSample(position, f"{type(error).__name__}: {error}")
+        return samples, bad
 
-    def _sample(self, epoch: int, position: int, draw_id: int, seed: Seeder = rng.seed_cpu) -> Tree:
+    def _sample(self, epoch: int, position: int) -> Tree:
         self.worker_status.note(position)
-        seed(rng.of_sample(self.seed, epoch, draw_id))
+        rng.seed_cpu(*rng.of_samples(self.seed, epoch, [position]))
         return self.dataset[position]
 
     def _look_for_own_generator(self, epoch: int, positions: list[int]) -> None:
@@ -211,7 +219,7 @@ class MapFetcher(Dataset):
         for position in positions[: self.second_looks]:
             self.second_looks -= 1
             try:
-                first, second = (fingerprint.of(self._sample(epoch, position, position)) for _ in range(2))
+                first, second = (fingerprint.of(self._sample(epoch, position)) for _ in range(2))
             except Exception:  # it has been read once, which is all that the run needs
                 continue
             changed = fingerprint.differing(first, second)
@@ -237,7 +245,7 @@ def collated(collate: Collate, samples: list[Tree], positions: list[int], name: 
 
 def lacks_rows(batch: Tree, samples: list[Tree]) -> bool:
     """Whether the batch has tensors, and none has a row for each sample. Sequences may have those in dimension 1."""
-    dimensions = 1 if any(sample is None for sample in samples) else 2
+    dimensions = 1 if _has_none(samples) else 2
     has_tensors = False
     for _, leaf in tree.leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.dim() and not leaf.is_nested:
@@ -247,9 +255,13 @@ def lacks_rows(batch: Tree, samples: list[Tree]) -> bool:
     return has_tensors and not _has_an_entry_each(batch, samples)
 
 
+def _has_none(samples: list[Tree]) -> bool:
+    return type(None) in map(type, samples)
+
+
 def _has_an_entry_each(batch: Tree, samples: list[Tree]) -> bool:
     """Whether it is or has a list or tuple of that length, as a detector's images are."""
-    if any(sample is None for sample in samples):  # then it is more likely one of fields
+    if _has_none(samples):  # then it is more likely one of fields
         return False
     nodes = [batch, *(batch if isinstance(batch, list) else (tree.fields(batch) or {}).values())]
     return any(isinstance(node, (list, tuple)) and len(node) == len(samples) for node in nodes)

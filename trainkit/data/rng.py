@@ -5,9 +5,11 @@ sample is augmented alike by any rank or worker, and a checkpoint needs no gener
 """
 
 import contextlib
+import functools
 import hashlib
 import pickle
 import random
+import struct
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -19,15 +21,17 @@ from trainkit import device as devices
 T = TypeVar("T")
 Seeder = Callable[[int], object]
 WATCHED = 64  # samples that `LazySeeding` reads with all generators seeded, and watches for draws
+_hash = functools.partial(hashlib.blake2b, digest_size=8)
 
 
 def derive(*key: object) -> int:
-    return int.from_bytes(hashlib.blake2b(" ".join(map(str, key)).encode(), digest_size=8).digest(), "little")
+    return int.from_bytes(_hash(" ".join(map(str, key)).encode()).digest(), "little")
 
 
-def of_sample(seed: int, epoch: int, draw_id: int) -> int:
-    """As `derive`, in half its time."""
-    return int.from_bytes(hashlib.blake2b(b"%d %d %d" % (seed, epoch, draw_id), digest_size=8).digest(), "little")
+def of_samples(seed: int, epoch: int, draw_ids: list[int]) -> tuple[int, ...]:
+    """As `derive` for each, with no Python in between."""
+    hashes = map(_hash, [b"%d %d %d" % (seed, epoch, draw_id) for draw_id in draw_ids])
+    return struct.unpack(f"<{len(draw_ids)}Q", b"".join(map(hashlib.blake2b.digest, hashes)))
 
 
 def seed_cpu(seed: int, torch_seed: int | None = None) -> None:

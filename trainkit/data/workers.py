@@ -37,6 +37,7 @@ class WorkerStatus:
 
     def __init__(self, workers: int, name: str) -> None:
         self.name = name  # of a sample, with a gap for its position
+        self.has_workers = workers > 0
         self._pids = multiprocessing.RawArray("q", workers) if workers else []
         self._positions = multiprocessing.RawArray("q", workers) if workers else []
 

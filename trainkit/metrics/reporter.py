@@ -5,6 +5,7 @@ and tqdm are imported where they are used, so that `import trainkit` stays quick
 """
 
 import contextlib
+import functools
 import json
 import logging
 import math
@@ -26,6 +27,7 @@ SUFFIX = ".trainkit"  # of our event files, so that a resume never cuts back any
 LOG_EVERY = 10.0  # seconds between progress lines in the log
 FLUSH_EVERY = 1.0  # seconds. Writing every step would make TensorBoard's thread compete with it
 MAX_SHOWN = 12  # scores in a line
+_JSON = json.JSONEncoder(ensure_ascii=False)
 
 OnRecord = Callable[[int, dict[str, float]], None]
 
@@ -65,6 +67,7 @@ class LogFile(logging.FileHandler):
             super().close()
 
 
+@functools.lru_cache(maxsize=1024)
 def _encodable(text: str, encoding: str = "utf-8") -> str:
     """A name that comes from a file's may hold a lone surrogate."""
     return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -240,7 +243,7 @@ class Reporter:
         self._flushed_at = time.monotonic()
         for step, when, values in pending:
             finite = {key: value if math.isfinite(value) else None for key, value in values.items()}  # JSON has no NaN
-            metrics.write(json.dumps({"step": step, **finite}, ensure_ascii=False) + "\n")
+            metrics.write(_JSON.encode({"step": step, **finite}) + "\n")
             scalars = [Summary.Value(tag=_encodable(key), simple_value=value) for key, value in values.items()]
             self.writer.file_writer.add_summary(Summary(value=scalars), step, when)
         metrics.flush()

@@ -71,7 +71,7 @@ def _name_of_reduction(kind: object) -> str:
 def _origin(frame: FrameType | None) -> str:
     """Which part of torch made the call, where that says more than the operation does."""
     while frame is not None and is_in_a_library(frame):
-        words = _origin_in(frame.f_globals["__name__"], frame.f_code.co_name)
+        words = _origin_in(frame.f_globals.get("__name__", ""), frame.f_code.co_name)
         if words:
             return f", {words}"
         frame = frame.f_back

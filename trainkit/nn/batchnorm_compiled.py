@@ -2,7 +2,7 @@
 
 The arithmetic on the rows is plain torch, which the compiler fuses with its neighbours and differentiates. Only the
 pooling of the statistics is a custom operator, with a second one for its backward pass. They send what batchnorm_op.py
-sends, and have an ordered effect, as those of collectives/compiled.py do.
+sends, so a rank that runs a graph can meet one that doesn't. Tokens keep them in order (comm/graph_tokens.py).
 """
 
 from typing import Any
@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from trainkit import compat, world
-from trainkit.comm import callsite
-from trainkit.comm.context import context, graph_tokens
+from trainkit.comm import callsite, graph_tokens
+from trainkit.comm.context import context
 from trainkit.comm.handshake import shared_errors
 from trainkit.comm.rows import Rows
-from trainkit.comm.transport import needs_gradient
 from trainkit.device import CPU, is_gpu, keep_backward_on_this_thread
 from trainkit.errors import InputError
 from trainkit.nn.batchnorm_op import Operands, Tag, pool_statistics, refusal_of
@@ -47,8 +46,7 @@ def synchronised(tag: Tag, input: Tensor, operands: Operands) -> Tensor:
         variance, mean = torch.var_mean(values, others, correction=0)
     local = torch.stack([mean, variance])
     site = callsite.traced_line()
-    pooled, token, factors, _ = _pool(local, tag.handle, site, rows, needs_gradient(input), operands.eps)
-    graph_tokens.leave(token)
+    pooled, factors, _ = graph_tokens.in_order(_pool, local, tag.handle, site, rows, local.requires_grad, operands.eps)
     _track(operands, pooled.detach(), unbiasing=factors[_UNBIASING])
 
     by_channel = (channels, *[1] * (input.dim() - 2))
@@ -81,19 +79,19 @@ def _track(operands: Operands, pooled: Tensor, unbiasing: Tensor) -> None:
     variance.lerp_((pooled[1] * unbiasing).to(variance.dtype), factor)
 
 
-@compat.ordered_operator("pool_statistics")
+@graph_tokens.operator("pool_statistics")
 def _pool(
-    local: Tensor, handle: Tensor, site: str, rows: int, needs_gradient: bool, eps: float
+    previous: Tensor | None, local: Tensor, handle: Tensor, site: str, rows: int, needs_gradient: bool, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The mean and variance of all ranks' rows, a token, the factors, and the number of the handshake."""
+    """A token, the mean and variance of all ranks' rows, the factors, and the number of the handshake."""
     graph_tokens.collect()
     keep_backward_on_this_thread()
     tag = Tag.of_handle(handle)
     group, call = world.group(tag.group), tag.call(local.shape[1], site)
     with shared_errors(group, call):
         rows = 0 if context.is_filler() else rows
-    own = local.flatten() if rows else local.new_zeros(local.numel())
-    statistics = pool_statistics(group, call, own, rows, needs_gradient)
+    own = local if rows else torch.zeros_like(local)
+    statistics = pool_statistics(group, call, own.unbind(), rows, needs_gradient)
     if statistics.global_rows == 1:
         raise InputError(f"{call.site}: {refusal_of(call)}")
     total = statistics.global_rows
@@ -104,8 +102,8 @@ def _pool(
         )
     factors = torch.tensor([rows / total, total / (total - 1)] if total else [0, 0], dtype=local.dtype, device=CPU)
     return (
+        graph_tokens.new(),
         torch.stack([statistics.mean, statistics.variance]),
-        local.new_empty(0),
         factors.to(local.device, non_blocking=is_gpu(local.device)),
         torch.tensor(group.handshakes.length if statistics.is_collective else 0, device=CPU),
     )
@@ -113,44 +111,54 @@ def _pool(
 
 @_pool.register_fake
 def _(
-    local: Tensor, handle: Tensor, site: str, rows: int, needs_gradient: bool, eps: float
+    previous: Tensor | None, local: Tensor, handle: Tensor, site: str, rows: int, needs_gradient: bool, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return local.new_empty(local.shape), local.new_empty(0), local.new_empty(2), handle.new_empty(())
+    return graph_tokens.new(), local.new_empty(local.shape), local.new_empty(2), handle.new_empty(())
 
 
-@compat.ordered_operator("pool_statistics_backward")
-def _sum(own: Tensor, has_gradient: bool, handle: Tensor, site: str, number: Tensor) -> Tensor:
-    """Over all ranks. A rank whose loss doesn't use the layer has zeros, and still takes part."""
+@graph_tokens.operator("pool_statistics_backward")
+def _sum(
+    of_token: Tensor | None, own: Tensor, has_gradient: bool, handle: Tensor, site: str, number: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The previous token's gradient, and the sum over all ranks. One that doesn't use the layer still takes part."""
     graph_tokens.forget_current()
     tag, total = Tag.of_handle(handle), None
     if number:
         call = tag.call(own.shape[1], site).backward(int(number))
-        total = Rows(world.group(tag.group), call, own.flatten(), 0, has_gradient).sum_if_flagged()
-    return own.new_zeros(own.shape) if total is None else total.view(own.shape).clone()
+        copy = own.clone(memory_format=torch.contiguous_format)
+        total = Rows(world.group(tag.group), call, [copy], 0, has_gradient).sum_if_flagged()
+    if total is None:
+        return graph_tokens.new(), own.new_zeros(own.shape)
+    return graph_tokens.new(), total.clone()  # inductor needs it aligned, which NumPy's memory needn't be
 
 
 @_sum.register_fake
-def _(own: Tensor, has_gradient: bool, handle: Tensor, site: str, number: Tensor) -> Tensor:
-    return own.new_empty(own.shape)
+def _(
+    of_token: Tensor | None, own: Tensor, has_gradient: bool, handle: Tensor, site: str, number: Tensor
+) -> tuple[Tensor, Tensor]:
+    return graph_tokens.new(), own.new_empty(own.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    local, handle, ctx.site, _, _, ctx.eps = inputs
-    pooled, _, factors, number = output
+    _, local, handle, ctx.site, _, _, ctx.eps = inputs
+    _, pooled, factors, number = output
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(factors)
+    ctx.mark_non_differentiable(*[factors] if local.requires_grad else [factors, pooled])
     ctx.save_for_backward(local, pooled, factors, handle, number)
 
 
-def _backward(ctx: Any, gradient: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, of_token: Tensor | None, gradient: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
     """The gradients of the pooled mean and variance are multiples of the two sums that uncompiled code sends."""
+    if not ctx.needs_input_grad[1]:
+        return of_token, *[None] * 6
     local, pooled, factors, handle, number = ctx.saved_tensors
     per_gradient = -2 * (pooled[1] + ctx.eps).sqrt()
     own = torch.zeros_like(local) if gradient is None else torch.stack([gradient[1] * per_gradient, -gradient[0]])
-    total = _sum(own, gradient is not None, handle, ctx.site, number)
+    of_token, total = _sum(of_token, own, gradient is not None, handle, ctx.site, number)
     of_mean, of_variance = -total[1], total[0] / per_gradient
     of_own_mean = of_mean + 2 * of_variance * (local[0] - pooled[0])
-    return torch.stack([of_own_mean, of_variance]) * factors[_SHARE], None, None, None, None, None
+    of_local = torch.stack([of_own_mean, of_variance]) * factors[_SHARE]
+    return of_token if ctx.needs_input_grad[0] else None, of_local, *[None] * 5
 
 
 _pool.register_autograd(_backward, setup_context=_save)

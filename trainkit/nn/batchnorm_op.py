@@ -6,6 +6,7 @@ all-reduce the two sums that the input's gradient needs. Each way takes one hand
 
 import inspect
 import weakref
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from trainkit.comm.context import context, dummy_input
 from trainkit.comm.group import Group
 from trainkit.comm.rows import Rows
 from trainkit.comm.transport import needs_gradient
-from trainkit.device import CPU
+from trainkit.device import CPU, keep_backward_on_this_thread
 from trainkit.errors import InputError
 
 
@@ -125,7 +126,11 @@ def synchronised(group: Group, call: Call, input: Tensor, local_rows: int, opera
     return normalise(group, call, input, operands.weight, operands.bias, operands.eps, statistics), counts
 
 
-@torch.no_grad()
+def _like(tensor: Tensor, other: Tensor) -> Tensor:
+    """Even where `to` has nothing to do, it takes as long as a small operation."""
+    return tensor if tensor.dtype == other.dtype else tensor.to(other.dtype)
+
+
 def _track(operands: Operands, statistics: Statistics) -> None:
     mean, variance = operands.running_mean, operands.running_var
     if mean is None or variance is None:
@@ -137,31 +142,32 @@ def _track(operands: Operands, statistics: Statistics) -> None:
             factor = operands.counter.to(mean.dtype).reciprocal()  # stays on the device
     rows = statistics.global_rows
     if rows > 1:
-        unbiased = statistics.variance * (rows / (rows - 1))
-        mean.lerp_(statistics.mean.to(mean.dtype), factor)
-        variance.lerp_(unbiased.to(variance.dtype), factor)
+        unbiased = statistics.variance.add(statistics.variance, alpha=1 / (rows - 1))
+        mean.lerp_(_like(statistics.mean, mean), factor)
+        variance.lerp_(_like(unbiased, variance), factor)
 
 
-def _own_statistics(input: Tensor, local_rows: int) -> Tensor:
-    """Each channel's mean, and then each one's variance."""
-    dtype = torch.promote_types(input.dtype, torch.float32)
+def _own_statistics(input: Tensor, local_rows: int) -> Sequence[Tensor]:
+    """Each channel's mean and variance, in at least float32."""
     if not local_rows:
-        return input.new_zeros(2 * input.shape[1], dtype=dtype)
+        return input.new_zeros((2, input.shape[1]), dtype=torch.promote_types(input.dtype, torch.float32)).unbind()
     values = input.detach()
-    if values.is_cpu:  # the CPU kernel would answer in half precision
-        values = values.to(dtype)
-    return torch.cat(torch.batch_norm_update_stats(values, None, None, 0.0)).to(dtype)
+    if values.is_cpu and values.itemsize < 4:  # the CPU kernel would answer in half precision
+        values = values.float()
+    return torch.batch_norm_update_stats(values, None, None, 0.0)
 
 
-def pool_statistics(group: Group, call: Call, local: Tensor, local_rows: int, needs_gradient: bool) -> Statistics:
+def pool_statistics(
+    group: Group, call: Call, local: Sequence[Tensor], local_rows: int, needs_gradient: bool
+) -> Statistics:
     """Every rank must call it."""
     rows = Rows(group, call, local, local_rows, needs_gradient)
     global_rows = rows.total
-    everyone, weights = rows.stacked()
-    means, variances = everyone.chunk(2, 1)
+    means, variances, weights = rows.stacked()
     mean = (means * weights).sum(0)
     # Variances about each rank's own mean are merged; sums of squares would cancel where the mean is large.
-    variance = (means - mean).square_().add_(variances).mul_(weights).sum(0)
+    offsets = means - mean
+    variance = variances.addcmul(offsets, offsets).mul_(weights).sum(0)
     if not global_rows:  # a filler may still pass through, and mustn't be blown up
         variance.fill_(1)
     return Statistics(mean, variance, local_rows, global_rows, rows.any_flag and global_rows > 0)
@@ -188,9 +194,10 @@ def normalise(
     is_collective = statistics.is_collective
     backward_call = call.backward(group.handshakes.length) if is_collective else None
     plan = _Plan(group, backward_call, eps, statistics.local_rows, statistics.global_rows)
-    dummy = dummy_input(input.device) if is_collective else None
+    dummy = dummy_input(input.device) if is_collective and not input.requires_grad else None
     output, token = _Normalise.apply(input, weight, bias, dummy, statistics.mean, statistics.variance, plan)
     if is_collective:
+        keep_backward_on_this_thread()
         context.keep(token)
     return output
 
@@ -202,9 +209,9 @@ def _scale(
     if not input.numel():
         return torch.empty_like(input)
     if weight is not None:
-        weight = weight.to(mean.dtype)
+        weight = _like(weight, mean)
     if bias is not None:
-        bias = bias.to(mean.dtype)
+        bias = _like(bias, mean)
     output, _, _ = torch.native_batch_norm(input, weight, bias, mean, variance, False, 0.0, eps)
     return output
 
@@ -233,7 +240,7 @@ class _Normalise(torch.autograd.Function):
         context.forget_token_of(ctx)
         input_wants, weight_wants, bias_wants = ctx.needs_input_grad[:3]
         inverse_deviation = (variance + plan.eps).rsqrt()
-        weight = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+        weight = torch.ones_like(mean) if weight is None else _like(weight, mean)
         if torch.is_grad_enabled():  # create_graph=True
             gradients = _with_a_graph(plan, gradient, input, weight, mean, variance)
             return *(each if wants else None for each, wants in zip(gradients, ctx.needs_input_grad)), *[None] * 4
@@ -241,23 +248,22 @@ class _Normalise(torch.autograd.Function):
         # sum(gradient * normalised input) and sum(gradient), which are also the gradients of weight and bias
         local_sums = None
         if gradient is not None and plan.local_rows:
-            _, *sums = torch.ops.aten.native_batch_norm_backward(
+            _, *local_sums = torch.ops.aten.native_batch_norm_backward.default(
                 gradient, input, weight, None, None, mean, inverse_deviation, True, plan.eps, [False, True, True]
             )
-            local_sums = torch.stack(sums)
         elif gradient is not None:
-            local_sums = mean.new_zeros((2, len(mean)))
+            local_sums = [torch.zeros_like(mean), torch.zeros_like(mean)]
         global_sums = None
         scale = weight * inverse_deviation
         if plan.backward_call:
-            own = mean.new_zeros(2 * len(mean)) if local_sums is None else (local_sums * scale).view(-1)
-            rows = Rows(plan.group, plan.backward_call, own, 0, flag=local_sums is not None)
+            own = mean.new_zeros((2, len(mean))) if local_sums is None else torch.stack(local_sums).mul_(scale)
+            rows = Rows(plan.group, plan.backward_call, [own], 0, flag=local_sums is not None)
             global_sums = rows.sum_if_flagged()
 
         of_input = of_weight = of_bias = None
         if input_wants and global_sums is not None and plan.local_rows:
             # scale * (gradient - mean(gradient) - normalised * mean(gradient * normalised))
-            slope, shift = global_sums.view(2, -1) / -plan.global_rows
+            slope, shift = global_sums.div_(-plan.global_rows).unbind()
             of_input = _scale(input, mean, variance, slope, shift, plan.eps)
             if gradient is not None:
                 of_input.addcmul_(gradient, scale.view(-1, *[1] * (input.dim() - 2)))

@@ -7,9 +7,9 @@ roll it back, with no further discussion.
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -118,28 +118,28 @@ class StepReducer:
     def reduce(self, step: int, state: StepState, phase: Phase) -> StepResult:
         """After the backward pass. Every rank must call it."""
         sent, own_squares = self._final_reports(state, phase)
-        reports = [_Report(*report) for report in sent]
-        losses = state.counts.means(accumulator.added(report.losses for report in reports))
+        by_rank: Any = _Report._make(zip(*sent))  # each field has every rank's value
+        losses = state.counts.means(accumulator.added(by_rank.losses))
         if state.counts.uneven:
             warn_once(
                 f"The counts of the losses {', '.join(sorted(state.counts.uneven))} aren't in proportion from "
                 "microbatch to microbatch, so train.accumulate weighs them only approximately.",
                 about="uneven counts",
             )
-        used = [report.used for report in reports if report.used is not None]
+        used = [bits for bits in by_rank.used if bits is not None]
         if used:
             self.used.drop_gradients_outside(functools.reduce(operator.or_, used))
         return StepResult(
             losses if state.counts.samples else {"loss": math.nan},
-            accumulator.means(accumulator.added(report.logged for report in reports)),
-            [report.rates for report in reports],
-            Requests(stop=any(report.stop for report in reports), save=any(report.save for report in reports)),
-            *_problem_and_remedy(step, reports),
-            has_huge_gradient=any(report.has_huge_gradient for report in reports),
-            grad_norm=math.sqrt(sum(report.squares for report in reports) or own_squares),
-            skipped_updates=int(any(report.has_overflowed for report in reports)),
+            accumulator.means(accumulator.added(by_rank.logged)),
+            list(by_rank.rates),
+            Requests(stop=any(by_rank.stop), save=any(by_rank.save)),
+            *_problem_and_remedy(step, by_rank.bad_loss, by_rank.bad_gradient),
+            has_huge_gradient=any(by_rank.has_huge_gradient),
+            grad_norm=math.sqrt(sum(by_rank.squares) or own_squares),
+            skipped_updates=int(any(by_rank.has_overflowed)),
             samples=state.counts.samples,
-            timings=[report.timing for report in reports if report.timing],
+            timings=list(filter(None, by_rank.timing)),
         )
 
     def _report(self, state: StepState, numbers: list[float]) -> _Report:
@@ -156,18 +156,19 @@ class StepReducer:
 
     def _final_reports(self, state: StepState, phase: Phase) -> tuple[list[SentReport], float]:
         """With this rank's `squares`. Reading the losses and the gradients' norms is the step's one wait for a GPU."""
+        has_all_reports = len(state.early_reports) == self.group.size and None not in state.early_reports
         values = state.tensors()
         counts = list(state.counts.unread.values())
         scale = [phase.scaler.scale(torch.ones((), device=self.device))] if phase.scaler.is_enabled() else []
         read = devices.read([*counts, *values, *finite.norms(self.used.gradients()), *scale])
         factor = read.pop() if scale else 1.0
-        state.counts.enter_unread(read[: len(counts)])
-        numbers, norms = read[len(counts) :][: len(values)], read[len(counts) + len(values) :]
+        first_value, first_norm = len(counts), len(counts) + len(values)
+        state.counts.enter_unread(read[:first_value])
+        numbers, norms = read[first_value:first_norm], read[first_norm:]
         squares = self._squares(phase, norms) / factor**2
-        all_is_well = len(norms) == len(self.used.parameters) and all(0 < norm < HUGE for norm in norms)
-        given = [report for report in state.early_reports if report is not None]
-        if all_is_well and len(given) == self.group.size:
-            return given, squares
+        all_is_well = len(norms) == len(self.used.parameters) and 0 not in norms and sum(norms) < HUGE
+        if all_is_well and has_all_reports:
+            return cast(list[SentReport], state.early_reports), squares
 
         own = self._report(state, numbers)._replace(used=self.used.with_gradient, squares=squares)
         if not all(norm < HUGE for norm in norms):
@@ -198,13 +199,13 @@ class StepReducer:
         return ""
 
 
-def _problem_and_remedy(step: int, reports: list[_Report]) -> tuple[str, str]:
-    bad_losses = {rank: report.bad_loss for rank, report in enumerate(reports) if report.bad_loss}
-    if bad_losses:
+def _problem_and_remedy(step: int, bad_losses: Sequence[str], bad_gradients: Sequence[str]) -> tuple[str, str]:
+    if any(bad_losses):
+        table = rank_table({rank: words for rank, words in enumerate(bad_losses) if words})
         remedy = "Look at these samples, or start a new run with a lower optimizer.lr or with train.clip_norm."
-        return f"the loss isn't finite at step {step}.\n{rank_table(bad_losses)}", remedy
-    for report in reports:
-        if report.bad_gradient:
+        return f"the loss isn't finite at step {step}.\n{table}", remedy
+    for words in bad_gradients:
+        if words:
             remedy = "The loss was finite: look for a square root, norm, power or logarithm at 0."
-            return f"{report.bad_gradient} at step {step}.", remedy
+            return f"{words} at step {step}.", remedy
     return "", ""

@@ -9,7 +9,6 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator
 
 from trainkit import world
 from trainkit.checkpoint import io, sharded
@@ -307,15 +306,9 @@ class Trainer:
                 self._say_saved()
             raise InputError(refusal)
 
-    @contextlib.contextmanager
-    def _saving_on_failure(self) -> Iterator[None]:
+    def _saving_on_failure(self) -> contextlib.AbstractContextManager[None]:
         """Around the user's code. If it fails, on this rank or another, rank 0 saves the last commit."""
-        with self.emergency.user_code():
-            try:
-                yield
-            except Exception as error:
-                self.batches.blame_a_dead_worker(error)
-                raise
+        return self.emergency.user_code(self.batches.blame_a_dead_worker)
 
     def _save_alone(self) -> None:
         """On rank 0, perhaps from another thread than the one that runs the model."""
