@@ -7,8 +7,6 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import clevercsv
-
 from trainkit import InputError
 from trainkit_recipes.decoding import read_text
 
@@ -31,6 +29,8 @@ class Table(NamedTuple):
 
 
 def read_table(path: Path) -> Table:
+    import clevercsv  # it takes a third of a second, which other recipes are spared
+
     text = read_text(path).rstrip("\x1a")
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
         return Table(*_json_rows(path, text))

@@ -28,8 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm  # the base of all of torch's BatchNorm layers
 NormBase = _NormBase  # and of its InstanceNorm layers too
-# As `torch.profiler.record_function`, which takes 10 microseconds even where no profiler is running.
-profiled_as: Callable[[str], contextlib.AbstractContextManager[object]] = torch._C._profiler._RecordFunctionFast
+_NOTHING = contextlib.nullcontext()
 
 
 # ---- Process groups ----
@@ -294,6 +293,11 @@ def storage_of(data: Tensor, dtype: torch.dtype | None) -> torch.TypedStorage | 
 
 
 # ---- Loader workers, and the process ----
+
+
+def profiled_as(name: str) -> contextlib.AbstractContextManager[object]:
+    """As `torch.profiler.record_function`, which takes 10 microseconds even where no profiler is running."""
+    return torch.profiler.record_function(name) if torch.autograd.profiler._is_profiler_enabled else _NOTHING
 
 
 def hide_worker_info() -> None:

@@ -1,6 +1,7 @@
 """The `fpn` recipe."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
@@ -153,14 +154,19 @@ class FPN(Labelled):
         if not count:
             return
         (self.out / "pictures").mkdir(exist_ok=True)
+        shown = []
         for number, position in enumerate(range(0, len(val), max(1, len(val) // count))[:count]):
             picture = drawing.picture(self.image(val[position]), val[position], predictions[position], self.classes)
             name = f"-{Path(self.record(split, position).name).stem[:200]}" if self.pictures == "all" else ""
             picture.save(self.out / "pictures" / f"{split}-{number}{name}.png", compress_level=1)
             if number < IN_TENSORBOARD:
-                self.writer.add_image(
-                    f"{split}/boxes/{number}", np.asarray(picture), self.global_step, dataformats="HWC"
-                )
+                shown.append(np.asarray(picture))
+
+        def show(number: int, pixels: np.ndarray) -> None:
+            self.writer.add_image(f"{split}/boxes/{number}", pixels, self.global_step, dataformats="HWC")
+
+        with ThreadPoolExecutor() as threads:  # TensorBoard's compression takes longer than all of the above
+            list(threads.map(show, range(len(shown)), shown))
 
     def _write_predictions(self, val: list[folders.Scene], predictions: Any) -> None:
         """COCO's results format, with the evaluated file's ids. A class that it doesn't list is left out."""

@@ -16,7 +16,7 @@ from .measure import Row, set_monitor
 
 ALL = [whole.command, loops.fpn, loops.tiny, loops.skewed, checking.checks, watching.watch, simulated.gpus]
 ALL += [virtual.virtual, scaling.layers, scaling.saving, scaling.stream, collectives.gather, collectives.scale]
-ALL += [compiling.graphs, compiling.lm, loops.calls, collectives.sent]
+ALL += [compiling.resnet, compiling.lm, loops.calls, collectives.sent]
 ALL += [large.memory, large.fsdp, large.sharded_save, large.lora]
 ALL += [data.graphs, data.sampler, data.shared, data.coco, data.imports]
 

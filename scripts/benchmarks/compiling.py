@@ -25,7 +25,7 @@ def _graphs_of(model: nn.Module) -> int:
     return counter.frame_count
 
 
-def graphs() -> Iterator[Row]:
+def resnet() -> Iterator[Row]:
     local = _graphs_of(torchvision.models.resnet18())
     ours = _graphs_of(trainkit.sync_batchnorm(torchvision.models.resnet18()))
     yield Row("graphs of ResNet-18", "local BatchNorm", str(local))

@@ -241,3 +241,13 @@ def test_a_result_of_another_dtype_is_refused():
     else:
         with pytest.raises(InputError, match=r"compiled for torch\.float32 .* gives torch\.float64"):
             compiled(work)(x)
+
+
+@on_ranks(2)
+def test_the_monitor_is_not_compiled_with_the_model():
+    """Its hooks run inside DDP's forward call, which broadcasts the buffers."""
+    counter = CompileCounterWithBackend("eager")
+    model = nn.parallel.DistributedDataParallel(sync_batchnorm(Branches()))
+    compiled(model, counter, fullgraph=False)(torch.randn(4, 3)).sum().backward()
+    assert counter.frame_count == 1
+    assert not [code for code in torch._dynamo.convert_frame.input_codes.seen if "monitor" in code().co_filename]

@@ -163,6 +163,7 @@ class Recorder:
 
     # ---- A collective is launched ----
 
+    @compat.uncompiled  # or torch.compile would take these hooks for part of the model
     def _before_launch(self, torch_group: dist.ProcessGroup, arguments: Any) -> None:
         operation = records.operation_of(arguments.name)
         if not operation:
@@ -195,6 +196,7 @@ class Recorder:
             self.note_backward_pass()
             self._in_backward[channel.name] = launch
 
+    @compat.uncompiled
     def _after_launch(self, arguments: Any) -> None:
         """The caller gets this same Python object, as long as it is kept alive until then."""
         work, launch = arguments.work, self._launches.get(compat.responsible_thread())
@@ -236,6 +238,7 @@ class Recorder:
     def _wrap_wait(self) -> None:
         original = dist.Work.wait
 
+        @compat.uncompiled
         def wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
             with self._waiting(self._waiting_for(work, *args, *kwargs.values())):
                 return original(work, *args, **kwargs)
@@ -274,6 +277,7 @@ class Recorder:
             self._in_backward = {}
             compat.after_backward(self._before_ddp_waits)
 
+    @compat.uncompiled
     def _before_ddp_waits(self) -> None:
         thread = compat.responsible_thread()
         launches = list(self._in_backward.values())

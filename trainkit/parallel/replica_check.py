@@ -20,6 +20,7 @@ from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values
 from trainkit.comm.notices import warn_once
 from trainkit.comm.transport import dense, is_plain
+from trainkit.compat import uncompiled
 from trainkit.errors import RankMismatch
 from trainkit.nn.batchnorm import is_local_batchnorm
 from trainkit.nn.capture import layers_of
@@ -74,6 +75,7 @@ class _Entry(NamedTuple):
     is_buffer: bool
 
 
+@uncompiled
 def check_replicas(model: nn.Module) -> None:
     """Raise RankMismatch on all ranks if a parameter differs between them by more than rounding.
 
