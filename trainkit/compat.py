@@ -200,6 +200,12 @@ def traced_frames() -> Iterator[Any]:
 
 
 @constant_when_traced
+def is_tracing_a_subgraph() -> bool:
+    """Such as the function that activation checkpointing runs twice."""
+    return tracer().output.current_tracer.parent is not None
+
+
+@constant_when_traced
 def wants_whole_graphs() -> bool:
     """Whether `fullgraph=True` or `capture_dynamic_output_shape_ops` is set for the code that is being traced."""
     return bool(tracer().output.shape_env.allow_dynamic_output_shape_ops)
@@ -219,12 +225,16 @@ def graphs_made() -> int:
 
 @contextlib.contextmanager
 def compiler_settings(recompilations: int) -> Iterator[None]:
-    """Compiled code draws what uncompiled code would, heeds new hooks, and may be compiled so often."""
+    """Compiled code draws what uncompiled code would, heeds new hooks, and may be compiled so often.
+
+    Under activation checkpointing it may set variables, as transformers' layers do. Else they would stay uncompiled.
+    """
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
 
     limit = max(dynamo.recompile_limit, recompilations)
-    with inductor.patch(fallback_random=True), dynamo.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False):
+    settings: Any = {"skip_nnmodule_hook_guards": False, "skip_fwd_side_effects_in_bwd_under_checkpoint": True}
+    with inductor.patch(fallback_random=True), dynamo.patch(recompile_limit=limit, **settings):
         yield
 
 

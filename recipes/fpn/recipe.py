@@ -129,6 +129,7 @@ class FPN(Labelled):
     def export(self, model: Any, folder: Path) -> None:
         write_onnx(model, self.image_size, self.classes, folder / "model.onnx")
 
+    @torch.compiler.disable(recursive=False)  # see model.py
     def loss(self, model: Any, batch: Any) -> Any:
         return model(batch["image"], batch["target"])
 

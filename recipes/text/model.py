@@ -1,4 +1,8 @@
-"""Classifiers that take a list of strings."""
+"""Classifiers that take a list of strings.
+
+Under `train.compile`, only the methods that take tensors are compiled. Code that takes a list would be compiled anew
+for each length of it, and code that reads the strings for each batch.
+"""
 
 import functools
 import itertools
@@ -30,7 +34,7 @@ def ngrams(text: str) -> list[int]:
     ]
 
 
-@torch.compiler.disable  # or it would compile anew for each batch's strings
+@torch.compiler.disable
 def _hashed(texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
     """All texts' hashes end to end, and each text's number of them."""
     hashes = [ngrams(text) for text in texts]
@@ -45,8 +49,11 @@ class HashedBag(nn.Module):
         self.classify = nn.Linear(width, classes)
         nn.init.normal_(self.bag.weight, std=0.01)
 
+    @torch.compiler.disable(recursive=False)
     def forward(self, texts: list[str]) -> Tensor:
-        flat, sizes = _hashed(texts, self.bag.weight.device)
+        return self._logits(*_hashed(texts, self.bag.weight.device))
+
+    def _logits(self, flat: Tensor, sizes: Tensor) -> Tensor:
         summed = self.bag(flat % self.bag.num_embeddings, sizes.cumsum(0) - sizes)
         return self.classify(summed * sizes.clamp(min=1)[:, None].to(summed.dtype).rsqrt())
 
@@ -77,7 +84,10 @@ class Encoder(nn.Module):
         tokens = self.tokenizer(texts, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt")
         return dict(tokens.to(self.classify.weight.device))
 
+    @torch.compiler.disable(recursive=False)
     def forward(self, texts: list[str]) -> Tensor:
-        tokens = self._tokens(texts)
+        return self._logits(self._tokens(texts))
+
+    def _logits(self, tokens: dict[str, Tensor]) -> Tensor:
         mask = tokens["attention_mask"][..., None]
         return self.classify((self.encoder(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1))

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import trainkit
@@ -60,5 +61,8 @@ class Text(Classifier):
             return model.parameters()
         return [{"params": model.classify.parameters()}, {"params": model.encoder.parameters(), "lr": self.encoder_lr}]
 
+    loss = torch.compiler.disable(Classifier.loss, recursive=False)  # see model.py
+
+    @torch.compiler.disable(recursive=False)
     def logits(self, model: Any, batch: Any) -> Tensor:
         return model(batch["text"])

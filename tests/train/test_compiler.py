@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import trainkit
 from tests.ranks import logged_warnings, on_ranks, torchrun
@@ -110,6 +111,35 @@ def test_fsdp_is_compiled_block_by_block(tmp_path):
         check(Blocks(samples=9), tmp_path, compile=True, strategy="fsdp", epochs=1)
     assert sum("pool_statistics" in graph and "linear" in graph and "tanh" in graph for graph in ran) == 3 * 10
     assert graphs(tmp_path / "run")[0] < 10
+
+
+class Checkpointed(Parts):
+    """The recomputed function sets a variable, as those of transformers do."""
+
+    def __init__(self, layers):
+        super().__init__(samples=8)
+        self.layers = layers
+
+    def model(self):
+        model = super().model()
+        model["body"][1].track_running_stats = False  # which the second pass would move again
+        return model
+
+    def recomputed(self, model, x):
+        self.has_run = True
+        return model["body"][: self.layers](x)
+
+    def errors(self, model, batch):
+        hidden = checkpoint(self.recomputed, model, batch["x"], use_reentrant=False)
+        return (model["head"](model["body"][self.layers :](hidden))[:, 0] - batch["y"]).square()
+
+
+@pytest.mark.parametrize("layers", [1, 2], ids=["before BatchNorm", "around BatchNorm"])
+@on_ranks(2)
+def test_activation_checkpointing(tmp_path, layers):
+    with without_inductor():
+        check(Checkpointed(layers), tmp_path, compile=True)
+    assert (graphs(tmp_path / "run")[0] == 1) == (layers == 1)
 
 
 @pytest.mark.parametrize("settings", [{"accumulate": 2}, {"virtual_ranks": 3}, {"sync_bn": "skippable"}], ids=str)

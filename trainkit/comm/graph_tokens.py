@@ -36,6 +36,14 @@ def operator(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomOp
     return torch.library.custom_op(f"trainkit::{name}", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 
 
+def is_tracing() -> bool:
+    """Whether the compiler is tracing code whose collectives can be part of its graph.
+
+    Replay must stop a virtual rank between two operations, and no token would order what a backward pass recomputes.
+    """
+    return torch.compiler.is_dynamo_compiling() and context.virtual is None and not compat.is_tracing_a_subgraph()
+
+
 def new() -> Tensor:
     """A token, or the gradient of one. Its value is never read."""
     return torch.zeros(1, device=CPU)

@@ -23,10 +23,10 @@ from trainkit.nn.batchnorm_op import Operands, Tag, pool_statistics, refusal_of
 def takes(input: Tensor, channels: int) -> bool:
     """Whether the call becomes part of a graph that the compiler is tracing. If not, it ends that graph.
 
-    Virtual ranks and skippable layers need uncompiled code. So does an empty constant, which has to join the backward
-    pass only if other ranks have gradients, and a wrong shape, so that all ranks get one error.
+    Skippable layers need uncompiled code. So does an empty constant, which has to join the backward pass
+    only if other ranks have gradients, and a wrong shape, so that all ranks get one error.
     """
-    if not torch.compiler.is_dynamo_compiling() or context.virtual is not None or context.conditional is not None:
+    if not graph_tokens.is_tracing() or context.conditional is not None:
         return False
     return (
         input.dim() >= 2
