@@ -225,16 +225,18 @@ def graphs_made() -> int:
 
 @contextlib.contextmanager
 def compiler_settings(recompilations: int) -> Iterator[None]:
-    """Compiled code draws what uncompiled code would, heeds new hooks, and may be compiled so often.
-
-    Under activation checkpointing it may set variables, as transformers' layers do. Else they would stay uncompiled.
-    """
+    """With these, compiled code does what uncompiled code would. A function may be compiled so often."""
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
 
-    limit = max(dynamo.recompile_limit, recompilations)
-    settings: Any = {"skip_nnmodule_hook_guards": False, "skip_fwd_side_effects_in_bwd_under_checkpoint": True}
-    with inductor.patch(fallback_random=True), dynamo.patch(recompile_limit=limit, **settings):
+    settings = {
+        "recompile_limit": max(dynamo.recompile_limit, recompilations),
+        "suppress_errors": True,  # a function that can't be compiled gets torch's warning, and runs as it is
+        "trace_numpy": False,  # or np.random would draw from torch's generator, which differs between the ranks
+        "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never be called
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # or transformers' checkpointed layers stay uncompiled
+    }
+    with dynamo.patch(settings), inductor.patch(fallback_random=True):
         yield
 
 

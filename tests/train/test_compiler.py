@@ -1,8 +1,10 @@
 """`train.compile`, against the same training in one process with torch alone. Most cases skip inductor's kernels."""
 
+import random
 import re
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -172,6 +174,28 @@ def test_dropout_draws_what_it_does_uncompiled(tmp_path):
     torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("compiled", "eager")))
 
 
+class Mixing(Parts):
+    def errors(self, model, batch):
+        return super().errors(model, batch) * np.random.rand() * random.random()
+
+
+@on_ranks(2)
+def test_the_ranks_still_agree_on_the_draws_of_python_and_numpy(tmp_path):
+    with without_inductor():
+        for name in ("compiled", "eager"):
+            fit(Mixing(), tmp_path / name, batch_size=4, steps=4, precision="fp64", compile=name == "compiled")
+    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("compiled", "eager")))
+
+
+@on_ranks(2)
+def test_a_rank_whose_compiler_fails_goes_on_uncompiled(tmp_path):
+    def failing(_graph, _inputs):
+        raise RuntimeError("no kernel for this")
+
+    with torch.compiler.set_stance(force_backend="aot_eager" if trainkit.init().is_main else failing):
+        check(Parts(samples=5), tmp_path, compile=True)
+
+
 class Untraceable(Toy):
     @torch.compiler.disable
     def loss(self, model, batch):
@@ -203,16 +227,25 @@ def test_it_warns_of_gradients_that_only_compiled_code_gives(tmp_path):
 
 
 class Skipping(Toy):
-    def loss(self, model, batch):
+    """All its batches have one size, so no rank is compiling when rank 1 skips the layer."""
+
+    is_skipping = False
+
+    def dataset(self, split):
+        return [super().dataset(split)[0]] * 40 if split == "train" else None
+
+    def after_step(self, model):
         if self.global_step == 2 and trainkit.init().rank == 1:
-            return announced() * model.never(batch["x"].repeat(1, 2)).sum()
-        return super().loss(model, batch)
+            self.is_skipping = True
+
+    def loss(self, model, batch):
+        return without_the_body(model, batch) if self.is_skipping else super().loss(model, batch)
 
 
 @torch.compiler.disable
-def announced():
+def without_the_body(model, batch):
     print(f"FAULT {time.time()}", flush=True)
-    return 1
+    return model.never(batch["x"].repeat(1, 2)).sum()
 
 
 def test_a_skipped_layer_is_named_within_seconds(tmp_path):
@@ -220,4 +253,4 @@ def test_a_skipped_layer_is_named_within_seconds(tmp_path):
     job = torchrun(tmp_path, 2, "-m", "trainkit.run", *arguments).finish(deadline=600)
     assert job.code != 0
     assert re.search(r'rank 0 +SyncBatchNorm "body.1" +toy.py:\d+ in forward', job.output), job.output
-    assert job.ended - float(re.search(r"FAULT (\S+)", job.output)[1]) < 120
+    assert job.ended - float(re.search(r"FAULT (\S+)", job.output)[1]) < 30

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
 import trainkit
-from tests.ranks import logged_warnings, metrics, on_ranks
+from tests.ranks import logged_warnings, metrics, on_ranks, run_on
 from tests.toy import Toy
 from trainkit import InputError, Mean, RankMismatch, fit
 
@@ -247,9 +247,53 @@ def test_schedule_evaluation_interval_best_weights_and_trace(tmp_path):
     best = torch.load(tmp_path / "checkpoints/step-00000040.pt")["best"]
     assert best["score"] == min(errors.values())
     torch.testing.assert_close(torch.load(tmp_path / "best.pt"), best["model"])
-    assert any(
-        "addmm" in event.get("name", "") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    )
+    names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    phases = ("data", "loss", "backward", "update", "handshake")
+    assert names >= {"aten::addmm", *(f"trainkit: {phase}" for phase in phases)}
+
+
+class Profiling(Toy):
+    def after_step(self, model):
+        if self.global_step == 1:
+            self.profiler = torch.profiler.profile()
+            self.profiler.start()
+        elif self.global_step == 3:
+            self.profiler.stop()
+
+
+@on_ranks(2)
+def test_a_profiler_of_the_users_may_start_and_stop_inside_a_step(tmp_path):
+    recipe = Profiling()
+    fit(recipe, tmp_path, batch_size=4, steps=4)
+    assert "trainkit: backward" in {event.key for event in recipe.profiler.key_averages()}
+
+
+class Remembering(torch.optim.SGD):
+    """It keeps each gradient without a copy, and adds it to the next."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            gradient = parameter.grad
+            if gradient is not None:
+                parameter.grad = gradient + self.state[parameter].get("last", 0)
+                self.state[parameter]["last"] = gradient
+        super().step()
+
+
+def train_with(optimizer, out):
+    """It returns the weights, and whether the gradients lie in one of DDP's buckets."""
+    recipe = Toy()
+    model = recipe.model
+    recipe.model = lambda: vars(recipe).setdefault("built", model())
+    fit(recipe, out, functools.partial(optimizer, lr=0.1), batch_size=4, steps=4, precision="fp64")
+    memories = {each.grad.untyped_storage().data_ptr() for each in recipe.built.body.parameters()}
+    return recipe.built.state_dict(), len(memories) == 1
+
+
+def test_gradients_stay_in_the_buckets_only_where_nothing_can_keep_them(tmp_path):
+    assert run_on(2, train_with, torch.optim.SGD, tmp_path / "plain")[0][1]
+    (alone, _), (on_two, _) = (run_on(size, train_with, Remembering, tmp_path / str(size))[0] for size in (1, 2))
+    torch.testing.assert_close(on_two, alone)
 
 
 class Endless(IterableDataset):

@@ -21,6 +21,8 @@ from trainkit import device as devices
 T = TypeVar("T")
 Seeder = Callable[[int], object]
 WATCHED = 64  # samples that `LazySeeding` reads with all generators seeded, and watches for draws
+_PROBE = 0x5EED5EED5EED5EED  # a seed that no data set would set itself
+_FIRST_DRAWS = random.Random(_PROBE).random(), np.random.RandomState(_PROBE >> 32).random()
 _hash = functools.partial(hashlib.blake2b, digest_size=8)
 
 
@@ -110,11 +112,9 @@ class LazySeeding:
             self._look_for_draws()
             return result
         if not self._seeds_all:
-            _seed_python_and_numpy(last_seed)
-            first_draws = random.random(), np.random.random()
-            _seed_python_and_numpy(last_seed)
+            _seed_python_and_numpy(_PROBE)
             result = read(torch.default_generator.manual_seed)
-            if (random.random(), np.random.random()) == first_draws:  # ten times as quick as comparing their states
+            if (random.random(), np.random.random()) == _FIRST_DRAWS:  # ten times as quick as comparing their states
                 _seed_python_and_numpy(last_seed)
                 return result
             self._seeds_all = True

@@ -26,17 +26,19 @@ class EMA:
         self._averages: dict[Tensor, Tensor] = {}  # by live tensor, which tied weights have under several names
         self._set_aside: dict[Tensor, Tensor] = {}  # the live values, while the average stands in their place
 
-    @torch.no_grad()
     def update(self) -> None:
-        if self.decay is None or not self._live:
-            return
+        if self.decay is not None and self._live:
+            self._update(self.decay)
+
+    @torch.no_grad()
+    def _update(self, decay: float) -> None:
         if not self._averages:  # half precision would lose the small steps
             for tensor in self._live.values():
                 self._averages[tensor] = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
             return
         averages = [own_part(average) for average in self._averages.values()]
         values = [own_part(tensor).to(average.dtype) for tensor, average in self._averages.items()]
-        get_ema_multi_avg_fn(self.decay)(averages, values, None)
+        get_ema_multi_avg_fn(decay)(averages, values, None)
         for mask in self._masks:  # interpolating between two infinities gives NaN
             average, value = own_part(self._averages[mask]), own_part(mask)
             average.copy_(torch.where(value.isinf(), value, average))
