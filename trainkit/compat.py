@@ -159,13 +159,18 @@ def current_node() -> object:
 # ---- torch.compile. Its public decorators would import it, which adds a second to `import trainkit` ----
 
 
-def uncompiled(function: F) -> F:
-    """As `torch.compiler.disable`."""
+def traced_with_its_caller(function: F) -> F:
+    """Where the caller runs uncompiled, so do `function` and all that it calls. They get no graphs of their own."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # nor what it calls
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def uncompiled(function: F) -> F:
+    """As `torch.compiler.disable`."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return traced_with_its_caller(function)
 
 
 def constant_when_traced(function: F) -> F:
@@ -187,13 +192,13 @@ def autograd_in_an_operator(is_grad_enabled: bool) -> Iterator[None]:
 
 
 def tracer() -> Any:
-    """Of the graph that the compiler is building. Each graph has its own."""
-    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    """Of the graph that the compiler is building. Each graph has its own, and uncompiled code has None."""
+    return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
 
 
 def traced_frames() -> Iterator[Any]:
     """The frames that the compiler is tracing, the innermost first. Each has `f_globals`, `f_code` and `f_lineno`."""
-    frame = tracer().output.current_tx
+    frame = tracer() and tracer().output.current_tx
     while frame is not None:
         yield SimpleNamespace(f_globals=frame.f_globals, f_code=frame.f_code, f_lineno=frame.lineno)
         frame = frame.parent

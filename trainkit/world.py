@@ -135,6 +135,7 @@ def current() -> World:
     return World(rank, size, local_rank, _device())
 
 
+@compat.traced_with_its_caller
 def is_alone() -> bool:
     """Whether this is a world of one. torch.compile can trace it, and compiles anew if the answer changes."""
     if context.virtual is not None:

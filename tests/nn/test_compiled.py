@@ -12,6 +12,7 @@ import trainkit
 from tests.nn.test_batchnorm import OPTIONS, SHAPES, compare
 from tests.ranks import on_ranks, uneven
 from trainkit import InputError, Mean, RankMismatch, sync_batchnorm
+from trainkit.nn import batchnorm_compiled
 
 pytestmark = pytest.mark.slow
 
@@ -251,3 +252,17 @@ def test_the_monitor_is_not_compiled_with_the_model():
     compiled(model, counter, fullgraph=False)(torch.randn(4, 3)).sum().backward()
     assert counter.frame_count == 1
     assert not [code for code in torch._dynamo.convert_frame.input_codes.seen if "monitor" in code().co_filename]
+
+
+@on_ranks(2)
+def test_where_the_compiler_gives_up_inside_the_layer():
+    def breaking(*arguments, **keywords):
+        torch._dynamo.graph_break()
+        return track(*arguments, **keywords)
+
+    track = batchnorm_compiled._track
+    batchnorm_compiled._track = breaking
+    try:
+        compare(SHAPES["rows"], {}, call=compiled(lambda layer, x: layer(x), fullgraph=False))
+    finally:
+        batchnorm_compiled._track = track

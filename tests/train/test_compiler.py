@@ -193,7 +193,9 @@ def test_a_rank_whose_compiler_fails_goes_on_uncompiled(tmp_path):
         raise RuntimeError("no kernel for this")
 
     with torch.compiler.set_stance(force_backend="aot_eager" if trainkit.init().is_main else failing):
-        check(Parts(samples=5), tmp_path, compile=True)
+        fit(Parts(samples=5), tmp_path / "compiled", batch_size=4, precision="fp64", compile=True)
+    fit(Parts(samples=5), tmp_path / "eager", batch_size=4, precision="fp64")
+    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("compiled", "eager")))
 
 
 class Untraceable(Toy):

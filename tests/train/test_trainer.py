@@ -287,7 +287,7 @@ def train_with(optimizer, out):
     recipe.model = lambda: vars(recipe).setdefault("built", model())
     fit(recipe, out, functools.partial(optimizer, lr=0.1), batch_size=4, steps=4, precision="fp64")
     memories = {each.grad.untyped_storage().data_ptr() for each in recipe.built.body.parameters()}
-    return recipe.built.state_dict(), len(memories) == 1
+    return {name: value.numpy() for name, value in recipe.built.state_dict().items()}, len(memories) == 1
 
 
 def test_gradients_stay_in_the_buckets_only_where_nothing_can_keep_them(tmp_path):

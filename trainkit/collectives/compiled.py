@@ -53,7 +53,7 @@ def takes(input: Any, has_all_rows: bool = False) -> bool:
     each. So it leaves out an empty input. Unless the user has asked for whole graphs, it also leaves out a constant
     one, and a result that `has_all_rows` of the ranks.
     """
-    if not graph_tokens.is_tracing() or not callsite.traced_line():
+    if not graph_tokens.is_tracing():
         return False
     if not isinstance(input, Tensor) or input.layout != torch.strided or compat.is_known_to_be_empty(input):
         return False
@@ -66,6 +66,7 @@ def is_alone() -> bool:
     return world.is_alone() and context.microbatches == 1
 
 
+@compat.traced_with_its_caller
 def call(
     function: Callable[..., Tensor],
     tensors: tuple[Tensor] | tuple[Tensor, Tensor],

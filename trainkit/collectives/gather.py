@@ -29,7 +29,7 @@ from trainkit.comm.context import context
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import require_equal, shared_errors
 from trainkit.comm.transport import Slot, Spec, Transfer, empty
-from trainkit.compat import uncompiled
+from trainkit.compat import traced_with_its_caller, uncompiled
 from trainkit.errors import InputError
 from trainkit.tree import Path, Tree, rebuild
 
@@ -50,6 +50,7 @@ class _Note(NamedTuple):
     buffers: int
 
 
+@traced_with_its_caller
 def gather(
     tree: Tree,
     *,

@@ -27,7 +27,7 @@ from trainkit.comm.context import context
 from trainkit.comm.group import Group, Reduction
 from trainkit.comm.handshake import all_gather_values, require_equal, shared_errors
 from trainkit.comm.transport import needs_gradient, require_plain
-from trainkit.compat import uncompiled
+from trainkit.compat import traced_with_its_caller, uncompiled
 from trainkit.device import CPU
 from trainkit.errors import InputError, suggest
 
@@ -43,6 +43,7 @@ def _none_of(gradient: Tensor) -> Tensor:
     return zeros_after(gradient, gradient.shape)
 
 
+@traced_with_its_caller
 def all_reduce(
     tensor: Tensor, op: str = "sum", *, name: str | None = None, group: ProcessGroup | None = None
 ) -> Tensor:
@@ -82,6 +83,7 @@ def _sum(group: Group, call: Call, tensor: Tensor) -> Tensor:
     return total
 
 
+@traced_with_its_caller
 def all_index_add(
     size: int, index: Tensor, source: Tensor, *, name: str | None = None, group: ProcessGroup | None = None
 ) -> Tensor:
@@ -121,6 +123,7 @@ class _Source(NamedTuple):
     needs_gradient: bool
 
 
+@traced_with_its_caller
 def all_index_reduce(
     size: int, index: Tensor, source: Tensor, reduce: str, *, name: str | None = None, group: ProcessGroup | None = None
 ) -> Tensor:
@@ -251,6 +254,7 @@ class Mean:
     def __repr__(self) -> str:
         return f"Mean(total={self.total!r}, count={self.count!r})"
 
+    @traced_with_its_caller
     def reduce(self, *, name: str | None = None, group: ProcessGroup | None = None) -> Tensor:
         """All ranks' totals over all ranks' counts (over 1 where that is 0): right to log and to call backward on."""
         total: Any = self.total

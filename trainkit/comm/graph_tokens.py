@@ -51,6 +51,10 @@ def new() -> Tensor:
 
 def in_order(operator: Callable[..., tuple[Tensor, ...]], *arguments: object) -> tuple[Tensor, ...]:
     """In traced code: call an operator that takes a token first and returns one first, and return the rest."""
+    if not torch.compiler.is_dynamo_compiling():  # the compiler has given up on the caller, after `is_tracing`
+        token, *results = operator(None, *arguments)
+        context.keep(token)
+        return tuple(results)
     attribute, is_first = _attribute_of_the_graph()
     previous = None if is_first else getattr(_outputs, attribute)
     with torch.enable_grad():  # a call without gradients mustn't cut the others off

@@ -20,6 +20,7 @@ from trainkit.errors import InputError
 from trainkit.nn.batchnorm_op import Operands, Tag, pool_statistics, refusal_of
 
 
+@compat.traced_with_its_caller
 def takes(input: Tensor, channels: int) -> bool:
     """Whether the call becomes part of a graph that the compiler is tracing. If not, it ends that graph.
 
@@ -35,6 +36,7 @@ def takes(input: Tensor, channels: int) -> bool:
     )
 
 
+@compat.traced_with_its_caller
 def synchronised(tag: Tag, input: Tensor, operands: Operands) -> Tensor:
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     channels = input.shape[1]
