@@ -148,3 +148,16 @@ def test_batches_are_pinned_and_copied_without_waiting():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert batch.is_cuda
+
+
+@on_ranks(3, device="cuda", deadline=60)
+def test_nccl_has_its_gpu_and_some_ranks_can_still_make_a_group_by_themselves():
+    world = trainkit.init()
+    if world.rank < 2:
+        pair = dist.new_group([0, 1], use_local_synchronization=True)
+        total = torch.ones(1, device=world.device)
+        dist.all_reduce(total, group=pair)
+        assert total.item() == 2
+        dist.destroy_process_group(pair)
+    assert dist.group.WORLD.bound_device_id == world.device
+    trainkit.barrier()

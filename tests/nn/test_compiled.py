@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -266,3 +267,35 @@ def test_where_the_compiler_gives_up_inside_the_layer():
         compare(SHAPES["rows"], {}, call=compiled(lambda layer, x: layer(x), fullgraph=False))
     finally:
         batchnorm_compiled._track = track
+
+
+@on_ranks(3)
+def test_in_a_group():
+    def work(x):
+        return trainkit.all_reduce(layer(x).exp().sum(0), group=pair)
+
+    rank, pair = trainkit.init().rank, dist.new_group([0, 2])
+    if rank != 1:
+        torch.manual_seed(0)
+        everyone = torch.randn(5, 3, dtype=torch.float64)
+        layer = sync_batchnorm(nn.BatchNorm1d(3).double(), group=pair)
+        expected = nn.BatchNorm1d(3).double()(everyone).exp().sum(0)
+        torch.testing.assert_close(compiled(work)(everyone[:2] if rank else everyone[2:]), expected)
+
+
+@on_ranks(3)
+def test_a_loop_of_the_users_with_fillers():
+    def loss_of(model, x):
+        return Mean(model(x).square().sum(), len(x)).reduce()
+
+    torch.manual_seed(0)
+    data = torch.randn(2, 3, dtype=torch.float64)
+    plain = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh()).double()
+    ours = sync_batchnorm(copy.deepcopy(plain))
+    (plain(data).square().sum() / 2).backward()
+    for batch in (loader := trainkit.Loader(data, 2)):
+        with loader.step():
+            compiled(loss_of)(ours, batch).backward()
+    for own, expected in zip(ours.parameters(), plain.parameters()):
+        torch.testing.assert_close(trainkit.all_reduce(own.grad, "mean"), expected.grad)
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())

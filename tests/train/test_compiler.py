@@ -151,6 +151,38 @@ def test_other_settings(tmp_path, settings):
         check(Toy(samples=7, norm="accumulate" not in settings), tmp_path, compile=True, **settings)
 
 
+class Short(Parts):
+    """Rank 1 runs out of memory in its first pass, while rank 0 waits for it inside a graph."""
+
+    has_failed = False
+
+    def loss(self, model, batch):
+        self.allocate()
+        return super().loss(model, batch)
+
+    @torch.compiler.disable
+    def allocate(self):
+        if trainkit.init().rank == 1 and not self.has_failed:
+            self.has_failed = True
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@on_ranks(2)
+def test_an_attempt_is_abandoned_from_inside_a_graph(tmp_path):
+    with without_inductor():
+        for name in ("compiled", "eager"):
+            settings = {"accumulate": "auto", "precision": "fp64", "compile": name == "compiled"}
+            fit(Short(samples=8), tmp_path / name, batch_size=8, steps=2, **settings)
+    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("compiled", "eager")))
+
+
+@on_ranks(2, device="cuda", deadline=400)
+def test_on_cuda_with_fillers(tmp_path):
+    with without_inductor():
+        check(Parts(samples=5), tmp_path, compile=True)
+    assert graphs(tmp_path / "run")[0] == 1
+
+
 class Capturing(Parts):
     """The hook comes when the model has been compiled without it."""
 

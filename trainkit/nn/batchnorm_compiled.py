@@ -17,7 +17,7 @@ from trainkit.comm.handshake import shared_errors
 from trainkit.comm.rows import Rows
 from trainkit.device import CPU, is_gpu, keep_backward_on_this_thread
 from trainkit.errors import InputError
-from trainkit.nn.batchnorm_op import Operands, Tag, pool_statistics, refusal_of
+from trainkit.nn.batchnorm_op import Operands, Tag, count_the_batch, pool_statistics, refusal_of
 
 
 @compat.traced_with_its_caller
@@ -71,12 +71,7 @@ def _track(operands: Operands, pooled: Tensor, unbiasing: Tensor) -> None:
     mean, variance = operands.running_mean, operands.running_var
     if mean is None or variance is None:
         return
-    factor: Any = operands.momentum or 0.0
-    if operands.counter is not None:
-        operands.counter.add_(1)
-        if operands.momentum is None:
-            factor = operands.counter.to(mean.dtype).reciprocal()
-    factor = (unbiasing > 0).to(mean.dtype) * factor
+    factor = (unbiasing > 0).to(mean.dtype) * count_the_batch(operands, mean.dtype)
     mean.lerp_(pooled[0].to(mean.dtype), factor)
     variance.lerp_((pooled[1] * unbiasing).to(variance.dtype), factor)
 

@@ -131,15 +131,20 @@ def _like(tensor: Tensor, other: Tensor) -> Tensor:
     return tensor if tensor.dtype == other.dtype else tensor.to(other.dtype)
 
 
+def count_the_batch(operands: Operands, dtype: torch.dtype) -> Any:
+    """It returns this batch's weight in the running statistics, as a number or as a tensor on the device."""
+    if operands.counter is not None:
+        operands.counter.add_(1)
+        if operands.momentum is None:
+            return operands.counter.to(dtype).reciprocal()
+    return operands.momentum or 0.0
+
+
 def _track(operands: Operands, statistics: Statistics) -> None:
     mean, variance = operands.running_mean, operands.running_var
     if mean is None or variance is None:
         return
-    factor: Any = operands.momentum or 0.0
-    if operands.counter is not None:
-        operands.counter.add_(1)
-        if operands.momentum is None:
-            factor = operands.counter.to(mean.dtype).reciprocal()  # stays on the device
+    factor = count_the_batch(operands, mean.dtype)
     rows = statistics.global_rows
     if rows > 1:
         unbiased = statistics.variance.add(statistics.variance, alpha=1 / (rows - 1))
