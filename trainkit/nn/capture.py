@@ -90,7 +90,7 @@ def capture(model: nn.Module, layers: Layers, transform: Transform | None = None
 
     `layers` holds names or globs, or is a predicate of (module, name). A layer's second call is `name#1`.
     Features are this rank's, keep their graph, and are copies, so later in-place operations leave them alone.
-    `transform` shrinks each output as it is captured. Compiled code runs uncompiled in the block.
+    `transform` shrinks each output as it is captured. Code that you have compiled runs uncompiled in the block.
     """
     layers = _reusable(layers)
     chosen = select(model, layers)
