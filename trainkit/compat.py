@@ -67,7 +67,7 @@ def wrap_in_c10d(name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
     torch looks these functions up at each call, so it doesn't matter how a script has imported the public ones.
     """
     function = getattr(dist.distributed_c10d, name)
-    setattr(dist.distributed_c10d, name, functools.partial(wrapper, function))
+    setattr(dist.distributed_c10d, name, functools.update_wrapper(functools.partial(wrapper, function), function))
     return functools.partial(setattr, dist.distributed_c10d, name, function)
 
 
@@ -223,6 +223,11 @@ def is_known_to_be_empty(tensor: Tensor) -> bool:
     return guard_or_false(tensor.numel() == 0)
 
 
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """It neither ends the graph nor waits for a GPU."""
+    torch._assert_async(condition, message)
+
+
 def graphs_made() -> int:
     """So far, in this process."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -230,7 +235,7 @@ def graphs_made() -> int:
 
 @contextlib.contextmanager
 def compiler_settings(recompilations: int) -> Iterator[None]:
-    """With these, compiled code does what uncompiled code would. A function may be compiled so often."""
+    """With these, compiled code does what uncompiled code would. A function gets at least so many graphs."""
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
 

@@ -16,6 +16,7 @@ Fields: TypeAlias = dict[Any, Tree]
 Path: TypeAlias = tuple[Hashable, ...]  # the keys from a tree's root to one place in it
 
 MAX_DEPTH = 64
+SCALARS = (bool, int, float, str, type(None))  # the leaves that any config or file can hold
 
 
 def fields(node: Tree) -> Fields | None:

@@ -139,14 +139,20 @@ def current() -> World:
 def is_alone() -> bool:
     """Whether this is a world of one. torch.compile can trace it, and compiles anew if the answer changes."""
     if context.virtual is not None:
-        return False
+        return context.virtual.size == 1
     everyone = dist.group.WORLD
     return _is_alone or everyone is None or everyone.size() == 1
 
 
+@compat.constant_when_traced
+def has_yet_to_join() -> bool:
+    """Whether this is one rank of a larger job, and has no process group."""
+    return not dist.is_initialized() and not _is_alone and launcher.size() > 1
+
+
 def joined() -> World:
     """As `current`, but refuses a rank of a larger job that would take itself for a world of one."""
-    if not dist.is_initialized() and not _is_alone and launcher.size() > 1:
+    if has_yet_to_join():
         raise InputError("this is one rank of several, but it has no process group. Call trainkit.init() first.")
     return current()
 
@@ -283,6 +289,7 @@ def _backend_timeout(seconds: float) -> float:
 
 def _join(seconds: float) -> None:
     """Our own connections come first, since they can say what went wrong."""
+    rendezvous.allow_groups_of_members_only()
     meeting = rendezvous.meet(_patience(seconds))
     membership = _become_a_member(meeting.rank, meeting.size, meeting.store, seconds)
     membership.lasting_store = meeting.lasting_store

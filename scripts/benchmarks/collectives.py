@@ -61,7 +61,7 @@ def sent() -> Iterator[Row]:
 
 def scale() -> Iterator[Row]:
     """Calculated from the handshake's own schedule, for a BatchNorm layer whose statistics go by NCCL."""
-    message = 77
+    message = 73
     for ranks in (2, 8, 64, 256, 1024):
         length = sum(hop.blocks for hop in hops(0, ranks)) * message
         figure = f"messages: {len(hops(0, ranks))}, KiB: {length / 1024:,.1f}"

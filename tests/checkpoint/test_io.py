@@ -69,4 +69,4 @@ def test_safetensors_load(tmp_path):
     assert weights.read(Group(), path, averaged=False).model["weight"].equal(STATE["weight"])
     path.write_bytes(path.read_bytes()[:-4])
     with pytest.raises(InputError, match="cut short"):
-        io.load(path)
+        weights.read(Group(), path, averaged=False)

@@ -98,9 +98,9 @@ def _load_plain(source: Path | BinaryIO, map_location: Any = "cpu") -> Any:
         return numpy_pickles.with_arrays(torch.load(source, map_location, weights_only=True))
 
 
-def is_plain(value: object) -> bool:
+def is_storable(value: object) -> bool:
     """Whether `load` could read it back."""
-    return value is None or type(value) in (bool, int, float, str) or not _unreadable(value)
+    return type(value) in tree.SCALARS or not _unreadable(value)
 
 
 def require_storable(value: object, name: str) -> None:

@@ -5,6 +5,7 @@ resumes compares its own with them, and names each that has changed.
 """
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,9 +18,11 @@ from trainkit.errors import InputError
 from trainkit.optim.lr_scheduler import SchedulerFactory
 from trainkit.optim.optimizer import OptimizerFactory
 from trainkit.optim.phases import Phases
+from trainkit.tree import SCALARS
 
 log = logging.getLogger("trainkit")
 _ALTER_THE_RUN = ("batch_size", "max_cost", "precision", "seed", "clip_norm", "drop_last", "ema")
+_KERNEL_KEYS = ("fused", "foreach", "capturable")
 _OPTIMIZER_KEYS = ("lr", "weight_decay", "momentum", "betas")
 _MAY_CHANGE = "train.accumulate"
 _MAY_MOVE = "recipe.data"
@@ -131,9 +134,12 @@ class Ranks:
 
 
 def _factory_facts(name: str, factory: Callable[..., object]) -> Facts:
-    facts = {}
+    """The defaults count too, or a key that a later command adds would have nothing to differ from."""
+    parameters = inspect.signature(factory).parameters
+    defaults = {key: each.default for key, each in parameters.items() if key not in (*_OPTIMIZER_KEYS, *_KERNEL_KEYS)}
+    facts = _flatten(defaults, name)
     if isinstance(factory, functools.partial):
-        facts = _flatten(factory.keywords, name)
+        facts |= _flatten(factory.keywords, name)
         factory = factory.func
     facts[name] = getattr(factory, "__name__", type(factory).__name__)
     return facts
@@ -148,6 +154,6 @@ def _flatten(value: object, key: str) -> Facts:
         return facts
     if isinstance(value, (list, tuple)):
         return {key: list(_flatten(dict(enumerate(value)), key).values())}
-    if type(value) in (bool, int, float, str, type(None)):
+    if type(value) in SCALARS:
         return {key: value}
     return {}

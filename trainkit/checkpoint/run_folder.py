@@ -1,7 +1,7 @@
 """Manages the folder that a run writes to.
 
 All ranks must agree on its name, also after torchrun has restarted them. A lock keeps a second job out. The folder also
-holds the job's one log and its config.yaml.
+holds the job's one log.
 """
 
 import contextlib
@@ -9,12 +9,11 @@ import itertools
 import logging
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from trainkit import world
-from trainkit.checkpoint import listing, sharded
+from trainkit.checkpoint import listing
 from trainkit.comm import launcher
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
@@ -130,41 +129,3 @@ def require_shared(out: Path, blind: list[int]) -> None:
             f"{name_ranks(blind)} can't see {out}, and each rank writes and reads its own part of a sharded "
             "checkpoint. Put out on a shared file system, or start a new run with train.sharded_checkpoints=false."
         )
-
-
-def write_config(folder: Path, config: Mapping[str, object]) -> None:
-    import yaml
-
-    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
-
-
-def config_beside(weights: Path) -> dict[str, Any]:
-    """The config of the run that made a weights file, folder or checkpoint. It is empty unless a command made it."""
-    if weights.is_dir() and not sharded.is_checkpoint(weights):
-        weights /= "model.pt"
-    run = weights.parent.parent if weights.parent.name == "checkpoints" else weights.parent
-    return _config_in(run, whose_recipe_has="_target_")
-
-
-def may_record_a_call(folder: Path) -> bool:
-    """`fit` replaces only its own config.yaml. A command's still builds the recipe, and any other is the user's."""
-    return not (folder / "config.yaml").exists() or bool(_config_in(folder, whose_recipe_has="class"))
-
-
-def _config_in(folder: Path, whose_recipe_has: str) -> dict[str, Any]:
-    import yaml
-
-    try:
-        config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
-    except (OSError, ValueError, yaml.YAMLError):
-        return {}
-    recipe = config.get("recipe") if isinstance(config, dict) else None
-    return config if isinstance(recipe, dict) and whose_recipe_has in recipe else {}
-
-
-def point_out_changes(weights: Path, arguments: Mapping[str, object]) -> None:
-    """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
-    before = config_beside(weights).get("recipe", {})
-    changed = [f"recipe.{key}={old}" for key, old in before.items() if key != "data" and arguments.get(key, old) != old]
-    if changed:
-        log.info(f"Unlike this job, the weights' run had {' '.join(changed)}.")

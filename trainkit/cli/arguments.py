@@ -116,3 +116,8 @@ def quoted(text: str) -> str:
     doubled = re.sub(r"\\+(?='|$)", lambda backslashes: 2 * backslashes[0], text)
     escaped = doubled.replace("'", "\\'")
     return f"'{escaped}'"
+
+
+def only_shows(args: argparse.Namespace) -> bool:
+    """Whether the command asks for help or for the config, and runs nothing."""
+    return bool(args.help or args.hydra_help or args.cfg or args.info)

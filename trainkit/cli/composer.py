@@ -29,7 +29,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from trainkit.cli import arguments, hydra_keys
-from trainkit.cli.config import BUILT_IN, GROUPS, HYDRAS_ERRORS, KEYS, SECTIONS, briefly, no_such_key
+from trainkit.cli.config import BUILT_IN, GROUPS, HYDRAS_ERRORS, KEYS, SECTIONS, no_such_key, short_hydra_errors
 from trainkit.data import rng
 from trainkit.errors import InputError, missing_path, suggest
 
@@ -50,8 +50,10 @@ class _Loader(ConfigLoaderImpl):
         # Hydra takes a key whose value is null for absent, and won't delete it.
         deletions = [text for text in overrides if re.fullmatch(r"~\w+\.[\w.]+(=None|=null)?", text)]
         ours = [text for text in deletions if text[1:].partition(".")[0] in (*GROUPS, *SECTIONS)]
-        as_written = {arguments.with_plus(text): text for text in overrides if text not in ours}
-        draft = super().load_configuration(config_name, list(as_written), run_mode, *args, **kwargs)
+        given = [text for text in overrides if text not in ours]
+        for_hydra = [arguments.with_plus(text) for text in given]
+        as_written = dict(zip(for_hydra, given))
+        draft = super().load_configuration(config_name, for_hydra, run_mode, *args, **kwargs)
         for key in map(arguments.key_of, ours):
             section, _, name = key.rpartition(".")
             node = OmegaConf.select(draft, section)
@@ -129,7 +131,7 @@ class Composer:
 
         params = [f"{key}={value}" for key, value in (settings.sweeper.get("params") or {}).items()]
         given = self._rewritten([*params, *self.args.overrides], is_multirun=True)
-        with briefly(), rng.borrowed():
+        with short_hydra_errors(), rng.borrowed():
             random.seed(0)  # so that all ranks shuffle() alike
             overrides = self._parsed(given)
             of_hydra = [text for text, override in zip(given, overrides) if override.is_hydra_override()]
@@ -149,7 +151,7 @@ class Composer:
     def show(self, overrides: list[str]) -> None:
         """What --cfg or --info asks for."""
         self.compose(overrides)  # for its errors
-        with briefly():
+        with short_hydra_errors():
             if self.args.info:
                 self.hydra.show_info(self.args.info, self.name, overrides)
             else:
@@ -160,7 +162,7 @@ class Composer:
         """Those of which the primary config has chosen one, so that `recipe=NAME` overrides it and needs no plus."""
         if self.folders[0] == BUILT_IN and self.name == "config":
             return ()
-        with briefly():
+        with short_hydra_errors():
             defaults = self.hydra.config_loader.compute_defaults_list(self.name, [], RunMode.MULTIRUN)
         return defaults.overrides.known_choices
 
@@ -187,7 +189,7 @@ class Composer:
         return parsed
 
     def _compose(self, overrides: list[str], mode: RunMode) -> DictConfig:
-        with briefly():
+        with short_hydra_errors():
             try:
                 return self.hydra.compose_config(self.name, overrides, mode)
             except HYDRAS_ERRORS:
@@ -240,7 +242,7 @@ def _folder(flag: str, given: str | None) -> list[Path]:
 
 
 def _lists_itself(path: Path) -> bool:
-    with briefly():
+    with short_hydra_errors():
         content = yaml.safe_load(path.read_bytes())
     defaults = content.get("defaults") if isinstance(content, dict) else None
     return any(entry in ("config", "/config", "config.yaml") for entry in defaults or ())

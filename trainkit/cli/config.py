@@ -24,8 +24,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainkit import tree
 from trainkit.errors import InputError, missing_path, suggest
-from trainkit.train.config import Features, Settings, check_arguments, checked
+from trainkit.train.config import Features, Settings
 from trainkit.train.job import Config
+from trainkit.train.signatures import check_arguments, checked
+from trainkit.tree import SCALARS
 
 MODES = ("train", "eval", "export", "extract", "verify")
 # Each builds its `_target_`, whose arguments are its keys, apart from the first few, which the loop passes.
@@ -40,7 +42,7 @@ _IF_DELETED["scheduler"] = {"_target_": "trainkit.train.schedules.constant"}
 
 
 @contextlib.contextmanager
-def briefly() -> Iterator[None]:
+def short_hydra_errors() -> Iterator[None]:
     try:
         yield
     except HYDRAS_ERRORS as error:
@@ -55,7 +57,7 @@ def without_hydra(draft: DictConfig) -> DictConfig:
 def resolved(draft: DictConfig) -> Config:
     """It becomes the one that `HydraConfig` gives."""
     HydraConfig.instance().set_config(draft)
-    with briefly():
+    with short_hydra_errors():
         config = cast(Config, OmegaConf.to_container(without_hydra(draft), resolve=True, throw_on_missing=True))
     written = str(OmegaConf.to_container(draft))
     for key, value in config.items():
@@ -128,8 +130,7 @@ def has_tracker(config: Config) -> bool:
 def defaults_of(recipe: str) -> dict[str, object]:
     """The plain defaults of the constructor with that dotted name."""
     parameters = inspect.signature(_target(recipe, "recipe")).parameters
-    plain = (bool, int, float, str, type(None))
-    return {name: parameter.default for name, parameter in parameters.items() if type(parameter.default) in plain}
+    return {name: parameter.default for name, parameter in parameters.items() if type(parameter.default) in SCALARS}
 
 
 def _defaults_not_taken(recipe: Config) -> list[str]:

@@ -14,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from trainkit.checkpoint.run_folder import lasting_choice
-from trainkit.cli.config import briefly, without_hydra
+from trainkit.cli.config import short_hydra_errors, without_hydra
 from trainkit.comm.group import Group
 from trainkit.errors import InputError
 
@@ -65,7 +65,7 @@ def fix_the_time(group: Group) -> None:
 
 def number(draft: DictConfig, job: int | None) -> None:
     """Give it its number in a multirun, or None, and the folder that Hydra would."""
-    with briefly():
+    with short_hydra_errors():
         _update(draft, "mode", RunMode.RUN if job is None else RunMode.MULTIRUN)
         if job is None:
             place(draft, Path(draft.hydra.run.dir))
@@ -93,7 +93,7 @@ def given_folder(draft: DictConfig, untouched: DictConfig, key: str) -> Path | N
 
 
 def environment(draft: DictConfig) -> contextlib.AbstractContextManager[object]:
-    with briefly():
+    with short_hydra_errors():
         return env_override(dict(draft.hydra.job.env_set))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from trainkit import tree
-from trainkit.checkpoint.run_folder import config_beside
+from trainkit.checkpoint.run_config import config_beside
 from trainkit.checkpoint.weights import is_hub_name
 from trainkit.cli.config import defaults_of
 from trainkit.comm.group import Group

@@ -20,7 +20,8 @@ from trainkit.cli.composer import Composer
 from trainkit.collectives.objects import barrier
 from trainkit.comm import launcher, network
 from trainkit.metrics import trackers
-from trainkit.train.config import Settings, checked
+from trainkit.train.config import Settings
+from trainkit.train.signatures import checked
 
 
 def run_as_rank() -> NoReturn:
@@ -43,7 +44,7 @@ def main(argv: list[str]) -> int:
     args = arguments.Parser().parse(argv)
     if args.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    only_shows = bool(args.help or args.hydra_help or args.cfg or args.info)
+    only_shows = arguments.only_shows(args)
     with composer.opened(args, starts_the_ranks=only_shows) as hydra:
         if only_shows:
             _show(hydra)
@@ -94,7 +95,7 @@ def _show(hydra: Composer) -> None:
 @contextlib.contextmanager
 def _joined(draft: DictConfig) -> Iterator[None]:
     """The rest of the config is resolved afterwards, when the ranks have agreed on the time."""
-    with configs.briefly():
+    with configs.short_hydra_errors():
         keys = {key: OmegaConf.select(draft, f"train.{key}") for key in ("device", "timeout", "strategy")}
     settings = checked(Settings, {key: value for key, value in keys.items() if value is not None}, "train")
     if settings.shards:

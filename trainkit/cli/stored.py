@@ -7,7 +7,7 @@ from torch import nn
 
 from trainkit import world
 from trainkit.checkpoint import weights as weights_files
-from trainkit.checkpoint.run_folder import config_beside
+from trainkit.checkpoint.run_config import config_beside, settings_beside
 from trainkit.data import rng
 from trainkit.device import CPU
 from trainkit.errors import InputError
@@ -23,7 +23,8 @@ def load(path: str | os.PathLike[str], recipe: Recipe | None = None) -> nn.Modul
     with world.alone():
         weights = weights_files.read(world.group(), Path(path).expanduser(), averaged=True)
     config = config_beside(weights.source)
-    seed = config.get("train", {}).get("seed", 0)
+    settings = settings_beside(weights.source)
+    seed = settings.get("seed", 0)
     if recipe is None:
         if "recipe" not in config:
             raise InputError(
@@ -35,7 +36,7 @@ def load(path: str | os.PathLike[str], recipe: Recipe | None = None) -> nn.Modul
             rng.seed_alike(CPU, seed, "recipe")
             recipe = factory(config["recipe"])()
         recipe.run_mode = "export"
-        recipe.run_precision = config.get("train", {}).get("precision", "fp32")
+    recipe.run_precision = settings.get("precision", recipe.run_precision)
     if weights.recipe:
         recipe.load_state_dict(weights.recipe)
     return trained_model(recipe, weights, seed)

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from trainkit import world
 from trainkit.checkpoint.run_folder import new_folder
 from trainkit.cli import arguments, composer, hydra_keys, multirun
-from trainkit.cli.config import briefly
+from trainkit.cli.config import short_hydra_errors
 from trainkit.cli.trial import Trial, require_direction
 from trainkit.errors import InputError
 from trainkit.metrics import runs
@@ -26,7 +26,7 @@ _SIGNS = {"maximize": 1, "minimize": -1}
 def run_if_asked(torchrun_flags: list[str], argv: list[str]) -> int | None:
     """The sweep's exit code, or None if the command asks for no sweep."""
     args = arguments.Parser().parse(argv)
-    if args.help or args.hydra_help or args.cfg or args.info or args.trial:
+    if arguments.only_shows(args) or args.trial:
         return None
     with composer.opened(args, starts_the_ranks=True) as hydra, world.alone():
         sweep = hydra.sweep()
@@ -79,12 +79,12 @@ def _sweep(hydra: composer.Composer, trial: Trial, overrides: list[str], root: P
     trial.outcomes.mkdir(parents=True)
     error = None
     try:
-        with briefly():
+        with short_hydra_errors():
             hydra.hydra.multirun(hydra.name, trial, overrides)
     except Exception as raised:  # such as Optuna's where no trial has a score, or a launcher's for a job that is lost
         error = raised
-    paths = sorted(trial.outcomes.iterdir(), key=lambda path: int(path.stem))
-    outcomes = [json.loads(path.read_bytes()) for path in paths if path.suffix == ".json"]
+    paths = sorted(trial.outcomes.glob("*.json"), key=lambda path: int(path.stem))
+    outcomes = [json.loads(path.read_bytes()) for path in paths]
     for outcome in outcomes:
         if outcome["refusal"]:
             raise InputError(outcome["refusal"])

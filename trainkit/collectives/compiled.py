@@ -53,7 +53,7 @@ def takes(input: Any, has_all_rows: bool = False) -> bool:
     each. So it leaves out an empty input. Unless the user has asked for whole graphs, it also leaves out a constant
     one, and a result that `has_all_rows` of the ranks.
     """
-    if not graph_tokens.is_tracing():
+    if not graph_tokens.is_tracing() or world.has_yet_to_join():
         return False
     if not isinstance(input, Tensor) or input.layout != torch.strided or compat.is_known_to_be_empty(input):
         return False
@@ -61,7 +61,7 @@ def takes(input: Any, has_all_rows: bool = False) -> bool:
     return world.is_alone() or compat.wants_whole_graphs() or not (has_all_rows or may_gain_a_gradient)
 
 
-def is_alone() -> bool:
+def needs_no_operator() -> bool:
     """Whether plain torch will do in place of `call`. With microbatches, the collective has a warning to give."""
     return world.is_alone() and context.microbatches == 1
 

@@ -68,7 +68,7 @@ def gather(
     """
     has_no_options = index is None and dst is None and pad is None
     if has_no_options and compiled.takes(tree, has_all_rows=True) and tree.dim() > 0:
-        if compiled.is_alone():
+        if compiled.needs_no_operator():
             return tree.clone()
         return compiled.call(_gather, (tree,), (index, dst, pad), group, tree, has_all_rows=True)
     return _gather(tree, index, dst, pad, group)

@@ -27,7 +27,7 @@ from trainkit.comm.context import context
 from trainkit.comm.group import Group, Reduction
 from trainkit.comm.handshake import all_gather_values, require_equal, shared_errors
 from trainkit.comm.transport import needs_gradient, require_plain
-from trainkit.compat import traced_with_its_caller, uncompiled
+from trainkit.compat import assert_in_graph, traced_with_its_caller, uncompiled
 from trainkit.device import CPU
 from trainkit.errors import InputError, suggest
 
@@ -52,8 +52,10 @@ def all_reduce(
     It reduces over ranks and knows nothing of samples: for a mean over unequal local batches, use `Mean`.
     """
     if op in ("sum", "mean") and compiled.takes(tensor) and tensor.dtype != torch.bool:
-        alone = tensor / 1 if op == "mean" else tensor.clone()
-        return alone if compiled.is_alone() else compiled.call(_all_reduce, (tensor,), (op, name), group, alone)
+        local = tensor / 1 if op == "mean" else tensor.clone()
+        return (
+            local if compiled.needs_no_operator() else compiled.call(_all_reduce, (tensor,), (op, name), group, local)
+        )
     return _all_reduce(tensor, op, name, group)
 
 
@@ -89,10 +91,11 @@ def all_index_add(
 ) -> Tensor:
     """`zeros(size, ...).index_add_(0, index, source)` over all ranks' rows, on every rank, with gradients."""
     if _are_traced(size, index, source):
-        alone = source.new_zeros((size, *source.shape[1:])).index_add(0, index, source)
-        return (
-            alone if compiled.is_alone() else compiled.call(_all_index_add, (source, index), (size, name), group, alone)
-        )
+        local = _local_index_add(size, index, source)
+        if not compiled.needs_no_operator():
+            return compiled.call(_all_index_add, (source, index), (size, name), group, local)
+        assert_in_graph((index >= 0).all(), "all_index_add: index holds a negative number.")  # inductor would wrap it
+        return local
     return _all_index_add(source, index, size, name, group)
 
 
@@ -129,7 +132,7 @@ def all_index_reduce(
 ) -> Tensor:
     """As `all_index_add`, for `mean`, `amax`, `amin` and `copy`. Rows that nobody names are 0."""
     if _are_traced(size, index, source):
-        like = source.new_zeros((size, *source.shape[1:])).index_add(0, index, source)
+        like = _local_index_add(size, index, source)
         return compiled.call(_all_index_reduce, (source, index), (size, reduce, name), group, like)
     return _all_index_reduce(source, index, size, reduce, name, group)
 
@@ -225,8 +228,12 @@ def as_index(index: Index) -> Tensor:
     return tensor.to(torch.int64, copy=True)
 
 
+def _local_index_add(size: int, index: Tensor, source: Tensor) -> Tensor:
+    return source.new_zeros((size, *source.shape[1:])).index_add_(0, index, source)
+
+
 def _index_add(group: Group, call: Call, size: int, index: Tensor, source: Tensor) -> Tensor:
-    local = source.new_zeros((size, *source.shape[1:])).index_add_(0, index, source.detach())
+    local = _local_index_add(size, index, source.detach())
     total, wanted = reduce_with_notes(group, call, local if len(index) else None, needs_gradient(source))
     if total is None:
         total = local
@@ -265,10 +272,11 @@ class Mean:
             return _mean(total, self.count, self._filler, name, group)
         count = torch.zeros((), dtype=torch.float64, device=CPU) + self.count
         count = count.detach().reshape(())
-        alone = (total.double() / count.masked_fill(count == 0, 1)).to(torch.promote_types(total.dtype, torch.float32))
-        return (
-            alone if compiled.is_alone() else compiled.call(_mean, (total, count), (self._filler, name), group, alone)
-        )
+        local = (total.double() / count.masked_fill(count == 0, 1)).to(torch.promote_types(total.dtype, torch.float32))
+        if not compiled.needs_no_operator():
+            return compiled.call(_mean, (total, count), (self._filler, name), group, local)
+        assert_in_graph((count >= 0) & count.isfinite(), "the count of a Mean must be finite and not negative.")
+        return local
 
 
 @uncompiled

@@ -17,6 +17,7 @@ from trainkit import compat
 _LIBRARIES = {"trainkit", "torch", "torchvision", "contextlib", "runpy", "importlib", "_frozen_importlib"}
 
 
+@compat.uncompiled
 def user_line(frame: FrameType | None = None) -> str:
     """The innermost line outside torch and trainkit. It has no folder, since that may differ by machine."""
     frame = _first_of_the_users(frame or inspect.currentframe())

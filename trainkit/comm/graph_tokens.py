@@ -80,6 +80,6 @@ def collect() -> None:
 
 
 def forget_current() -> None:
-    """In each backward operator."""
+    """In each backward operator: drop the running graph's token, since the loss has gone through that graph."""
     collect()
     context.forget_token_of(compat.current_node())

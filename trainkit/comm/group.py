@@ -45,7 +45,7 @@ class Group:
     ) -> None:
         self.rank = rank
         self.size = size
-        self.members = list(range(size))  # the global rank of each. Users give and are told those
+        self.members = list(range(size))  # their global ranks, which arguments and reports use
         self.label = ""  # that follows a call's name in reports
         self.subgroups: dict[dist.ProcessGroup, Group] = {}
         self.message_size = all_gather.message_size(size)
@@ -93,7 +93,7 @@ class Group:
     def connect(self, store: dist.Store) -> None:
         """Connect to this rank's partners in a handshake. Every rank must call it. Other pairs wait until they talk."""
         self._store = store
-        with _Round(self, Call("trainkit's first collective")):
+        with _Waiting(self, Call("trainkit's first collective")):
             self._listen()
             self._greet_partners()
 
@@ -154,7 +154,7 @@ class Group:
     def _greet(self, peers: Iterable[int]) -> None:
         """Make the missing connections. Each rank takes its peers in ascending order, so none wait in a ring."""
         for peer in sorted(set(peers) - self._connected):
-            self._store.wait([f"address/{peer}"], timedelta(days=30))  # the watchdog keeps the time
+            self._store.wait([f"address/{peer}"], network.FOREVER)
             self.connecting_to = self._store.get(f"address/{peer}").decode()
             sent, heard = torch.zeros(2, 1, dtype=torch.uint8, device=devices.CPU)
             try:
@@ -181,18 +181,18 @@ class Group:
 
     def swap_messages(self, call: Call, message: bytes) -> np.ndarray:
         """Every rank's message, as a row of bytes. Any two of up to `message_size` can meet safely."""
-        with _Round(self, call):
+        with _Waiting(self, call):
             self.trace.add(self.handshakes, self.waiting_thread)
             if not self.is_connected:
                 self._connect_in_a_handshake()
             return self._messages.all_gather(message, self._swap)
 
     def _connect_in_a_handshake(self) -> None:
-        """A subgroup does."""
+        """Only a `Subgroup` connects here, in its first handshake."""
 
     def all_gather_bytes(self, call: Call, mine: bytes, lengths: list[int]) -> list[memoryview]:
         """Every rank's bytes, by way of the same few partners as the messages."""
-        with _Round(self, call):
+        with _Waiting(self, call):
             return all_gather.all_gather_blocks(self.rank, mine, lengths, self._swap)
 
     def note_gpu_call(self, call: Call) -> None:
@@ -207,7 +207,7 @@ class Group:
 
     def transfer(self, call: Call, sends: list[PeerBuffer], receives: list[PeerBuffer]) -> None:
         """Move buffers between pairs of ranks. Both ends list them in the same order."""
-        with _Round(self, call):
+        with _Waiting(self, call):
             self._greet(peer for peer, data in [*sends, *receives] if data.is_cpu)
             members, nccl = self.members, self._nccl
             on_gpu = [dist.P2POp(dist.irecv, data, members[peer], nccl) for peer, data in receives if data.is_cuda]
@@ -219,24 +219,24 @@ class Group:
                 work.wait()  # on NCCL this orders the streams and doesn't hold up the host
 
     def broadcast(self, call: Call, data: Tensor, src: int) -> None:
-        with _Round(self, call):
+        with _Waiting(self, call):
             if data.is_cuda:
                 dist.broadcast(data, self.members[src], group=self._nccl)
             else:
                 self._gloo.broadcast(data, src).wait()
 
     def all_gather_on_gpu(self, call: Call, outputs: list[Tensor], data: Tensor) -> None:
-        with _Round(self, call):
+        with _Waiting(self, call):
             dist.all_gather(outputs, data, group=self._nccl)
 
     def stack_on_gpu(self, call: Call, row: Tensor) -> Tensor:
         rows = row.new_empty(self.size * len(row))
-        with _Round(self, call):
+        with _Waiting(self, call):
             compat.all_gather_into_one(rows, row, self._nccl)
         return rows.view(self.size, -1)
 
     def all_reduce(self, call: Call, data: Tensor, reduction: Reduction) -> None:
-        with _Round(self, call):
+        with _Waiting(self, call):
             if data.is_cuda:
                 dist.all_reduce(data, _REDUCTIONS[reduction], group=self._nccl)
             else:
@@ -245,7 +245,7 @@ class Group:
                 self._gloo.allreduce([data], options).wait()
 
 
-class _Round:
+class _Waiting:
     """In here, the rank waits for the others, and the watchdog can see in which call."""
 
     def __init__(self, group: Group, call: Call) -> None:

@@ -15,7 +15,7 @@ CHOOSE_INTERFACE = (
     "lists them), and let TCP between the machines through any firewall. Without that variable gloo listens where the "
     "host's name resolves to, or else on loopback."
 )
-_FOREVER = timedelta(days=30)  # the watchdog keeps the time
+FOREVER = timedelta(days=30)  # the watchdog keeps the time
 
 
 def machine_id() -> str:
@@ -64,7 +64,7 @@ def listen(store: dist.Store, rank: int, size: int) -> tuple[dist.ProcessGroupGl
     before = _listening()
     try:
         with batch_scheduled_threads(), lazy_connections():
-            gloo = dist.ProcessGroupGloo(store, rank, size, _FOREVER)
+            gloo = dist.ProcessGroupGloo(store, rank, size, FOREVER)
     except RuntimeError as error:
         raise InputError(f"rank {rank} on host {host} can't join the network: {error}\n{CHOOSE_INTERFACE}") from None
     addresses = " and ".join(sorted(_listening() - before)) or "an unknown address"

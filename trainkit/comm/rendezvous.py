@@ -4,14 +4,17 @@ torchrun keeps its store when it restarts the ranks, so each attempt first agree
 """
 
 import contextlib
+import functools
 import time
 import uuid
+from collections.abc import Callable
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from trainkit import compat
 from trainkit import device as devices
 from trainkit.comm import launcher, network
 from trainkit.errors import InputError
@@ -73,3 +76,20 @@ def make_torch_group(meeting: Meeting, device: torch.device, timeout: float) -> 
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout), device_id=gpu
         )
+
+
+@functools.cache
+def allow_groups_of_members_only() -> None:
+    """With a `device_id`, torch splits each new group off the default one, and hangs unless all ranks join in."""
+
+    def new_group(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        everyone: Any = dist.group.WORLD
+        if everyone is None or not kwargs.get("use_local_synchronization"):
+            return make(*args, **kwargs)
+        device, everyone.bound_device_id = everyone.bound_device_id, None
+        try:
+            return make(*args, **kwargs)
+        finally:
+            everyone.bound_device_id = device
+
+    compat.wrap_in_c10d(compat.NEW_GROUP, new_group)

@@ -5,11 +5,11 @@ handshake. GPU tensors travel on the process group's own NCCL, once a handshake 
 equally many collectives there.
 """
 
-from datetime import timedelta
 
 import torch.distributed as dist
 
 from trainkit import compat
+from trainkit.comm import network
 from trainkit.comm.group import Group
 from trainkit.comm.trace import Wait, hashed
 from trainkit.errors import name_ranks
@@ -36,5 +36,5 @@ class Subgroup(Group):
     def _connect_in_a_handshake(self) -> None:
         self._listen()
         # Or a member would seem unable to connect to another, which is only waiting for a third.
-        self._store.wait([f"address/{rank}" for rank in range(self.size)], timedelta(days=30))
+        self._store.wait([f"address/{rank}" for rank in range(self.size)], network.FOREVER)
         self._greet_partners()

@@ -205,10 +205,10 @@ class Transfer(Generic[Note]):
         if self._in_message[group.rank] is None:
             outgoing = [as_bytes(tensor if self.over_nccl else tensor.cpu()) for tensor in self._own if tensor.numel()]
         if src is not None:
-            for data in outgoing or [transfer.data for transfer in incoming]:
+            for data in outgoing or [buffer.data for buffer in incoming]:
                 group.broadcast(self.call, data, src)
         elif dst is None and self.over_nccl and len(outgoing) == 1 and self._is_one_equal_tensor_each():
-            outputs = [transfer.data for transfer in incoming]
+            outputs = [buffer.data for buffer in incoming]
             outputs.insert(group.rank, torch.empty_like(outgoing[0]))
             group.all_gather_on_gpu(self.call, outputs, outgoing[0])
         else:

@@ -133,6 +133,16 @@ class Batches:
     def turns(self) -> Turns:
         return self.virtual or Turns(self.sampler.world_size, [self.sampler.rank])
 
+    def replace_dataset(self, dataset: AnyDataset) -> None:
+        """From the next pass on."""
+        is_stream = isinstance(dataset, IterableDataset)
+        if is_stream != self.is_stream or not (is_stream or len(dataset) == self.sampler.n):
+            raise InputError(
+                "a loader's data set can be replaced only by one of its kind and length. Make a new Loader."
+            )
+        self.dataset = dataset
+        self._map_workers = None
+
     # ---- The position ----
 
     def peek(self) -> list[Microbatch] | None:

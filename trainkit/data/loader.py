@@ -103,7 +103,7 @@ class Loader:
 
     @dataset.setter
     def dataset(self, dataset: AnyDataset) -> None:
-        self._batches.dataset = dataset
+        self._batches.replace_dataset(dataset)
 
     @property
     def epoch(self) -> int:
@@ -111,7 +111,8 @@ class Loader:
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._batches.epoch = epoch
+        if epoch != self.epoch:
+            self.set_epoch(epoch)
 
     @property
     def sampler(self) -> "_Epochs":

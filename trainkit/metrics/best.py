@@ -47,7 +47,7 @@ class Best(NamedTuple):
     name: str
     score: float
     step: int
-    model: Tree  # the weights, on rank 0
+    model: Tree  # the weights: on rank 0, or in a sharded run each rank's part
 
 
 class Scores:
@@ -59,7 +59,7 @@ class Scores:
         self.best: Best | None = None
         self.stale = 0  # evaluations since the best
         self.monitor: Monitored | None = None
-        self._stems = [f"val/{name}/" for name in set_names if name is not None]
+        self._set_names = list(set_names)
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -82,27 +82,29 @@ class Scores:
             log.info(printable(line))
         to_beat = monitor.sign * self.best.score if self.best else -math.inf
         self.stale += 1
-        if monitor.sign * scores[monitor.name] > to_beat:
+        if monitor.name not in scores:
+            warn_once(
+                f"An evaluation gave no {printable(monitor.name)}, which picks best.pt. train.monitor can name another."
+            )
+        elif monitor.sign * scores[monitor.name] > to_beat:
             self.best = Best(monitor.name, scores[monitor.name], step, get_weights())
             self.stale = 0
 
     def _monitor(self, scores: dict[str, float]) -> Monitored | None:
         if not scores:
             return None
-        name, sign = monitored(self.setting, next(iter(scores)))
-        if name not in scores:
+        first = self.best.name if self.best else next(iter(scores))  # a later evaluation may have another order
+        name, sign = monitored(self.setting, first, self._set_names)
+        if self.setting and name not in scores:
             raise InputError(f"train.monitor names {name}, which isn't a score. {suggest(name, scores)}")
-        if self.setting and self.setting.startswith(("+", "-")):
-            return Monitored(name, sign)
-        stem = next((stem for stem in self._stems if name.startswith(stem)), "")  # a data set's name says nothing
-        is_lower = is_lower_better(name.removeprefix(stem))
-        if is_lower is None:
+        is_told = self.setting and self.setting.startswith(("+", "-"))
+        if not is_told and is_lower_better(_without_set(name, self._set_names)) is None:
             short = printable(name.removeprefix("val/"))
             warn_once(
                 f"The name of the score {printable(name)} doesn't say which way is better, so best.pt takes the "
                 f"highest. Set train.monitor=+{short} if that is right, or train.monitor=-{short} for the lowest."
             )
-        return Monitored(name, -1 if is_lower else 1)
+        return Monitored(name, sign)
 
     def state_dict(self) -> dict[str, Any]:
         best = self.best._asdict() if self.best else None
@@ -120,12 +122,19 @@ class Scores:
         return self.monitor or self._monitor(self.last)
 
 
-def monitored(setting: str | None, first_score: str) -> Monitored:
-    """As far as `train.monitor` and the name tell, without knowing the run's data sets."""
+def monitored(setting: str | None, first_score: str, set_names: Iterable[str | None] = ()) -> Monitored:
+    """As far as `train.monitor` and the score's name tell."""
     name = "val/" + setting.lstrip("+-").removeprefix("val/") if setting else first_score
     if setting and setting.startswith(("+", "-")):
         return Monitored(name, 1 if setting.startswith("+") else -1)
-    return Monitored(name, -1 if is_lower_better(name) else 1)
+    return Monitored(name, -1 if is_lower_better(_without_set(name, set_names)) else 1)
+
+
+def _without_set(name: str, set_names: Iterable[str | None]) -> str:
+    """A data set's name, such as ade20k in val/ade20k/miou, says nothing about the score."""
+    _split, _, rest = name.partition("/")
+    stems = (f"{each}/" for each in set_names if each is not None)
+    return next((rest.removeprefix(stem) for stem in stems if rest.startswith(stem)), name)
 
 
 def is_mode_known(setting: str | None) -> bool:

@@ -23,7 +23,7 @@ _closed: list["Tracker"] = []
 
 
 class Tracker:
-    """Only rank 0 has one."""
+    """Only rank 0 opens it."""
 
     def __init__(self, library: str, **options: object) -> None:
         self.library = library

@@ -1,15 +1,20 @@
 """`mode=eval` and `trainkit.evaluate`: scores stored weights on a data set, without training."""
 
+import dataclasses
 import logging
 import os
+from pathlib import Path
 
+from trainkit import world
+from trainkit.checkpoint.run_config import settings_beside
 from trainkit.comm.handshake import on_main
 from trainkit.metrics.best import Monitored, monitored
 from trainkit.metrics.reporter import describe
 from trainkit.train import evaluate as evaluation
-from trainkit.train.config import Settings, checked
+from trainkit.train.config import Settings
 from trainkit.train.job import Job
 from trainkit.train.recipe import Recipe
+from trainkit.train.signatures import checked
 
 log = logging.getLogger("trainkit")
 
@@ -26,7 +31,14 @@ def evaluate(
 
     `train_settings` are the `train.*` keys. The log and the recipe's files go to `out`, by default a new folder.
     """
-    return run_eval(Job(recipe, checked(Settings, train_settings, "train"), "eval", out, weights), split)
+    settings = checked(Settings, train_settings, "train")
+    if "seed" not in train_settings:  # the run's, with which the data set may be generated or split
+        world.init(settings.device, settings.timeout)
+        stored = on_main(
+            world.group(), "reading the weights' config", lambda: settings_beside(Path(weights).expanduser())
+        )
+        settings = dataclasses.replace(settings, seed=stored.get("seed", settings.seed))
+    return run_eval(Job(recipe, settings, "eval", out, weights), split)
 
 
 def run_eval(job: Job, split: str) -> dict[str, float]:
@@ -39,17 +51,19 @@ def run_eval(job: Job, split: str) -> dict[str, float]:
         replica.distribute(weights, wrap=job.settings.shards)
         job.open_reports()
         scores = evaluation.evaluate(replica, sets) or {}
-        job.monitor = _followed(job.settings.monitor, split, scores)
+        job.monitored = _followed(job.settings.monitor, split, scores, list(sets.by_name))
         job.reporter.record(0, evaluation.call_after_eval(replica, split, scores) | scores)
         on_main(job.group, "writing the metrics", job.reporter.flush)
         log.info(f"Done: {describe(scores) or 'no scores'}\nFiles are in {job.folder}")
     return scores
 
 
-def _followed(setting: str | None, split: str, scores: dict[str, float]) -> Monitored | None:
+def _followed(
+    setting: str | None, split: str, scores: dict[str, float], set_names: list[str | None]
+) -> Monitored | None:
     """For a sweep. `train.monitor` names the score as that of "val", and needn't name one of these at all."""
     if not scores:
         return None
-    name, sign = monitored(setting, next(iter(scores)))
+    name, sign = monitored(setting, next(iter(scores)), set_names)
     name = name.replace("val/", f"{split}/", 1) if setting else name
-    return Monitored(name, sign) if name in scores else monitored(None, next(iter(scores)))
+    return Monitored(name, sign) if name in scores else monitored(None, next(iter(scores)), set_names)

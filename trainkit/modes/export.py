@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainkit import world
 from trainkit.checkpoint.fill import fill
+from trainkit.checkpoint.run_config import settings_beside
 from trainkit.checkpoint.weights import Weights
 from trainkit.comm.handshake import on_main
 from trainkit.data import rng
@@ -43,8 +44,9 @@ def run_export(job: Job) -> Path:
 
         def write() -> None:
             folder.mkdir(exist_ok=True)
+            seed = job.settings.seed if job.config else settings_beside(weights.source).get("seed", 0)
             with world.alone():
-                recipe.export(trained_model(recipe, weights, job.settings.seed), folder)
+                recipe.export(trained_model(recipe, weights, seed), folder)
 
         on_main(job.group, "Recipe.export", write)
         log.info(f"Done. The files are in {folder}")

@@ -72,7 +72,8 @@ def _features(
         for turn, captured in by_turn.items():
             own[turn] = _by_name(captured)
             # A glob may match layers that are never called, but a name must give something.
-            _require_tensors(captured, [layer for layer in layers if layer in wanted.layers or not own[turn]])
+            named = [wanted.layers] if isinstance(wanted.layers, str) else wanted.layers
+            _require_tensors(captured, [layer for layer in layers if layer in named or not own[turn]])
             _require_a_row_per_sample(own[turn], len(local_batches[turn].index) or 1)
     handshake(replica.group, _CHECK)
     return rows_on_main(

@@ -168,15 +168,15 @@ def _try_to_score(replica: Replica, predicted: Tree) -> None:
 def _compare_ranks(replica: Replica, record: Record, rates_differ: str, other_cause: str = "") -> None:
     """Note the first way in which the ranks differ from each other, which says more than how they differ from one."""
     parameter, buffer = compare_replicas(replica.group, Call("comparing the replicas"), replica.model)
-    if record.ranks_part:
+    if record.rank_mismatch:
         return
     if parameter:
         cause = parameter.likely_cause if parameter.has_max_norm else other_cause or parameter.likely_cause
-        record.ranks_part = f"The ranks' weights part: {parameter} {rates_differ or cause}"
+        record.rank_mismatch = f"The ranks' weights part: {parameter} {rates_differ or cause}"
     elif rates_differ:
-        record.ranks_part = rates_differ
-    elif buffer and not record.buffers_part:
-        record.buffers_part = f"They part in {buffer.as_buffer}"
+        record.rank_mismatch = rates_differ
+    elif buffer and not record.buffer_mismatch:
+        record.buffer_mismatch = f"They part in {buffer.as_buffer}"
 
 
 def _fetch(dataset: AnyDataset, replica: Replica, batches: list[list[int]], step: int) -> list[Microbatch]:

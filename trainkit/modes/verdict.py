@@ -47,8 +47,8 @@ class Record:
     has_drawn: bool = False  # random numbers, in the model or the loss
     first_draw: str = ""  # its line
     had_dropout: bool = False
-    ranks_part: str = ""  # how their weights or rates came to differ from each other
-    buffers_part: str = ""
+    rank_mismatch: str = ""  # how their weights or rates came to differ from each other
+    buffer_mismatch: str = ""
 
     def by_kind(self) -> dict[str, Values]:
         losses: dict[str, object] = {}
@@ -93,9 +93,9 @@ def verdict(many: Record, one: Record, model: nn.Module, ranks: int, virtual_ran
         lines.append("Dropout was set aside for this comparison, since its draws differ by rank.")
 
     largest = max(gap.size for gap in gaps.values())
-    if many.ranks_part:
+    if many.rank_mismatch:
         lines.append(f"FAILED: {ranks} ranks differ from each other, and so from one process.")
-        return Verdict(FAILED, lines, many.ranks_part)
+        return Verdict(FAILED, lines, many.rank_mismatch)
     has_same_data = many.readings == one.readings
     if has_same_data and (many.has_drawn or one.has_drawn):
         first = f" The first draw is at {one.first_draw}." if one.first_draw else ""
@@ -155,8 +155,8 @@ def _cause(many: Record, one: Record, model: nn.Module, gaps: dict[str, Gap]) ->
             "reading. Its augmentation probably draws from a generator of its own. Use the global ones (torch.rand, "
             "np.random, random), which are seeded per sample."
         )
-    if many.buffers_part:
-        return many.buffers_part
+    if many.buffer_mismatch:
+        return many.buffer_mismatch
     for number, (found, expected) in enumerate(zip(many.steps, one.steps), 1):
         cause = _cause_in_step(found, expected, model, number)
         if cause:

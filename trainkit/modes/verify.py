@@ -26,14 +26,16 @@ from trainkit.optim.lr_scheduler import SchedulerFactory
 from trainkit.optim.optimizer import OptimizerFactory
 from trainkit.parallel.fsdp import whole
 from trainkit.train import schedules
-from trainkit.train.config import Settings, checked
+from trainkit.train.config import Settings
 from trainkit.train.job import Job
 from trainkit.train.recipe import Recipe
+from trainkit.train.signatures import checked
 
 log = logging.getLogger("trainkit")
 ONE_RANK = (
     "INCONCLUSIVE: one rank has nothing to be compared with. Run the same arguments on two:\n"
-    "  torchrun --nproc-per-node=2 -m trainkit.run mode=verify ..."
+    "  torchrun --nproc-per-node=2 -m trainkit.run mode=verify ...\n"
+    "A script that calls trainkit.verify takes the place of -m trainkit.run."
 )
 
 

@@ -52,7 +52,7 @@ class DesyncCheck:
         if positions != self._posted:
             self.store.post("positions", positions)
             self._posted = positions
-        has_evidence = bool(self.recorder.differing) or self._differs_from_the_next(groups)
+        has_evidence = bool(self.recorder.differing) or self._differs_from_a_neighbour(groups)
         if has_evidence or self.is_open():
             self.post_trace()
         return self._collect() if has_evidence and self.store.claim("desync") else ""
@@ -70,7 +70,7 @@ class DesyncCheck:
         rows[self.store.rank] = str(self.recorder.trace.latest[1])
         return f"the ranks are in different collectives.\n{rank_table(rows)}\n{SAME_ORDER} {SAME_STEPS}"
 
-    def _differs_from_the_next(self, groups: list[Channel]) -> bool:
+    def _differs_from_a_neighbour(self, groups: list[Channel]) -> bool:
         beside = {channel.name: _beside(self.store.rank, channel.members) for channel in groups}
         notes = self.store.read_of("positions", sorted(set().union(*beside.values())))
         for channel in groups:

@@ -18,7 +18,6 @@ from torch import nn
 
 from trainkit import compat
 from trainkit.comm import launcher
-from trainkit.comm.callsite import script_line
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
 from trainkit.errors import traceback_of
@@ -182,7 +181,7 @@ class Monitor:
             shutdown.exit_now()
         if self._torchrun and crashed and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             shutdown.exit_within(shutdown.REPORTING)  # before torchrun's SIGTERM comes
-            raise EndTheJob(lost_report(crashed, self.local_ranks, script_line(compat.main_threads_frame())))
+            raise EndTheJob(lost_report(crashed, self.local_ranks))
 
     def _progress(self) -> tuple[object, ...]:
         """It changes whenever this rank gets on. Its first two parts are equal on ranks that stand at one point."""
@@ -198,7 +197,7 @@ class Monitor:
             return
         dead = dead_ranks(self.store, self.local_ranks)  # a death can put the others out of step
         if dead:
-            raise EndTheJob(lost_report(dead, self.local_ranks, script_line(compat.main_threads_frame())))
+            raise EndTheJob(lost_report(dead, self.local_ranks))
         raise EndTheJob(f"RankMismatch: {report}")
 
     def _leave_a_closing_store(self) -> None:

@@ -50,7 +50,7 @@ class RankState(NamedTuple):
     waits: Sequence[Sequence[Wait]] = ()  # of each thread that has communicated. One that isn't waiting has none
     queued: Sequence[Wait] = ()  # on a stalled GPU, in the order of their launch
     described: Sequence[str] = ()  # each of those with its line
-    stopped: Sequence[tuple[int, str]] = ()  # the ranks on its machine that a signal has, and their last collectives
+    stopped: Sequence[tuple[int, str]] = ()  # its machine's stopped ranks, and their last collectives
     beat: int = 0  # it changes with every state that a rank posts
 
     @staticmethod

@@ -297,23 +297,10 @@ class Recorder:
     def _new_group(self, new_group: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(new_group).bind(*args, **kwargs).arguments
         waits = []
-        is_for_members_only = given.get("use_local_synchronization")
-        if not is_for_members_only:
+        if not given.get("use_local_synchronization"):  # with that, only the members call it
             channel = self.trace.channel("new_group", [])
             self.trace.add(channel, compat.responsible_thread())
             members = given.get("ranks") or range(dist.get_world_size())
             waits = [Wait(channel.name, channel.length, int(member)) for member in members]
-        without_splitting = _unbound() if is_for_members_only else contextlib.nullcontext()
-        with self._waiting(Blocked(f"{RAW}: new_group", waits)), without_splitting:
+        with self._waiting(Blocked(f"{RAW}: new_group", waits)):
             return new_group(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _unbound() -> Iterator[None]:
-    """`init` gives torch a `device_id`, with which all ranks would have to join in splitting a new group off."""
-    everyone: Any = dist.group.WORLD
-    device, everyone.bound_device_id = everyone.bound_device_id, None
-    try:
-        yield
-    finally:
-        everyone.bound_device_id = device

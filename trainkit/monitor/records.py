@@ -104,9 +104,9 @@ def _record(
         values = sum(shape.numel() for _, shape in tensors)
         if operation != "all_to_all":
             must_be_equal += f" {dtype} {values}"
-        shapes = {shape for _, shape in tensors}
-        sizes = str(list(shapes.pop())) if len(shapes) == 1 else f"{values} values"
-        if len(tensors) > 1 and not shapes:
+        are_alike = len({shape for _, shape in tensors}) == 1
+        sizes = str(list(tensors[0][1])) if are_alike else f"{values} values"
+        if len(tensors) > 1 and are_alike:
             sizes = f"{len(tensors)} x {sizes}"
         shown += f" of {dtype} {sizes}"
     return Record(operation, hashed(must_be_equal), shown + origin, site)

@@ -78,7 +78,8 @@ def dead_ranks(store: Store, local_ranks: LocalRanks) -> list[int]:
     return [] if store.is_closed else sorted(dead)
 
 
-def lost_report(dead: Iterable[int], local_ranks: LocalRanks, site: str) -> str:
+def lost_report(dead: Iterable[int], local_ranks: LocalRanks, site: str | None = None) -> str:
+    site = site or script_line(compat.main_threads_frame())
     last_seen = {rank: local_ranks.last_collective(rank) for rank in dead}
     lines = [
         f"Lost {name_ranks(last_seen)}: the process died without an exception while rank {local_ranks.store.rank} "

@@ -163,7 +163,7 @@ class Watchdog:
             awaited = set(trace.latest[0].members if trace.latest else range(self.group.size))
         dead = dead_ranks(self.store, self.local_ranks)
         if awaited.intersection(dead):
-            raise EndTheJob(lost_report(dead, self.local_ranks, script_line(compat.main_threads_frame())))
+            raise EndTheJob(lost_report(dead, self.local_ranks))
 
     # ---- This rank runs the program's own code ----
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainkit import world
-from trainkit.comm import launcher
+from trainkit.comm import callsite, launcher
 from trainkit.comm.handshake import shared_errors
 from trainkit.compat import BatchNorm, uncompiled
 from trainkit.nn import batchnorm_compiled
@@ -46,7 +46,7 @@ class SyncBatchNorm(BatchNorm):
             return super().forward(input)
         if batchnorm_compiled.takes(input, self.num_features):
             self._check_input_dim(input)
-            return batchnorm_compiled.synchronised(self._tag, input, operands_of(self))
+            return batchnorm_compiled.synchronised(self._tag, callsite.traced_line(), input, operands_of(self))
         return self._synchronised(input)
 
     @uncompiled

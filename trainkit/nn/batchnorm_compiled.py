@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainkit import compat, world
-from trainkit.comm import callsite, graph_tokens
+from trainkit.comm import graph_tokens
 from trainkit.comm.context import context
 from trainkit.comm.handshake import shared_errors
 from trainkit.comm.rows import Rows
@@ -37,7 +37,7 @@ def takes(input: Tensor, channels: int) -> bool:
 
 
 @compat.traced_with_its_caller
-def synchronised(tag: Tag, input: Tensor, operands: Operands) -> Tensor:
+def synchronised(tag: Tag, site: str, input: Tensor, operands: Operands) -> Tensor:
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     channels = input.shape[1]
     rows = input.numel() // channels
@@ -47,7 +47,6 @@ def synchronised(tag: Tag, input: Tensor, operands: Operands) -> Tensor:
     else:
         variance, mean = torch.var_mean(values, others, correction=0)
     local = torch.stack([mean, variance])
-    site = callsite.traced_line()
     pooled, factors, _ = graph_tokens.in_order(_pool, local, tag.handle, site, rows, local.requires_grad, operands.eps)
     _track(operands, pooled.detach(), unbiasing=factors[_UNBIASING])
 

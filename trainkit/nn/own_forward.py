@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trainkit import world
+from trainkit.comm import callsite
 from trainkit.comm.handshake import shared_errors
 from trainkit.compat import uncompiled
 from trainkit.errors import InputError
@@ -58,7 +59,8 @@ class OwnForward:
         if world.is_alone():
             return self._forward(*args, **kwargs)
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        with _InPlaceOfBatchNorm(functools.partial(self._normalise, tensors[0] if tensors else None)):
+        site = callsite.traced_line() if torch.compiler.is_dynamo_compiling() else callsite.user_line()
+        with _InPlaceOfBatchNorm(functools.partial(self._normalise, site, tensors[0] if tensors else None)):
             return self._forward(*args, **kwargs)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,18 +68,18 @@ class OwnForward:
             return self.patched(*args, **kwargs)
         return type(self.layer).forward(self.layer, *args, **kwargs)
 
-    def _normalise(self, given: Tensor | None, input: Tensor, operands: Operands) -> Tensor:
+    def _normalise(self, site: str, given: Tensor | None, input: Tensor, operands: Operands) -> Tensor:
         """`given` is the layer's input, and `input` what it passes on to `batch_norm`."""
         channels = self.layer.num_features
         takes_parts = given is not None and input.numel() * channels != given.numel() * input.shape[1]
         if batchnorm_compiled.takes(input, channels) and not takes_parts:
-            return batchnorm_compiled.synchronised(self.tag, input, operands)
-        return self._synchronised(input, operands, takes_parts)
+            return batchnorm_compiled.synchronised(self.tag, site, input, operands)
+        return self._synchronised(site, input, operands, takes_parts)
 
     @uncompiled
-    def _synchronised(self, input: Tensor, operands: Operands, takes_parts: bool) -> Tensor:
+    def _synchronised(self, site: str, input: Tensor, operands: Operands, takes_parts: bool) -> Tensor:
         layer = self.layer
-        group, call = world.group(self.tag.group), announce(layer, self.tag.call(layer.num_features))
+        group, call = world.group(self.tag.group), announce(layer, self.tag.call(layer.num_features, site))
         with shared_errors(group, call):
             if takes_parts:
                 raise InputError(

@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trainkit.errors import InputError
 
 log = logging.getLogger("trainkit")
+_NO_LENGTHS = ("gamma", "max_lr", "base_lr", "milestones", "lr_lambda", "schedulers")  # of torch's schedulers
 SchedulerFactory = Callable[..., Any]
 
 
@@ -109,10 +110,12 @@ def build_scheduler(factory: SchedulerFactory, optimizer: Optimizer, steps: int 
 
 
 def _length_argument(factory: SchedulerFactory) -> str | None:
-    """The argument that takes the run's length: the second if it has no default, or else `total_steps`."""
+    """The argument that takes the run's length: the second of those without a default, or else `total_steps`."""
     parameters = inspect.signature(factory).parameters
     named = [p for p in parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     required = [parameter.name for parameter in named if parameter.default is parameter.empty]
+    if len(required) > 1 and required[1] in _NO_LENGTHS:
+        raise InputError(f"scheduler.{required[1]} has no default. Set it: scheduler.{required[1]}=...")
     if len(required) > 1:
         return required[1]
     if "total_steps" in parameters and parameters["total_steps"].default is None:

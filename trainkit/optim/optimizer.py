@@ -33,14 +33,18 @@ class Snapshot(NamedTuple):
 
 
 class _Together:
-    """Several optimisers as one, so that the scaler makes all of them skip a step or none."""
+    """Several optimisers as one, so that the scaler makes all of them skip a step or none.
 
-    def __init__(self, optimizers: list[Optimizer]) -> None:
+    The scaler also unscales and checks the gradients of `others`, which no optimiser updates.
+    """
+
+    def __init__(self, optimizers: list[Optimizer], others: list[Tensor]) -> None:
         self.optimizers = optimizers
+        self.others = others
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return [*_groups_of(self.optimizers), {"params": self.others}]
 
     def step(self) -> None:
         for optimizer in self.optimizers:
@@ -61,12 +65,15 @@ class Phase:
         self.schedulers = schedulers
         self.scaler = scaler
         self.clip_norm = clip_norm
-        self._joined: Any = optimizers[0] if len(optimizers) == 1 else _Together(optimizers)
-        self.parameters = _parameters_of(self._joined) if parameters is None else parameters
+        updated = [parameter for optimizer in optimizers for parameter in _parameters_of(optimizer)]
+        self.parameters = updated if parameters is None else parameters
+        owned = set(updated)
+        others = [parameter for parameter in self.parameters if parameter not in owned]
+        self._joined: Any = _Together(optimizers, others) if len(optimizers) > 1 or others else optimizers[0]
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return self._joined.param_groups
+        return _groups_of(self.optimizers)
 
     def expects_overflows(self) -> bool:
         """The scaler skips such a step and halves its scale. Once that is tiny, the scale isn't the cause."""
@@ -129,7 +136,11 @@ class Phase:
             self.scaler.load_state_dict(saved["scaler"])
 
 
-def _parameters_of(optimizer: Optimizer | _Together) -> list[Any]:
+def _groups_of(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -162,7 +173,8 @@ def _load(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     groups = (Optimizer.state_dict(optimizer) if is_zero(optimizer) else optimizer.state_dict())["param_groups"]
     for group, stored in zip(groups, joined(saved["param_groups"])):
         group.update({key: value for key, value in stored.items() if key not in _NOT_RESTORED})
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    others = {key: joined(value) for key, value in saved.items() if key not in ("state", "param_groups")}
+    optimizer.load_state_dict({**others, "state": state, "param_groups": groups})
     if is_zero(optimizer):
         optimizer.state.clear()  # a second copy of this rank's, which it never reads
 

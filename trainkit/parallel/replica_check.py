@@ -19,7 +19,7 @@ from trainkit.comm.callsite import user_line
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values
 from trainkit.comm.notices import warn_once
-from trainkit.comm.transport import dense, is_plain
+from trainkit.comm.transport import as_bytes, dense, is_plain
 from trainkit.compat import uncompiled
 from trainkit.errors import RankMismatch
 from trainkit.nn.batchnorm import is_local_batchnorm
@@ -176,7 +176,7 @@ def checksums(tensors: dict[str, Tensor]) -> dict[str, bytes]:
 
 def _lanes(tensor: Tensor) -> Tensor:
     word = _WORDS.get(tensor.itemsize, torch.int32)
-    words = dense(tensor).as_strided((tensor.numel(),), (1,)).view(word)
+    words = as_bytes(dense(tensor)).view(word)
     rest = len(words) % LANES
     lanes = words[rest:].view(-1, LANES).sum(0, dtype=word)
     lanes[:rest] += words[:rest]

@@ -38,7 +38,7 @@ def end(job: Job, progress: Progress, scores: Scores, steps_made: int, seconds: 
     if progress.checkpoints.sharded:  # it has no such files, but `weights` and `load` take their names
         line, prefix = f"The weights are in {job.out}.", f"weights={job.out}/"
     if job.settings.ema is not None:
-        line += f" Their average, which was evaluated, is {prefix}ema.pt."
+        line += f" Their average{', which was evaluated,' if scores.last else ''} is {prefix}ema.pt."
     best = scores.best
     if best:
         line += f" The best {printable(best.name)}, {best.score:.4g} at step {best.step}, is {prefix}best.pt."

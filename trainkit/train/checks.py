@@ -4,7 +4,6 @@ Either fault would otherwise go unnoticed until the end, and be saved over a goo
 first step, every 50 steps, and before the weights are evaluated or saved.
 """
 
-import logging
 import math
 from collections import ChainMap
 from collections.abc import Iterator
@@ -24,7 +23,6 @@ from trainkit.parallel.replica_check import compare_replicas
 from trainkit.train.replica import Replica
 from trainkit.train.step_result import StepResult
 
-log = logging.getLogger("trainkit")
 EVERY = 50  # steps
 _CALL = Call("comparing the replicas")
 CHANGED_IN_SCORE = (

@@ -16,7 +16,7 @@ import torch
 
 from trainkit import device as devices
 from trainkit import world
-from trainkit.checkpoint import run_folder
+from trainkit.checkpoint import run_config, run_folder
 from trainkit.checkpoint import weights as weights_files
 from trainkit.checkpoint.listing import is_sharded_run
 from trainkit.checkpoint.weights import Weights
@@ -71,7 +71,7 @@ class Job:
             rewinds = self.mode == "train" and self._holds_training
             on_record = self.recipe.on_metrics if defines(self.recipe, "on_metrics") else None
             self.reporter = Reporter(self.group, self.folder, rewinds, on_record)
-            self.monitor: Monitored | None = None  # the score that the run follows
+            self.monitored: Monitored | None = None  # the score that the run follows
             self._has_reports = False
             self._clean_up.push(self._close_reports)
             self._clean_up.callback(setattr, self.recipe, "writer", NoWriter())
@@ -161,8 +161,8 @@ class Job:
                 "weights": self.given_weights and str(self.given_weights),
                 "out": str(self.out),
             }
-            if self.config or run_folder.may_record_a_call(self.folder):
-                run_folder.write_config(self.folder, config)
+            if self.config or run_config.may_record_a_call(self.folder):
+                run_config.write_config(self.folder, config)
             if not step:
                 self.reporter.add_hyperparameters(runs.flattened(config))
             self._has_reports = True
@@ -179,7 +179,7 @@ class Job:
 
     def note_status(self, status: str) -> None:
         if self._has_reports:
-            runs.write_status(self.folder, status, self.monitor)
+            runs.write_status(self.folder, status, self.monitored)
 
     def _close_reports(self, kind: type[BaseException] | None, *_error: object) -> None:
         self.reporter.close()
@@ -206,7 +206,7 @@ class Job:
         if weights.recipe:
             self.recipe.load_state_dict(weights.recipe)
         if self.config and self.mode != "train" and self.group.is_main:
-            run_folder.point_out_changes(weights.source, self.config["recipe"])
+            run_config.point_out_changes(weights.source, self.config["recipe"])
         return weights
 
     def build_replica(self, group: Group | None = None, is_legacy: bool = False) -> Replica:

@@ -59,7 +59,7 @@ def _places(layers: dict[nn.Module, str]) -> Iterator[_Place]:
     """Of parameters, buffers and plain tensors."""
     for layer, name in layers.items():
         parameters = compat.own_parameters(layer)
-        for attribute, value in (parameters | compat.own_buffers(layer) | vars(layer)).items():
+        for attribute, value in _held_by(layer).items():
             is_computed = any(f"{attribute}_{end}" in parameters for end in ("orig", "g"))  # by spectral or weight norm
             if isinstance(value, Tensor) and not is_computed:
                 yield _Place(name, layer, attribute)
@@ -171,8 +171,7 @@ class _StandIns(TorchFunctionMode):
         self.made: dict[Tensor, Tensor] = {}
 
     def attributes_of(self, layer: nn.Module) -> list[str]:
-        held = compat.own_parameters(layer) | compat.own_buffers(layer) | vars(layer)
-        return [name for name, value in held.items() if isinstance(value, Tensor) and value in self.tensors]
+        return [name for name, value in _held_by(layer).items() if isinstance(value, Tensor) and value in self.tensors]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -222,3 +221,7 @@ def _nothing_fills(places: list[_Place], weights: Weights | None) -> InputError:
         "Recipe.init_weights(self, module), and fill every value of these there; by default it calls the layer's "
         "reset_parameters(). Or build these tensors on the CPU."
     )
+
+
+def _held_by(layer: nn.Module) -> dict[str, object]:
+    return {**compat.own_parameters(layer), **compat.own_buffers(layer), **vars(layer)}

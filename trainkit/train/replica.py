@@ -128,8 +128,8 @@ class Replica:
             with in_phase(self.recipe, name):
                 optimizers = build_optimizers(optimizer, given, self.model, not self.precision.is_legacy)
                 schedulers = [build_scheduler(scheduler, each, steps) for each in optimizers]
-            minded = self.parallel.used.parameters if name is None else None  # one of several minds only its own
-            by_name[name] = Phase(optimizers, schedulers, self.precision.scaler(), self.settings.clip_norm, minded)
+            clipped = self.parallel.used.parameters if name is None else None  # a named phase clips only its own
+            by_name[name] = Phase(optimizers, schedulers, self.precision.scaler(), self.settings.clip_norm, clipped)
         return Phases(by_name)
 
     def warn_of_layers_left_in_eval_mode(self) -> None:
@@ -140,7 +140,7 @@ class Replica:
         for name, block in self.model.named_modules():
             if block.training or not any(parameter.requires_grad for parameter in block.parameters()):
                 continue
-            if any(not layer.training and _rests_in_eval_mode(layer) for layer in block.modules()):
+            if any(not layer.training and _has_dropout_or_checkpointing(layer) for layer in block.modules()):
                 warn_once(
                     f"{name!r} has trainable parameters, but Recipe.model left it in eval mode, as from_pretrained "
                     "does. So it trains without dropout and gradient checkpointing. Call .train() on it there, and "
@@ -219,7 +219,7 @@ class Replica:
             self.parallel.end_inference()
 
 
-def _rests_in_eval_mode(layer: nn.Module) -> bool:
+def _has_dropout_or_checkpointing(layer: nn.Module) -> bool:
     """Whether it has dropout or gradient checkpointing, by the names that torch, timm and Hugging Face use."""
     names = ["gradient_checkpointing", "dropout", "attention_dropout", "drop_prob"]
     if "Dropout" in type(layer).__name__:

@@ -72,7 +72,7 @@ class Step:
         self.rollback.remember()
         logged = Accumulator()
         losses, norms = {}, {}
-        skipped_updates = 0
+        skipped_updates, has_huge_gradient = 0, False
         *_, last_phase = self.phases.by_name.values()
 
         for name, phase in self.phases.by_name.items():
@@ -86,12 +86,13 @@ class Step:
             losses[name] = result.losses
             norms[name] = result.grad_norm
             skipped_updates += result.skipped_updates
+            has_huge_gradient |= result.has_huge_gradient
             if state.is_last_phase or result.not_finite:
                 break
             self.rollback.update_for_now(phase)
 
         result.losses = joined_losses(losses)
-        result.skipped_updates = skipped_updates
+        result.skipped_updates, result.has_huge_gradient = skipped_updates, has_huge_gradient
         of_phases = {f"{name}/grad_norm": norm for name, norm in norms.items() if name is not None}
         result.norms = {"grad_norm": math.hypot(*norms.values()), **of_phases}
         return result

@@ -29,7 +29,7 @@ from trainkit.optim.lr_scheduler import SchedulerFactory
 from trainkit.optim.optimizer import OptimizerFactory, is_zero
 from trainkit.train import announce, checks, own_buffers, requeue, schedules
 from trainkit.train.checks import Checks
-from trainkit.train.config import Settings, checked
+from trainkit.train.config import Settings
 from trainkit.train.datasets import DataSets
 from trainkit.train.evaluate import call_after_eval, evaluate
 from trainkit.train.job import Job
@@ -37,6 +37,7 @@ from trainkit.train.preemption import Preemption
 from trainkit.train.progress import Due, Progress
 from trainkit.train.recipe import Recipe
 from trainkit.train.recovery import Skipping, Splitting, attempt
+from trainkit.train.signatures import checked
 from trainkit.train.step_result import Requests, StepResult
 from trainkit.train.virtual_step import build_step
 
@@ -78,7 +79,7 @@ def run_train(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory
             try:
                 trainer.run()
             finally:
-                monitor.limits.is_told_to_end = bool
+                monitor.limits.is_told_to_end = lambda: False
                 with contextlib.suppress(InputError):  # the run's own error comes first
                     trainer.checkpoints.wait()
         signals.close()
@@ -136,10 +137,10 @@ class Trainer:
         self.scores = Scores(settings.monitor, settings.patience, self.validation.by_name)
         self.skipping = Skipping(job.group, job.out, settings.skip)
         self.splitting = Splitting(settings, self.batches, self.validation)
+        if saved:
+            self.progress.load_state_dict(saved)  # it refuses a run that has been made shorter
 
         # 5. Restore all of that. The job can no longer be refused, and begins to write to its folder.
-        if saved:
-            self.progress.load_state_dict(saved)
         self.checkpoints.open(self.replica.model, is_sharded, saved)
         if saved:
             for part in (self.phases, self.step.ema, self.scores, self.skipping.skips, self.splitting):
@@ -156,7 +157,7 @@ class Trainer:
         self.preemption = Preemption(requeues=settings.requeue and job.group.is_main)
         self.emergency = EmergencyCheckpoint(self._save_alone if job.group.is_main else None, self.checkpoints)
         self.timing = Timing(ranks_are_alike=(settings.virtual_ranks or 0) % job.group.size == 0)
-        job.monitor = self.scores.followed
+        job.monitored = self.scores.followed
         job.open_reports(self.progress.step, optimizer=optimizer, scheduler=scheduler)
         self.skipping.write()
 
@@ -180,7 +181,7 @@ class Trainer:
             "master_weights": not self.replica.precision.is_legacy,
             **self.ranks.state_dict(),
             **self.progress.state_dict(),
-            **self.phases.state_dict(copy, io.is_plain),
+            **self.phases.state_dict(copy, io.is_storable),
             **self.step.ema.state_dict(copy),
             **self.step.schedule_free.state_dict(copy),
             **self.scores.state_dict(),
@@ -370,10 +371,10 @@ class Trainer:
         self.checks.after_evaluation(step)
         self._is_saved = False
         self.job.reporter.record(step, logged | scores)
-        if self.scores.monitor != self.job.monitor:
-            self.job.monitor = self.scores.monitor
+        if self.scores.monitor != self.job.monitored:
+            self.job.monitored = self.scores.monitor
             self.job.note_status("unfinished")
-        if self.scores.monitor:
+        if self.scores.monitor and self.scores.monitor.name in scores:
             self.phases.after_evaluation(scores[self.scores.monitor.name], self.scores.monitor.sign)
         self.progress.is_out_of_patience = self.scores.is_out_of_patience
 

@@ -1,0 +1,56 @@
+"""Writes and reads a run's config.yaml, from which later commands and `load` learn how its model was built."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainkit.checkpoint import sharded
+
+log = logging.getLogger("trainkit")
+
+
+def write_config(folder: Path, config: Mapping[str, object]) -> None:
+    import yaml
+
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def config_beside(weights: Path) -> dict[str, Any]:
+    """The config of the run that made a weights file, folder or checkpoint. It is empty unless a command made it."""
+    return _config_in(_run_of(weights), whose_recipe_has="_target_")
+
+
+def settings_beside(weights: Path) -> dict[str, Any]:
+    """The `train.*` keys of that run, whether a command or `fit` made it."""
+    return (config_beside(weights) or _config_in(_run_of(weights), whose_recipe_has="class")).get("train", {})
+
+
+def _run_of(weights: Path) -> Path:
+    if weights.is_dir() and not sharded.is_checkpoint(weights):
+        return weights
+    return weights.parent.parent if weights.parent.name == "checkpoints" else weights.parent
+
+
+def may_record_a_call(folder: Path) -> bool:
+    """`fit` replaces only its own config.yaml. A command's still builds the recipe, and any other is the user's."""
+    return not (folder / "config.yaml").exists() or bool(_config_in(folder, whose_recipe_has="class"))
+
+
+def _config_in(folder: Path, whose_recipe_has: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    recipe = config.get("recipe") if isinstance(config, dict) else None
+    return config if isinstance(recipe, dict) and whose_recipe_has in recipe else {}
+
+
+def point_out_changes(weights: Path, arguments: Mapping[str, object]) -> None:
+    """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
+    before = config_beside(weights).get("recipe", {})
+    changed = [f"recipe.{key}={old}" for key, old in before.items() if key != "data" and arguments.get(key, old) != old]
+    if changed:
+        log.info(f"Unlike this job, the weights' run had {' '.join(changed)}.")
