@@ -212,3 +212,12 @@ def test_a_checkpoint_that_only_another_machine_has_is_not_passed_over(tmp_path)
             train(".")
     finally:
         os.chdir(here)
+
+
+@on_ranks(1)
+def test_a_key_that_the_first_command_left_at_its_default_is_checked_too(tmp_path):
+    adamw = functools.partial(torch.optim.AdamW, lr=0.01)
+    train(tmp_path, stop_at=2, optimizer=adamw)
+    with pytest.raises(InputError, match=r"optimizer\.eps was 1e-08, and is now 0\.001"):
+        train(tmp_path, optimizer=functools.partial(adamw, eps=1e-3))
+    train(tmp_path, optimizer=functools.partial(adamw, eps=1e-8, fused=False))

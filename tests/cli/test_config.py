@@ -125,3 +125,7 @@ def test_a_users_class_in_a_built_in_file_need_not_take_its_other_defaults():
     for chosen in (["+recipe=graph", "recipe.encoding=null"], ["+recipe=fpn_finetune"]):
         with pytest.raises(InputError, match="there is no setting recipe"):
             configure(*chosen, own)
+
+
+def test_the_last_of_repeated_overrides_wins():
+    assert configure("+recipe=graph", "train.epochs=10", "train.epochs=1", "train.epochs=10")["train"]["epochs"] == 10

@@ -162,3 +162,13 @@ def test_a_pass_that_zip_ends_still_advances_the_epoch():
     first, second = Loader(range(8), 4), Loader(range(8), 4)
     pairs = [(a.tolist(), b.tolist()) for _ in range(3) for a, b in zip(first, second)]
     assert all(a == b for a, b in pairs) and pairs[:2] != pairs[2:4]
+
+
+@on_ranks(1)
+def test_the_data_set_and_the_epoch_can_be_set():
+    loader = trainkit.Loader(list(range(4)), 2, shuffle=False)
+    assert [batch.tolist() for _, batch in zip(range(2), loader)] == [[0, 1], [2, 3]]
+    loader.dataset, loader.epoch = list(range(4, 8)), 5
+    assert [(loader.epoch, batch.tolist()) for batch in loader] == [(5, [4, 5]), (5, [6, 7])]
+    with pytest.raises(trainkit.InputError, match="of its kind and length"):
+        loader.dataset = list(range(6))

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainkit
 from tests.nn.test_batchnorm import OPTIONS, SHAPES, compare
-from tests.ranks import on_ranks, uneven
+from tests.ranks import on_ranks, torchrun, uneven
 from trainkit import InputError, Mean, RankMismatch, sync_batchnorm
 from trainkit.nn import batchnorm_compiled
 
@@ -299,3 +299,18 @@ def test_a_loop_of_the_users_with_fillers():
     for own, expected in zip(ours.parameters(), plain.parameters()):
         torch.testing.assert_close(trainkit.all_reduce(own.grad, "mean"), expected.grad)
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+
+
+@on_ranks(1)
+def test_a_world_of_one_still_refuses_a_negative_index_or_count():
+    with pytest.raises(RuntimeError, match="negative"):
+        compiled(lambda index: trainkit.all_index_add(3, index, torch.ones(2)))(torch.tensor([0, -1]))
+    with pytest.raises(RuntimeError, match="negative"):
+        compiled(lambda count: Mean(torch.ones(()), count).reduce())(torch.tensor(-1))
+
+
+def test_a_rank_that_has_not_joined_is_no_world_of_one(tmp_path):
+    script = "import torch, trainkit\ntorch.compile(lambda x: trainkit.all_reduce(x), backend='eager')(torch.ones(1))"
+    (tmp_path / "forgetful.py").write_text(script)
+    job = torchrun(tmp_path, 2, "forgetful.py").finish()
+    assert job.code != 0 and "Call trainkit.init() first" in job.output

@@ -73,3 +73,56 @@ def test_zero_saves_and_resumes_on_other_ranks(tmp_path, device):
     for ranks, stop_at in ((2, 4), (3 if device == "cpu" else 2, 7), (2, None)):
         run_on(ranks, train, tmp_path / "zero", optimizer=ZERO, stop_at=stop_at, device=device)
     assert_same_weights(tmp_path / "plain", tmp_path / "zero", 1e-9)
+
+
+class Counting(torch.optim.SGD):
+    """It keeps state beside that of the parameters, as timm's Kron keeps its generator's."""
+
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.grad /= self.steps
+        super().step()
+
+    def state_dict(self):
+        return super().state_dict() | {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state.get("steps", 0)
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@on_ranks(2)
+def test_an_optimizers_further_state_is_resumed(tmp_path, is_sharded):
+    options = {"optimizer": functools.partial(Counting, lr=0.1), "sharded_checkpoints": is_sharded}
+    whole = train(tmp_path / "whole", **options)
+    train(tmp_path / "parts", stop_at=4, **options)
+    assert train(tmp_path / "parts", **options) == whole
+
+
+class OnlyTheHead(Toy):
+    def parameters(self, model):
+        return model.head.parameters()
+
+
+@on_ranks(1)
+def test_fp16_clips_as_fp32_does_where_the_optimizer_leaves_parameters_out(tmp_path):
+    heads = {}
+    for precision, rate in (("fp32", 0.0), ("fp32", 0.5), ("fp16", 0.5)):
+        out, optimizer = tmp_path / f"{precision}-{rate}", functools.partial(torch.optim.SGD, lr=rate)
+        trainkit.fit(
+            OnlyTheHead(), out, optimizer, constant, batch_size=11, steps=30, clip_norm=0.1, precision=precision
+        )
+        heads[precision, rate] = torch.load(out / "model.pt")["head.0.weight"]
+    assert (heads["fp16", 0.5] - heads["fp32", 0.5]).norm() < 0.3 * (heads["fp32", 0.0] - heads["fp32", 0.5]).norm()
+
+
+@on_ranks(1)
+def test_a_schedulers_missing_argument_does_not_get_the_runs_length(tmp_path):
+    with pytest.raises(trainkit.InputError, match=r"scheduler\.gamma has no default"):
+        train(tmp_path / "refused", scheduler=torch.optim.lr_scheduler.ExponentialLR)
+    train(tmp_path / "sound", scheduler=torch.optim.lr_scheduler.CosineAnnealingLR)

@@ -1,12 +1,15 @@
 """Named data sets, other splits, sampling weights, and a run's model after the run."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 
 import trainkit
 from tests.optim.test_phases import error
-from tests.ranks import metrics, on_ranks, torchrun
+from tests.ranks import logged_warnings, metrics, on_ranks, torchrun
+from tests.toy import Toy
 from tests.train.test_recovery import BATCH, Faulty, Rows, train
 from trainkit import InputError, fit
 from trainkit.run import main
@@ -35,6 +38,8 @@ def test_named_sets_and_the_test_split(tmp_path):
     assert metrics(out, "val/rest/accuracy") == [(3, 161), (6, 161)]
     assert "the highest val/error cases/accuracy" in (out / "train.log").read_text()
     assert trainkit.evaluate(Named(), out, "test", out=out, precision="fp64") == {"test/rest/accuracy": 1}
+    trainkit.evaluate(Named(), out, out=out, precision="fp64")
+    assert json.loads((out / "eval/status.json").read_text())["monitor"] == ["val/error cases/accuracy", 1]
     scores = trainkit.evaluate(Faulty(), out / "model.pt", out=out, precision="fp64", batch_size=5)
     assert scores == pytest.approx({"val/loss": error(trainkit.load(out, Faulty()), Rows().x).item()})
 
@@ -237,3 +242,48 @@ class Masked(Faulty):
 def test_the_ema_of_an_infinite_mask_is_that_mask(tmp_path):
     fit(Masked(), tmp_path, batch_size=BATCH, precision="fp64", ema=0.9)
     assert torch.load(tmp_path / "ema.pt")["mask"].tolist() == [0, -torch.inf]
+
+
+class Shuffling(Toy):
+    """Its first evaluation is the best. The second has another order, and the third lacks that score."""
+
+    def score(self, predictions):
+        return [{"accuracy": 0.9, "loss": 2}, {"loss": 1, "accuracy": 0.5}, {"loss": 0}][self.global_step - 1]
+
+
+@on_ranks(2)
+def test_the_monitored_score_stays_the_same(tmp_path):
+    fit(Shuffling(), tmp_path, batch_size=4, steps=3, eval_every=1)
+    best = torch.load(tmp_path / "checkpoints/step-00000003.pt")["best"]
+    assert (best["name"], best["step"]) == ("val/accuracy", 1)
+    (warning,) = logged_warnings(tmp_path)
+    assert "gave no val/accuracy" in warning
+
+
+class Seeded(trainkit.Recipe):
+    """Its data, and a buffer that isn't saved, come from the run's seed."""
+
+    def dataset(self, split):
+        return torch.randn(6, 2)
+
+    def model(self):
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("shift", torch.randn(2), persistent=False)
+        return model
+
+    def loss(self, model, batch):
+        self.shift = model.shift
+        return (model(batch) + model.shift).square().mean()
+
+    def export(self, model, folder):
+        torch.save(model.shift, folder / "shift.pt")
+
+
+@on_ranks(2)
+def test_evaluate_export_and_load_take_the_seed_of_a_run_of_fit(tmp_path):
+    recipe, run = Seeded(), tmp_path / "run"
+    scores = fit(recipe, run, seed=3)
+    assert trainkit.evaluate(Seeded(), run, out=tmp_path / "eval") == scores
+    assert trainkit.evaluate(Seeded(), run, out=tmp_path / "other", seed=0) != scores
+    assert trainkit.load(run, Seeded()).shift.equal(recipe.shift)
+    assert torch.load(trainkit.export(Seeded(), run, tmp_path / "shipped") / "shift.pt").equal(recipe.shift)

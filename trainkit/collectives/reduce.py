@@ -91,11 +91,11 @@ def all_index_add(
 ) -> Tensor:
     """`zeros(size, ...).index_add_(0, index, source)` over all ranks' rows, on every rank, with gradients."""
     if _are_traced(size, index, source):
-        local = _local_index_add(size, index, source)
-        if not compiled.needs_no_operator():
-            return compiled.call(_all_index_add, (source, index), (size, name), group, local)
-        assert_in_graph((index >= 0).all(), "all_index_add: index holds a negative number.")  # inductor would wrap it
-        return local
+        if compiled.needs_no_operator():
+            assert_in_graph((index >= 0).all(), "all_index_add: index holds a negative number.")  # inductor wraps those
+            return _local_index_add(size, index, source)
+        like = _local_index_add(size, index, source)
+        return compiled.call(_all_index_add, (source, index), (size, name), group, like)
     return _all_index_add(source, index, size, name, group)
 
 

@@ -5,7 +5,6 @@ handshake. GPU tensors travel on the process group's own NCCL, once a handshake 
 equally many collectives there.
 """
 
-
 import torch.distributed as dist
 
 from trainkit import compat
