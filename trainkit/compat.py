@@ -236,7 +236,11 @@ def graphs_made() -> int:
 @contextlib.contextmanager
 def compiler_settings(recompilations: int) -> Iterator[None]:
     """With these, compiled code does what uncompiled code would. A function gets at least so many graphs."""
+    from unittest import mock
+
     from torch._dynamo import config as dynamo
+    from torch._dynamo.variables.misc import RandomVariable
+    from torch._functorch import config as autograd
     from torch._inductor import config as inductor
 
     settings = {
@@ -246,7 +250,13 @@ def compiler_settings(recompilations: int) -> Iterator[None]:
         "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never be called
         "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # or transformers' checkpointed layers stay uncompiled
     }
-    with dynamo.patch(settings), inductor.patch(fallback_random=True):
+    with (
+        dynamo.patch(settings),
+        inductor.patch(fallback_random=True),
+        autograd.patch(donated_buffer=False),  # or a loss couldn't take gradients with retain_graph=True
+        # It would draw from a random.Random once, as for random.shuffle, and keep the result in the graph.
+        mock.patch.object(RandomVariable, "is_supported_random_obj", staticmethod(lambda _generator: False)),
+    ):
         yield
 
 

@@ -23,6 +23,10 @@ def without_inductor():
     return torch.compiler.set_stance(force_backend="aot_eager")
 
 
+def assert_alike(folder):
+    torch.testing.assert_close(*(torch.load(folder / name / "model.pt") for name in ("compiled", "eager")))
+
+
 def graphs(run):
     """The counts that the log gives."""
     return [int(count) for count in re.findall(r"has made (\d+) graph", (run / "train.log").read_text())]
@@ -173,7 +177,7 @@ def test_an_attempt_is_abandoned_from_inside_a_graph(tmp_path):
         for name in ("compiled", "eager"):
             settings = {"accumulate": "auto", "precision": "fp64", "compile": name == "compiled"}
             fit(Short(samples=8), tmp_path / name, batch_size=8, steps=2, **settings)
-    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("compiled", "eager")))
+    assert_alike(tmp_path)
 
 
 @on_ranks(2, device="cuda", deadline=400)
@@ -203,20 +207,54 @@ def test_capture_in_the_loss(tmp_path):
 def test_dropout_draws_what_it_does_uncompiled(tmp_path):
     for name in ("compiled", "eager"):
         fit(Toy(dropout=0.5), tmp_path / name, batch_size=11, epochs=1, precision="fp64", compile=name == "compiled")
-    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("compiled", "eager")))
+    assert_alike(tmp_path)
 
 
 class Mixing(Parts):
+    def __init__(self):
+        super().__init__()
+        self.generator = random.Random(0)
+
     def errors(self, model, batch):
-        return super().errors(model, batch) * np.random.rand() * random.random()
+        order = [1, 2, 3, 4]
+        random.shuffle(order)
+        factor = order[0] + random.sample(range(9), 1)[0] + self.generator.random()
+        return super().errors(model, batch) * np.random.rand() * random.random() * factor
 
 
 @on_ranks(2)
 def test_the_ranks_still_agree_on_the_draws_of_python_and_numpy(tmp_path):
     with without_inductor():
         for name in ("compiled", "eager"):
-            fit(Mixing(), tmp_path / name, batch_size=4, steps=4, precision="fp64", compile=name == "compiled")
-    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("compiled", "eager")))
+            fit(Mixing(), tmp_path / name, batch_size=4, steps=8, precision="fp64", compile=name == "compiled")
+    assert_alike(tmp_path)
+
+
+class Adaptive(Parts):
+    """It weighs its loss by a gradient, as VQGAN does."""
+
+    def errors(self, model, batch):
+        errors = super().errors(model, batch)
+        (gradient,) = torch.autograd.grad(errors.sum(), model["head"].weight, retain_graph=True)
+        return errors / (1 + gradient.norm())
+
+
+class Taught(Parts):
+    def errors(self, model, batch):
+        with torch.inference_mode():
+            target = model["body"](batch["x"] + 1)
+        return super().errors(model, batch) + (model["body"](batch["x"]) - target.clone()).square().mean(1)
+
+
+@pytest.mark.parametrize("kind", [Adaptive, Taught])
+@on_ranks(2)
+def test_a_loss_may_take_gradients_or_use_inference_mode(tmp_path, kind):
+    with without_inductor():
+        for name in ("compiled", "eager"):
+            recipe = kind()
+            recipe.dataset = lambda split: Toy().dataset(split) if split == "train" else None
+            fit(recipe, tmp_path / name, batch_size=4, steps=4, precision="fp64", compile=name == "compiled")
+    assert_alike(tmp_path)
 
 
 @on_ranks(2)
@@ -227,7 +265,7 @@ def test_a_rank_whose_compiler_fails_goes_on_uncompiled(tmp_path):
     with torch.compiler.set_stance(force_backend="aot_eager" if trainkit.init().is_main else failing):
         fit(Parts(samples=5), tmp_path / "compiled", batch_size=4, precision="fp64", compile=True)
     fit(Parts(samples=5), tmp_path / "eager", batch_size=4, precision="fp64")
-    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("compiled", "eager")))
+    assert_alike(tmp_path)
 
 
 class Untraceable(Toy):

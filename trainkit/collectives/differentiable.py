@@ -18,6 +18,7 @@ from trainkit.comm.group import Group, Reduction
 from trainkit.comm.handshake import require_equal
 from trainkit.comm.notices import warn_once
 from trainkit.comm.transport import Transfer, needs_gradient
+from trainkit.compat import uncompiled
 
 Note = TypeVar("Note")
 _PAIRWISE: dict[Reduction, Callable[[Tensor, Tensor], Tensor]] = {
@@ -153,6 +154,7 @@ class _AllReduceBackward(torch.autograd.Function):
         return result, result.new_empty(0)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> tuple[Tensor | None, None, None, None]:
         backward: _Backward = ctx.plan
         context.forget_token_of(ctx)

@@ -53,9 +53,9 @@ def all_reduce(
     """
     if op in ("sum", "mean") and compiled.takes(tensor) and tensor.dtype != torch.bool:
         local = tensor / 1 if op == "mean" else tensor.clone()
-        return (
-            local if compiled.needs_no_operator() else compiled.call(_all_reduce, (tensor,), (op, name), group, local)
-        )
+        if compiled.needs_no_operator():
+            return local
+        return compiled.call(_all_reduce, (tensor,), (op, name), group, local)
     return _all_reduce(tensor, op, name, group)
 
 

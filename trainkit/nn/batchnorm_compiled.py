@@ -56,7 +56,7 @@ def synchronised(tag: Tag, site: str, input: Tensor, operands: Operands) -> Tens
         scale = scale * operands.weight
     output = (values - pooled[0].view(by_channel)) * scale.view(by_channel)
     if operands.bias is not None:
-        output = output + operands.bias.view(by_channel)
+        output = output + operands.bias.clone().view(by_channel)  # inference_mode can't trace a parameter's view
     is_filler = factors[_SHARE] == 0  # which adds nothing to any gradient
     return torch.where(is_filler, output.detach(), output).to(input.dtype)
 

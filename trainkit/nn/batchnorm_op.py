@@ -20,6 +20,7 @@ from trainkit.comm.context import context, dummy_input
 from trainkit.comm.group import Group
 from trainkit.comm.rows import Rows
 from trainkit.comm.transport import needs_gradient
+from trainkit.compat import uncompiled
 from trainkit.device import CPU, keep_backward_on_this_thread
 from trainkit.errors import InputError
 
@@ -239,6 +240,7 @@ class _Normalise(torch.autograd.Function):
         return _scale(input, mean, variance, weight, bias, plan.eps), input.new_empty(0)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> tuple[Tensor | None, ...]:
         input, weight, mean, variance = ctx.saved_tensors
         plan: _Plan = ctx.plan

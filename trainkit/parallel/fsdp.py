@@ -276,6 +276,7 @@ class Sharded:
         if to_visit:
             context.keep(token_for(to_visit))
 
+    @compat.uncompiled
     def _note(self, number: int, gathered: Tensor, gradient: Tensor | None) -> None:
         self.used.note(number, gradient)
         if gradient is None and gathered.grad is None:  # FSDP reduces only the gradients that exist

@@ -56,6 +56,7 @@ class Buckets:
             reduction.work.wait()
         self._running.clear()
 
+    @compat.uncompiled
     def _on_ready(self, _state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         gradients = bucket.buffer()
         on_gpu: list[int | str | torch.device] = [gradients.device] if gradients.is_cuda else []

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainkit.compat import uncompiled
 from trainkit.errors import InputError
 
 REQUIRES_GRAD_CHANGED = (
@@ -32,6 +33,7 @@ class UsedParameters:
         for parameter in self.parameters:
             parameter.grad = None
 
+    @uncompiled  # a compiled loss may go backward itself
     def note(self, number: int, gradient: Tensor | None) -> None:
         """The hook of parameter `number`."""
         self.reached |= 1 << number

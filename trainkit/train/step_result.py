@@ -102,6 +102,7 @@ class StepReducer:
         self._counts_its_gradient = all(is_first_holder(self.group, each) for each in self.used.parameters[:1])
         self.clock = Clock(replica.device, lambda: replica.group.seconds_waited + replica.parallel.seconds_waited)
         self._own_requests = requests
+        self._is_compiled = replica.settings.compile
         self._reports_early = (
             not devices.is_gpu(replica.device)
             and replica.parallel.leaves_equal_gradients
@@ -134,7 +135,7 @@ class StepReducer:
             accumulator.means(accumulator.added(by_rank.logged)),
             list(by_rank.rates),
             Requests(stop=any(by_rank.stop), save=any(by_rank.save)),
-            *_problem_and_remedy(step, by_rank.bad_loss, by_rank.bad_gradient),
+            *_problem_and_remedy(step, by_rank.bad_loss, by_rank.bad_gradient, self._is_compiled),
             has_huge_gradient=any(by_rank.has_huge_gradient),
             grad_norm=math.sqrt(sum(by_rank.squares) or own_squares),
             skipped_updates=int(any(by_rank.has_overflowed)),
@@ -199,7 +200,9 @@ class StepReducer:
         return ""
 
 
-def _problem_and_remedy(step: int, bad_losses: Sequence[str], bad_gradients: Sequence[str]) -> tuple[str, str]:
+def _problem_and_remedy(
+    step: int, bad_losses: Sequence[str], bad_gradients: Sequence[str], is_compiled: bool
+) -> tuple[str, str]:
     if any(bad_losses):
         table = rank_table({rank: words for rank, words in enumerate(bad_losses) if words})
         remedy = "Look at these samples, or start a new run with a lower optimizer.lr or with train.clip_norm."
@@ -207,5 +210,7 @@ def _problem_and_remedy(step: int, bad_losses: Sequence[str], bad_gradients: Seq
     for words in bad_gradients:
         if words:
             remedy = "The loss was finite: look for a square root, norm, power or logarithm at 0."
+            if is_compiled:
+                remedy += " Under train.compile, that includes values which the loss computes and doesn't use."
             return f"{words} at step {step}.", remedy
     return "", ""
