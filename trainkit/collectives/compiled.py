@@ -82,7 +82,8 @@ def call(
     input = tensors[0] if needs_gradient(like) else tensors[0].detach()
     other = tensors[-1].detach() if len(tensors) > 1 else None
     number = _remember(function, group, torch.is_grad_enabled(), input.requires_grad, *constants)
-    result, _ = graph_tokens.in_order(_collective, number, input, other, like.shape, like.dtype, has_all_rows)
+    has_more_rows = has_all_rows and not world.is_alone()
+    result, _ = graph_tokens.in_order(_collective, number, input, other, like.shape, like.dtype, has_more_rows)
     return result
 
 
@@ -141,8 +142,7 @@ def _(
     has_all_rows: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if has_all_rows:
-        rows = shape[0] if world.is_alone() else torch.library.get_ctx().new_dynamic_size()
-        shape = [rows, *shape[1:]]  # type: ignore[list-item]
+        shape = [torch.library.get_ctx().new_dynamic_size(), *shape[1:]]  # type: ignore[list-item]
     return graph_tokens.new(), input.new_empty(shape, dtype=dtype), torch.empty(1, device=CPU)
 
 

@@ -265,18 +265,18 @@ class Mean:
     def reduce(self, *, name: str | None = None, group: ProcessGroup | None = None) -> Tensor:
         """All ranks' totals over all ranks' counts (over 1 where that is 0): right to log and to call backward on."""
         total: Any = self.total
-        is_count_a_number = (
-            self.count.numel() == 1 if isinstance(self.count, Tensor) else isinstance(self.count, (int, float))
-        )
-        if not (compiled.takes(total) and total.is_floating_point() and is_count_a_number):
+        if not (compiled.takes(total) and total.is_floating_point() and _is_one_number(self.count)):
             return _mean(total, self.count, self._filler, name, group)
-        count = torch.zeros((), dtype=torch.float64, device=CPU) + self.count
-        count = count.detach().reshape(())
+        count = (torch.zeros((), dtype=torch.float64, device=CPU) + self.count).detach().reshape(())
         local = (total.double() / count.masked_fill(count == 0, 1)).to(torch.promote_types(total.dtype, torch.float32))
-        if not compiled.needs_no_operator():
-            return compiled.call(_mean, (total, count), (self._filler, name), group, local)
-        assert_in_graph((count >= 0) & count.isfinite(), "the count of a Mean must be finite and not negative.")
-        return local
+        if compiled.needs_no_operator():
+            assert_in_graph((count >= 0) & count.isfinite(), "the count of a Mean must be finite and not negative.")
+            return local
+        return compiled.call(_mean, (total, count), (self._filler, name), group, local)
+
+
+def _is_one_number(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, (int, float))
 
 
 @uncompiled

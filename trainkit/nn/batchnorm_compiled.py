@@ -19,6 +19,9 @@ from trainkit.device import CPU, is_gpu, keep_backward_on_this_thread
 from trainkit.errors import InputError
 from trainkit.nn.batchnorm_op import Operands, Tag, count_the_batch, pool_statistics, refusal_of
 
+# `_pool`'s factors: this rank's share of all rows, and what turns a variance into an unbiased one, or else 0.
+_SHARE, _UNBIASING = range(2)
+
 
 @compat.traced_with_its_caller
 def takes(input: Tensor, channels: int) -> bool:
@@ -29,11 +32,8 @@ def takes(input: Tensor, channels: int) -> bool:
     """
     if not graph_tokens.is_tracing() or context.conditional is not None:
         return False
-    return (
-        input.dim() >= 2
-        and input.shape[1] == channels
-        and (input.requires_grad or not compat.is_known_to_be_empty(input))
-    )
+    is_an_empty_constant = not input.requires_grad and compat.is_known_to_be_empty(input)
+    return input.dim() >= 2 and input.shape[1] == channels and not is_an_empty_constant
 
 
 @compat.traced_with_its_caller
@@ -59,10 +59,6 @@ def synchronised(tag: Tag, site: str, input: Tensor, operands: Operands) -> Tens
         output = output + operands.bias.clone().view(by_channel)  # inference_mode can't trace a parameter's view
     is_filler = factors[_SHARE] == 0  # which adds nothing to any gradient
     return torch.where(is_filler, output.detach(), output).to(input.dtype)
-
-
-# The factors: this rank's share of all rows, and what turns a variance into an unbiased one, or 0 if nothing does.
-_SHARE, _UNBIASING = range(2)
 
 
 @torch.no_grad()
