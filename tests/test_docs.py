@@ -1,5 +1,6 @@
 """The manual's examples run, and it names every key and public name."""
 
+import os
 import re
 import runpy
 
@@ -28,7 +29,13 @@ SCRIPTS = {f"{page.stem}-{k}": code for page in PAGES for k, code in enumerate(b
 
 
 def run_script(path):
-    runpy.run_path(str(path), run_name="__main__")
+    """In its own folder, so that it doesn't resume the run of an earlier test."""
+    before = os.getcwd()
+    os.chdir(path.parent)
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    finally:
+        os.chdir(before)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

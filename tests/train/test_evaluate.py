@@ -39,6 +39,7 @@ def test_named_sets_and_the_test_split(tmp_path):
     assert "the highest val/error cases/accuracy" in (out / "train.log").read_text()
     assert trainkit.evaluate(Named(), out, "test", out=out, precision="fp64") == {"test/rest/accuracy": 1}
     trainkit.evaluate(Named(), out, out=out, precision="fp64")
+    trainkit.barrier()  # rank 0 writes the status last
     assert json.loads((out / "eval/status.json").read_text())["monitor"] == ["val/error cases/accuracy", 1]
     scores = trainkit.evaluate(Faulty(), out / "model.pt", out=out, precision="fp64", batch_size=5)
     assert scores == pytest.approx({"val/loss": error(trainkit.load(out, Faulty()), Rows().x).item()})
