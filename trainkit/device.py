@@ -116,7 +116,7 @@ def move(batch: tree.Tree, device: torch.device) -> tree.Tree:
 
 
 def _is_movable(node: tree.Tree) -> bool:
-    return type(node) is torch.Tensor or callable(getattr(type(node), "to", None))
+    return callable(getattr(type(node), "to", None))
 
 
 def read(tensors: list[torch.Tensor]) -> list[float]:

@@ -25,8 +25,6 @@ def fields(node: Tree) -> Fields | None:
         return node
     if type(node) is tuple:
         return dict(enumerate(node))
-    if type(node) is torch.Tensor:
-        return None
     if isinstance(node, (torch.Tensor, list, str, int, float, torch.Size, type)):
         return None
     if isinstance(node, Mapping):
@@ -43,8 +41,6 @@ def rebuild(kind: Any, values: Fields, like: Tree = None) -> Tree:
     """A structure of type `kind`. An instance `like` it lends what isn't a field, such as a default factory."""
     if kind is dict:
         return values
-    if kind is tuple:
-        return tuple(values.values())
     if issubclass(kind, tuple):
         make = getattr(kind, "_make", kind)  # a namedtuple's own constructor takes the values one by one
         return make(list(values.values()))

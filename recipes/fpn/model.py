@@ -1,7 +1,7 @@
 """The detectors, from torchvision's parts, with padding and losses that don't depend on the number of ranks.
 
-Under `train.compile`, only the convolutions are compiled. The code around them loops over images and boxes, and would
-be compiled anew for each batch.
+Under `train.compile`, only FCOS's convolutions are compiled. The code around them loops over images and boxes, and
+would be compiled anew for each batch.
 """
 
 import re

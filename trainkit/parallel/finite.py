@@ -16,9 +16,7 @@ def _own_values(tensor: Tensor) -> Tensor:
 
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Of this rank's part of each. A norm isn't finite if a value isn't, and also if the values are huge."""
-    return compat.norms(
-        [each if type(each) is Tensor and each.layout == torch.strided else _own_values(each) for each in tensors]
-    )
+    return compat.norms([_own_values(tensor) for tensor in tensors])
 
 
 def kind_of_fault(tensor: Tensor) -> str:

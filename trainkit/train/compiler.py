@@ -76,9 +76,9 @@ class Compiler:
         if on_all_ranks:
             names = abbreviate([name for name in own if name in on_all_ranks], limit=4)
             warn_once(
-                f"The gradient of {names} is exactly 0. Compiled "
-                "code gives that to parameters that the loss doesn't use, so weight decay moves them, as it wouldn't "
-                "without train.compile. If they are meant to rest, freeze them or run them under torch.no_grad()."
+                f"The gradient of {names} is exactly 0. Compiled code gives that to parameters that the loss doesn't "
+                "use, so weight decay moves them, as it wouldn't without train.compile. If they are meant to rest, "
+                "freeze them or run them under torch.no_grad()."
             )
 
 

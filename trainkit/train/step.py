@@ -28,7 +28,7 @@ from trainkit.optim.schedule_free import ScheduleFree
 from trainkit.parallel.replica_check import copy_from_main
 from trainkit.train.compiler import Compiler
 from trainkit.train.loss import LossCounts, Term, enter_values, joined_losses, terms_of, warn_of_wrong_weights
-from trainkit.train.recipe import defines
+from trainkit.train.recipe import defines, in_phase
 from trainkit.train.replica import Replica
 from trainkit.train.step_result import Requests, StepReducer, StepResult, StepState
 
@@ -194,14 +194,17 @@ class Step:
         """It lasts through the backward pass, which may recompute the forward one. It gives the list of tokens."""
         tokens: list[Tensor] = []
         graph_tokens.collect()  # those from outside the loss are dropped
-        context.tokens, context.filler, self.replica.recipe.run_phase = tokens, microbatch.is_filler, phase
+        context.tokens = tokens
         if self.conditional:
             self.conditional.begin_forward_pass()
         try:
-            with self.parallel.microbatch(is_last):
+            with (
+                in_phase(self.replica.recipe, phase),
+                self.parallel.microbatch(is_last),
+                context.microbatch(microbatch.is_filler),
+            ):
                 yield tokens
         finally:
-            context.filler, self.replica.recipe.run_phase = False, None
             self.end_forward_pass()
 
     def end_forward_pass(self) -> None:
