@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -49,3 +50,12 @@ def data():
     if not folder or not os.path.isdir(folder):
         pytest.skip("TRAINKIT_DATA names no folder")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def torch_geometric():
+    """It lags behind the newest torch, and then fails with more than an ImportError."""
+    try:
+        return importlib.import_module("torch_geometric")
+    except Exception as error:
+        pytest.skip(f"PyTorch Geometric can't be imported: {type(error).__name__}: {error}")

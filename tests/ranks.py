@@ -40,6 +40,7 @@ def free_port():
 
 def environment_for(gpus, journals, simulated=False):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    environment.pop("NCCL_LAUNCH_ORDER_IMPLICIT", None)  # this process's import of trainkit has set it
     return environment | (hardware.environment(gpus, journals, simulated) if gpus else {"CUDA_VISIBLE_DEVICES": ""})
 
 

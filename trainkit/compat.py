@@ -1,6 +1,7 @@
 """Every use of a private API of torch's or Python's, and all that differs between the supported versions of torch.
 
-They are kept in this one file, so that a new release of torch can break only this one. ruff enforces that.
+They are kept in this one file, so that a new release of torch can break only this one. ruff enforces that. Where a
+private name only serves a check or saves time, a torch without it turns that off, and the job goes on.
 """
 
 import argparse
@@ -15,8 +16,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from types import FrameType, SimpleNamespace
-from typing import Any, TypeVar, cast
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -28,14 +29,41 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm  # the base of all of torch's BatchNorm layers
 NormBase = _NormBase  # and of its InstanceNorm layers too
+CHANGED_API = (AttributeError, ImportError, TypeError)
 _NOTHING = contextlib.nullcontext()
+_turned_off: set[str] = set()
+
+
+def turn_off(what: str, reason: object, speaks: bool = os.environ.get("RANK", "0") == "0") -> None:
+    """Say once, by default on rank 0, that `what` doesn't work with this torch."""
+    if speaks and what not in _turned_off:
+        _turned_off.add(what)
+        print(f"trainkit: {what} is off with torch {torch.__version__}: {reason}", file=sys.stderr, flush=True)
+
+
+def needed_for(what: str, otherwise: object = None) -> Callable[[F], F]:
+    """Decorate a function that only `what` needs. It returns `otherwise` where torch's private names have changed."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except CHANGED_API as error:
+                turn_off(what, error)
+                return otherwise
+
+        return cast(F, guarded)
+
+    return decorate
 
 
 # ---- Process groups ----
 
 
 def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
+    everyone: Any = dist.group.WORLD
+    return everyone.get_group_store()
 
 
 def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
@@ -43,6 +71,7 @@ def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
     return dist.is_initialized() and torch.cuda.is_available() and "nccl" in dist.get_backend_config(group)
 
 
+@needed_for("counting torch's own collectives", otherwise=0)
 def raw_collectives(group: dist.ProcessGroup | None) -> int:
     """How many collectives this rank has started on `group`, DDP's among them."""
     if group is None:
@@ -58,27 +87,49 @@ def has_collective_hooks() -> bool:
 
 
 def process_groups() -> list[dist.ProcessGroup]:
+    return _all_process_groups() or list(filter(None, [dist.group.WORLD]))
+
+
+@needed_for("watching the subgroups that exist already")
+def _all_process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
-def wrap_in_c10d(name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+def is_destroyed(group: dist.ProcessGroup) -> bool:
+    try:
+        dist.get_backend(group)
+    except ValueError:
+        return True
+    return False
+
+
+class C10dFunction(NamedTuple):
+    name: str
+    serves: str
+
+
+NEW_GROUP = C10dFunction("_new_group_with_tag", "watching new_group")
+REGISTER_GROUP = C10dFunction("_register_process_group", "watching new process groups")
+UNREGISTER_GROUP = C10dFunction("_unregister_process_group", "letting go of destroyed subgroups")
+SET_DEFAULT_GROUP = C10dFunction("_update_default_pg", "watching init_process_group and destroy_process_group")
+
+
+def wrap_in_c10d(private: C10dFunction, wrapper: Callable[..., Any]) -> Callable[[], None]:
     """Have torch call `wrapper(function, ...)` in place of one of its private functions. Returns how to undo that.
 
     torch looks these functions up at each call, so it doesn't matter how a script has imported the public ones.
     """
-    function = getattr(dist.distributed_c10d, name)
-    setattr(dist.distributed_c10d, name, functools.update_wrapper(functools.partial(wrapper, function), function))
-    return functools.partial(setattr, dist.distributed_c10d, name, function)
+    c10d, name = dist.distributed_c10d, private.name
+    function = getattr(c10d, name, None)
+    if function is None:
+        turn_off(private.serves, f"it has no {name}")
+        return lambda: None
+    setattr(c10d, name, functools.update_wrapper(functools.partial(wrapper, function), function))
+    return functools.partial(setattr, c10d, name, function)
 
 
-# The functions that make a subgroup, enter any new group in torch's tables, take one out, and set the default group.
-NEW_GROUP = "_new_group_with_tag"
-REGISTER_GROUP = "_register_process_group"
-UNREGISTER_GROUP = "_unregister_process_group"
-SET_DEFAULT_GROUP = "_update_default_pg"
-
-
-def nccl_backend(group: dist.ProcessGroup) -> dist.ProcessGroup:
+@needed_for("counting torch's own collectives")
+def nccl_backend(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
     """The part of a group that serves GPUs. A group can have gloo beside it, and each counts its own collectives."""
     return cast(dist.ProcessGroup, group._get_backend(torch.device("cuda")))
 
@@ -97,10 +148,15 @@ def timeout_of(group: dist.ProcessGroup) -> float:
         return 1800.0
 
 
+@needed_for("changing the backend's own timeout")
 def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    timeout = timedelta(seconds=seconds)
+    if hasattr(dist, "set_timeout"):
+        dist.set_timeout(timeout, group)
+        return
     for device in group._device_types:
         backend: Any = group._get_backend(device)
-        backend._set_default_timeout(timedelta(seconds=seconds))
+        backend._set_default_timeout(timeout)
 
 
 # ---- DDP and autograd ----
@@ -119,6 +175,7 @@ def fsdp_takes(module: nn.Module) -> bool:
     return torch.__version__ >= "2.14" or not isinstance(module, (nn.ModuleList, nn.ModuleDict))
 
 
+@needed_for("ordering DDP's buckets", otherwise="unknown")
 def comm_hook(ddp: DistributedDataParallel) -> str:
     """The name of its communication hook, if it has one."""
     return str(ddp._get_ddp_logging_data().get("comm_hook") or "")
@@ -161,10 +218,15 @@ def current_node() -> object:
 
 def traced_with_its_caller(function: F) -> F:
     """Where the caller runs uncompiled, so do `function` and all that it calls. They get no graphs of their own."""
+    _skip_frames_of(function.__code__)
+    return function
+
+
+@needed_for("keeping torch.compile out of trainkit's own functions")
+def _skip_frames_of(code: CodeType) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 def uncompiled(function: F) -> F:
@@ -228,6 +290,7 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+@needed_for("counting torch.compile's graphs", otherwise=0)
 def graphs_made() -> int:
     """So far, in this process."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -239,25 +302,34 @@ def compiler_settings(recompilations: int) -> Iterator[None]:
     from unittest import mock
 
     from torch._dynamo import config as dynamo
-    from torch._dynamo.variables.misc import RandomVariable
+    from torch._dynamo.variables import misc
     from torch._functorch import config as autograd
     from torch._inductor import config as inductor
 
-    settings = {
-        "recompile_limit": max(dynamo.recompile_limit, recompilations),
-        "suppress_errors": True,  # a function that can't be compiled gets torch's warning, and runs as it is
-        "trace_numpy": False,  # or np.random would draw from torch's generator, which differs between the ranks
-        "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never be called
-        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # or transformers' checkpointed layers stay uncompiled
-    }
     with (
-        dynamo.patch(settings),
-        inductor.patch(fallback_random=True),
-        autograd.patch(donated_buffer=False),  # or a loss couldn't take gradients with retain_graph=True
+        _patched(
+            dynamo,
+            recompile_limit=max(getattr(dynamo, "recompile_limit", 0), recompilations),
+            suppress_errors=True,  # a function that can't be compiled gets torch's warning, and runs as it is
+            trace_numpy=False,  # or np.random would draw from torch's generator, which differs between the ranks
+            skip_nnmodule_hook_guards=False,  # or a hook that is added later would never be called
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # or transformers' checkpointed layers stay uncompiled
+        ),
+        _patched(inductor, fallback_random=True),
+        _patched(autograd, donated_buffer=False),  # or a loss couldn't take gradients with retain_graph=True
         # It would draw from a random.Random once, as for random.shuffle, and keep the result in the graph.
-        mock.patch.object(RandomVariable, "is_supported_random_obj", staticmethod(lambda _generator: False)),
+        mock.patch.object(
+            getattr(misc, "RandomVariable", misc), "is_supported_random_obj", staticmethod(lambda _: False), create=True
+        ),
     ):
         yield
+
+
+def _patched(config: Any, **settings: object) -> contextlib.AbstractContextManager[object]:
+    for name in [name for name in settings if not hasattr(config, name)]:
+        turn_off(f"setting {name} for torch.compile", "it has no such setting")
+        del settings[name]
+    return config.patch(settings)
 
 
 # ---- Tensors and modules ----
@@ -329,7 +401,8 @@ def storage_of(data: Tensor, dtype: torch.dtype | None) -> torch.TypedStorage | 
 
 def profiled_as(name: str) -> contextlib.AbstractContextManager[object]:
     """As `torch.profiler.record_function`, which takes 10 microseconds even where no profiler is running."""
-    return torch.profiler.record_function(name) if torch.autograd.profiler._is_profiler_enabled else _NOTHING
+    is_running = getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
+    return torch.profiler.record_function(name) if is_running else _NOTHING
 
 
 def hide_worker_info() -> None:

@@ -165,7 +165,7 @@ def members(given: dist.ProcessGroup | None) -> list[int] | None:
         raise InputError(
             f"rank {dist.get_rank()} isn't in the group that it passes. Only the members may call with it."
         )
-    if not isinstance(given, dist.ProcessGroup) or given not in compat.process_groups():
+    if not isinstance(given, dist.ProcessGroup) or compat.is_destroyed(given):
         raise InputError(
             "group must be a process group that hasn't been destroyed, as from torch.distributed.new_group or "
             f"DeviceMesh.get_group, not {str(given)[:100]}."
@@ -193,14 +193,14 @@ def group(given: dist.ProcessGroup | None = None) -> Group:
         return _subgroup(membership, given)
     if not membership.group.is_connected:
         membership.group.connect(membership.store)
-        membership.group.stand_beside(torch_group, _backend_timeout(compat.timeout_of(torch_group)))
+        membership.group.create_nccl_group(torch_group, _backend_timeout(compat.timeout_of(torch_group)))
     return membership.group
 
 
 def _subgroup(membership: _Membership, given: dist.ProcessGroup) -> Group:
     known = membership.group.subgroups
     if given not in known:
-        for destroyed in known.keys() - compat.process_groups():
+        for destroyed in list(filter(compat.is_destroyed, known)):
             known.pop(destroyed).close()
         known[given] = Subgroup(membership.group, given, membership.store)
     return known[given]
@@ -230,6 +230,12 @@ def lasting_store() -> dist.Store | None:
 def report_failures_to(folder: Path | None) -> None:
     if _membership:
         _membership.monitor.shutdown.folder = folder
+
+
+def note_error(error: BaseException | None) -> None:
+    """Make `error` this rank's report, should the watchdog end the job before it has been raised."""
+    if _membership:
+        _membership.monitor.shutdown.error = error
 
 
 def stop(error: BaseException) -> NoReturn:
@@ -298,7 +304,7 @@ def _join(seconds: float) -> None:
         membership.group.connect(membership.store)
     rendezvous.make_torch_group(meeting, _device(), _backend_timeout(seconds))
     torch_group: Any = dist.group.WORLD
-    membership.group.stand_beside(torch_group, _backend_timeout(seconds))
+    membership.group.create_nccl_group(torch_group, _backend_timeout(seconds))
     if not launcher.has_rendezvous() and compat.has_collective_hooks():
         # Lightning's launcher may yet start other ranks, and would then take this group for theirs.
         torch_group.register_pre_hook(0, _refuse_unjoined_peers)
@@ -338,10 +344,10 @@ def _follow_the_default_group() -> None:
     compat.wrap_in_c10d(compat.SET_DEFAULT_GROUP, _set_default_group)
 
 
-def _set_default_group(set_it: Callable[[Any], None], torch_group: dist.ProcessGroup | None) -> None:
+def _set_default_group(set_it: Callable[..., None], torch_group: Any, *args: Any, **kwargs: Any) -> None:
     if torch_group is None:
         _on_destruction()
-    set_it(torch_group)
+    set_it(torch_group, *args, **kwargs)
     is_joining = _membership is not None and _membership.owns_torch_group and _membership.group.torch_group is None
     if _is_watching and torch_group is not None and not is_joining and torch_group.size() > 1:
         membership = _stand_by(torch_group, math.inf)  # the script's own timeouts stay in charge

@@ -128,6 +128,7 @@ def test_samples_written_as_lists_give_one_warning_but_tokens_none():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("torch_geometric")
 def test_node_numbers_outside_offset_give_one_warning_whose_remedy_equals_pyg():
     from torch_geometric.data import Batch, Data
 

@@ -77,6 +77,7 @@ def test_graphs_shift_only_what_is_named():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("torch_geometric")
 def test_graphs_equal_pytorch_geometric(data):
     from torch_geometric.data import Batch, Data
     from torch_geometric.io import read_tu_data

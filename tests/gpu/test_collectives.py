@@ -7,7 +7,7 @@ from torchvision import tv_tensors
 
 import trainkit
 from tests.nn.test_batchnorm import OPTIONS, SHAPES, compare
-from tests.ranks import on_ranks, run_on
+from tests.ranks import on_ranks, run_on, torchrun
 
 
 @pytest.mark.parametrize(("ranks", "device"), [(1, "cuda"), (2, "cuda"), (3, "cuda"), (2, "cuda:0")])
@@ -160,4 +160,40 @@ def test_nccl_has_its_gpu_and_some_ranks_can_still_make_a_group_by_themselves():
         assert total.item() == 2
         dist.destroy_process_group(pair)
     assert dist.group.WORLD.bound_device_id == world.device
+    trainkit.barrier()
+
+
+ON_THE_OTHER_GPU = """
+import os, torch, torch.distributed as dist, trainkit
+
+world = trainkit.init(f"cuda:{1 - int(os.environ['LOCAL_RANK'])}", timeout=900)
+trainkit.init(timeout=700)
+total = torch.ones(1, device=world.device)
+dist.all_reduce(total, group=dist.new_group([0, 1], use_local_synchronization=True))
+assert total.item() == 2
+"""
+
+
+def test_a_timeout_and_a_group_of_members_only_on_a_gpu_other_than_the_local_ranks(tmp_path):
+    (tmp_path / "job.py").write_text(ON_THE_OTHER_GPU)
+    job = torchrun(tmp_path, 2, "job.py", gpus=2).finish()
+    assert job.code == 0 and "trainkit:" not in job.output, job.output
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@on_ranks(3)
+def test_torchs_own_collectives_run_beside_the_monitor(device):
+    rank, size, _, device = vars(trainkit.init()).values()
+    own = torch.arange(3.0, device=device) + 10 * rank
+    swapped = torch.empty_like(own)
+    dist.all_to_all_single(swapped, own)
+    assert swapped.tolist() == [rank, 10 + rank, 20 + rank]
+    unequal = own.new_empty(6)
+    dist.all_to_all_single(unequal, own[:1].repeat(size * (rank + 1)), [1, 2, 3], [rank + 1] * size)
+    assert unequal.tolist() == [0, 10, 10, 20, 20, 20]
+    parts = [torch.empty_like(own) for _ in range(size)] if rank == 1 else None
+    dist.gather(own, parts, dst=1)
+    dist.reduce(own, dst=1)
+    if rank == 1:
+        assert [part[0].item() for part in parts] == [0, 10, 20] and own.tolist() == [30, 33, 36]
     trainkit.barrier()

@@ -157,3 +157,45 @@ def test_in_a_users_group_that_is_bound_to_its_device(tmp_path):
 @on_ranks(2, device="cuda")
 def test_nccl_is_told_to_keep_the_order_of_launch_between_communicators():
     assert os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] == "1"
+
+
+UNDER_LIGHTNING = """
+import lightning, torch, trainkit
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+
+    def training_step(self, batch):
+        rows = trainkit.gather(self.layer(batch))
+        assert len(rows) == 4 and rows.is_cuda
+        return rows.mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+trainer = lightning.Trainer(accelerator="cuda", devices=2, strategy="ddp", max_epochs=1, **quiet)
+trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(8, 2), 2))
+"""
+IMPORTED_LATE = """
+import os, torch
+
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+torch.distributed.init_process_group("nccl", device_id=device)
+torch.distributed.all_reduce(torch.ones(1, device=device))
+import trainkit
+
+rows = trainkit.gather(torch.ones(50_000 * (1 + device.index), device=device))
+assert rows.device == device and rows.sum().item() == 150_000
+"""
+
+
+@pytest.mark.parametrize(("script", "warnings"), [(UNDER_LIGHTNING, 0), (IMPORTED_LATE, 1)], ids=["Lightning", "late"])
+def test_in_a_group_that_is_made_before_trainkit_is_called(tmp_path, script, warnings):
+    """The journal's check fails a job that uses two communicators, unless NCCL was told in time."""
+    (tmp_path / "job.py").write_text(script)
+    job = torchrun(tmp_path, 2, "job.py", gpus=2, fresh=True).finish()
+    assert job.code == 0 and job.output.count("Import trainkit first") == warnings, job.output

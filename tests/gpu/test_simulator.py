@@ -6,14 +6,15 @@ from tests.gpu import hardware
 from tests.gpu.simulator import build, journal
 from tests.ranks import Job
 
-ONE_ORDER = ["open {rank}", "join a {rank}", "join b {rank}", "launch a all x", "launch b all y"]
+ONE_ORDER = ["open {rank}", "implicit_order 1", "join a {rank}", "join b {rank}", "launch a all x", "launch b all y"]
 
 
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ([*ONE_ORDER[:3], ONE_ORDER[4], ONE_ORDER[3]], "NCCL launch 0"),
-        (ONE_ORDER[:4], "NCCL launch 1"),
+        ([*ONE_ORDER[:4], ONE_ORDER[5], ONE_ORDER[4]], "NCCL launch 0"),
+        (ONE_ORDER[:5], "NCCL launch 1"),
+        ([*ONE_ORDER, "implicit_order 0"], "wasn't set when NCCL read it"),
         ([*ONE_ORDER, "open 0"], r"opened the devices \[1, 0\]"),
     ],
 )
@@ -38,3 +39,8 @@ def test_without_a_compiler_the_tests_skip_but_not_in_ci(tmp_path, monkeypatch, 
     build.build.cache_clear()
     with pytest.raises(outcome, match=r"needs Linux and g\+\+"):
         hardware.environment(2, tmp_path, simulated=True)
+
+
+def test_a_function_of_nccl_that_is_not_simulated_is_refused(tmp_path):
+    job = Job(tmp_path, "python", "-c", "import ctypes; ctypes.CDLL(None).ncclMemAlloc()", gpus=1, simulated=True)
+    assert job.finish().code != 0 and "ncclMemAlloc isn't simulated" in job.output, job.output

@@ -197,6 +197,7 @@ class Geometric(trainkit.Recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("torch_geometric")
 @on_ranks(2)
 def test_pytorch_geometrics_batches_and_graphs(tmp_path):
     from torch_geometric.data import Batch, Data

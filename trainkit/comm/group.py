@@ -5,7 +5,6 @@ group, so nothing sent here can pair up with a collective of DDP's or the user's
 nothing: `handshake.py` makes sure that the ranks agree first.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -19,8 +18,9 @@ from torch import Tensor
 
 from trainkit import compat
 from trainkit import device as devices
-from trainkit.comm import all_gather, network
+from trainkit.comm import all_gather, launch_order, network
 from trainkit.comm.calls import ONE_THREAD, Call
+from trainkit.comm.notices import warn_once
 from trainkit.comm.trace import Trace, Wait
 from trainkit.errors import InputError, name_ranks
 
@@ -106,14 +106,17 @@ class Group:
     def _greet_partners(self) -> None:
         self._greet(peer for hop in all_gather.hops(self.rank, self.size) for peer in (hop.destination, hop.source))
 
-    def stand_beside(self, torch_group: dist.ProcessGroup, timeout: float) -> None:
-        """Where torch's group uses NCCL, make one of our own. Every rank must call it."""
+    def create_nccl_group(self, torch_group: dist.ProcessGroup, timeout: float) -> None:
+        """Make an NCCL group of our own, if torch's group uses NCCL. Every rank must call it."""
         self.torch_group = torch_group
-        if self.size > 1 and compat.uses_nccl():
-            # Without it, NCCL may run the kernels of two communicators in another order than that of their launch.
-            os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-            self._their_nccl = compat.nccl_backend(torch_group)
-            self._nccl = cast(dist.ProcessGroup, dist.new_group(backend="nccl", timeout=timedelta(seconds=timeout)))
+        if self.size == 1 or not compat.uses_nccl():
+            return
+        own = bytes([launch_order.IS_SET_IN_TIME])
+        if not all(row[0] for row in self.all_gather_bytes(Call("trainkit's first collective"), own, [1] * self.size)):
+            warn_once(launch_order.TOO_LATE)
+            return
+        self._their_nccl = compat.nccl_backend(torch_group)
+        self._nccl = cast(dist.ProcessGroup, dist.new_group(backend="nccl", timeout=timedelta(seconds=timeout)))
 
     def owns(self, torch_group: dist.ProcessGroup) -> bool:
         """Whether a collective that is launched on it now is trainkit's own."""
@@ -143,7 +146,7 @@ class Group:
 
     def raw_nccl_launches(self) -> int:
         """How many collectives this rank has launched on the NCCL of torch's group."""
-        return compat.raw_collectives(self._their_nccl)
+        return 0 if self._their_nccl is None else compat.raw_collectives(self._their_nccl)
 
     def arrival_gpu(self) -> torch.device:
         """Where a tensor from another rank's GPU arrives."""

@@ -88,7 +88,7 @@ def allow_groups_of_members_only() -> None:
             return make(*args, **kwargs)
         device, everyone.bound_device_id = everyone.bound_device_id, None
         try:
-            return make(*args, **kwargs)
+            return make(*args, **kwargs | {"device_id": kwargs.get("device_id") or device})  # or torch would guess it
         finally:
             everyone.bound_device_id = device
 

@@ -127,15 +127,15 @@ class Recorder:
 
     # ---- Process groups come and go ----
 
-    def _register_group(self, register: Callable[..., None], name: str, torch_group: dist.ProcessGroup) -> None:
-        register(name, torch_group)
+    def _register_group(self, register: Callable[..., None], name: str, torch_group: Any, *rest: Any) -> None:
+        register(name, torch_group, *rest)
         self._hook(torch_group)
 
-    def _unregister_group(self, unregister: Callable[[str], None], name: str) -> None:
+    def _unregister_group(self, unregister: Callable[..., None], name: str, *rest: Any) -> None:
         for torch_group in list(self._groups):
             if torch_group.group_name == name:
                 self._unhook(torch_group)
-        unregister(name)
+        unregister(name, *rest)
 
     def _hook(self, torch_group: Any) -> None:
         if torch_group in self._groups:
@@ -165,22 +165,28 @@ class Recorder:
 
     @compat.uncompiled  # or torch.compile would take these hooks for part of the model
     def _before_launch(self, torch_group: dist.ProcessGroup, arguments: Any) -> None:
-        operation = records.operation_of(arguments.name)
-        if not operation:
-            return
+        hook = inspect.currentframe()
+        caller = (hook and hook.f_back) or compat.main_threads_frame()  # autograd's thread has no frames of its own
+        del hook  # or the frame would refer to itself, and keep the tensors until a collection
+        thread = compat.responsible_thread()
+        self._launches.pop(thread, None)
+        operation = records.operation_of(arguments)
+        if operation:
+            self._record_launch(torch_group, operation, arguments, caller, thread)
+
+    @compat.needed_for(records.COMPARING)
+    def _record_launch(
+        self, torch_group: dist.ProcessGroup, operation: str, arguments: Any, caller: FrameType | None, thread: int
+    ) -> None:
         channel, label = self._channel_of(torch_group)
         tensors = records.tensors_of(operation, arguments)
         is_on_gpu = bool(tensors) and tensors[0].is_cuda
         if is_on_gpu and self.gpu is None:
             self.gpu = tensors[0].device
         root = channel.members[arguments.root] if arguments.root >= 0 else None
-        hook = inspect.currentframe()
-        caller = (hook and hook.f_back) or compat.main_threads_frame()  # autograd's thread has no frames of its own
-        del hook  # or the frame would refer to itself, and keep the tensors until a collection
         record = records.record_of(operation, tensors, root, label, caller)
         if context.filler and context.is_in_the_loss and not self.group.owns(torch_group):
             _warn_of_a_counted_filler(record, caller)
-        thread = compat.responsible_thread()
         if operation in ("send", "recv"):
             waits = self._enter_transfer(channel, record, root, thread)
         else:
@@ -199,7 +205,7 @@ class Recorder:
     @compat.uncompiled
     def _after_launch(self, arguments: Any) -> None:
         """The caller gets this same Python object, as long as it is kept alive until then."""
-        work, launch = arguments.work, self._launches.get(compat.responsible_thread())
+        work, launch = getattr(arguments, "work", None), self._launches.get(compat.responsible_thread())
         if work is not None and launch is not None:
             self._works[work] = launch
             self._newest_work = work

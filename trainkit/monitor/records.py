@@ -8,10 +8,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainkit import compat
 from trainkit.comm.callsite import is_in_a_library, script_line
 from trainkit.comm.trace import Record, hashed
 
-_NAMES = {"ALLREDUCE": "all_reduce", "ALLGATHER": "all_gather", "ALLTOALL": "all_to_all"}
+COMPARING = "comparing torch's own collectives"
+# By torch's HookOpName. From 2.16 on, it tells the forms of one operation apart, which may still meet each other.
+_OPERATIONS = {
+    **{name: name.lower() for name in ("SEND", "RECV", "BROADCAST", "REDUCE", "BARRIER", "SCATTER", "GATHER")},
+    **dict.fromkeys(["ALLREDUCE", "ALLREDUCE_COALESCED"], "all_reduce"),
+    **dict.fromkeys(["ALLGATHER", "ALLGATHER_BASE"], "all_gather"),
+    **dict.fromkeys(["ALLGATHER_COALESCED", "ALLGATHER_INTO_TENSOR_COALESCED"], "all_gather"),
+    **dict.fromkeys(["REDUCE_SCATTER", "REDUCE_SCATTER_BASE", "REDUCE_SCATTER_TENSOR_COALESCED"], "reduce_scatter"),
+    **dict.fromkeys(["ALLTOALL", "ALLTOALL_BASE"], "all_to_all"),
+    **dict.fromkeys(["SPLIT", "NEW_WINDOW", "RECONFIGURE"], ""),  # these move no data
+}
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _SIZED_BY_OUTPUT = ("all_gather", "scatter", "recv")
 _CALLERS = {
@@ -22,12 +33,17 @@ _CALLERS = {
 }
 
 
-@functools.cache
-def operation_of(kind: Any) -> str:
-    """By torch's name for the function. Asking its enum for a name takes longer than all the rest."""
-    if kind.name in ("SPLIT", "NEW_WINDOW", "UNKNOWN"):
-        return ""
-    return _NAMES.get(kind.name) or kind.name.lower()
+@compat.needed_for(COMPARING, otherwise="")
+def operation_of(arguments: Any) -> str:
+    """torch's name for the function that a hook is called for. It is empty for one that isn't compared."""
+    return _operation_of(arguments.name)
+
+
+@functools.cache  # asking the enum for a name takes longer than all the rest
+def _operation_of(kind: Any) -> str:
+    if kind.name not in _OPERATIONS:
+        compat.turn_off(f"comparing the collective {kind.name}", "trainkit doesn't know it")
+    return _OPERATIONS.get(kind.name, "")
 
 
 def tensors_of(operation: str, arguments: Any) -> list[Tensor]:

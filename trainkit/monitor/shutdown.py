@@ -98,6 +98,7 @@ class Shutdown:
         self.local_ranks = local_ranks
         self.folder: Path | None = None  # for failure.txt
         self.last_act: Callable[[], None] | None = None  # of the watchdog's thread, such as a save
+        self.error: BaseException | None = None  # that the main thread holds back, while it tries to save
         self._has_told = False
 
     def has_begun(self) -> bool:
@@ -122,6 +123,8 @@ class Shutdown:
     def now(self, headline: str, stack: str, shows_stacks: bool = False) -> NoReturn:
         """From the watchdog's thread, while the main one is stuck. Without a headline, another rank has given one."""
         self._begin()
+        if self.error is not None:
+            headline, stack = headline_of(self.error, self.store.rank, context.step), traceback_of(self.error)
         self._report(headline, stack, shows_stacks=shows_stacks)
         last_act = self.last_act
         if last_act:

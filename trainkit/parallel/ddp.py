@@ -44,7 +44,8 @@ class Replicated:
         """Every rank must call it. With `survives_oom`, `recover` will work."""
         if self._ddp is None and self.group.size > 1:
             raise InputError("Recipe.wrap returned neither DDP nor FSDP, so the ranks would not share gradients.")
-        if self.group.has_nccl and any(each.is_cuda and id(each) in self._sparse for each in self.used.parameters):
+        has_sparse = any(each.is_cuda and id(each) in self._sparse for each in self.used.parameters)
+        if has_sparse and self.group.size > 1 and compat.uses_nccl():
             raise InputError(
                 "the model has an embedding with sparse=True, whose gradients NCCL can't add up over the ranks. "
                 "Build it with sparse=False, and use a dense optimiser in place of SparseAdam."

@@ -188,7 +188,7 @@ class VirtualRanks:
             yield
 
     def _before_raw_collective(self, arguments: Any) -> None:
-        operation = records.operation_of(arguments.name)
+        operation = records.operation_of(arguments)
         caller = inspect.currentframe().f_back  # type: ignore[union-attr]
         if operation and not records.moves_weights(caller):
             self._refuse_raw(f"torch.distributed's {operation} ({script_line(caller)})")

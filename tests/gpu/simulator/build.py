@@ -7,6 +7,7 @@ python -m tests.gpu.simulator.build 3 COMMAND ...     runs a command on three de
 import functools
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -57,10 +58,20 @@ def _register_with_torch(folder):
     (package / "entry_points.txt").write_text("[torch.backends]\nsimulated = tests.gpu.simulator.operators:install\n")
 
 
+def _write_refusals(folder):
+    """A weak definition of each function that the real NCCL exports, which holds where nccl.cpp has none."""
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", SITE / "nvidia/nccl/lib/libnccl.so.2"], text=True)
+    names = re.findall(r" [TW] (nccl\w+)", listing)
+    stubs = [f'__attribute__((weak)) void {name}() {{ simulator_refuse("{name}"); }}' for name in names]
+    path = folder / "refusals.cpp"
+    path.write_text("\n".join(['extern "C" {', "void simulator_refuse(const char*);", *stubs, "}"]))
+    return path
+
+
 def _compile(folder):
     partial = folder / f"partial-{os.getpid()}"
     command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"]
-    command += [*SKIPPED_HEADERS, *(f"-I{path}" for path in INCLUDES), *SOURCES, "-o", partial]
+    command += [*SKIPPED_HEADERS, *(f"-I{path}" for path in INCLUDES), *SOURCES, _write_refusals(folder), "-o", partial]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise Unavailable(f"the simulated GPU doesn't compile:\n{result.stderr[-2000:]}")

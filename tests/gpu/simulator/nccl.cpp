@@ -135,6 +135,13 @@ void require_on_device(ncclComm_t comm, const Operation& operation, const void* 
   }
 }
 
+// The real one reads this once, as the process makes its first communicator.
+bool read_variables() {
+  const char* value = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+  simulator::record(std::string("implicit_order ") + (value && atoi(value) ? "1" : "0"));
+  return true;
+}
+
 // `peer` is "all", or the other end of a send or receive.
 void record_launch(ncclComm_t comm, const std::string& peer, const std::string& what) {
   simulator::record("launch " + comm->name + " " + peer + " " + what);
@@ -202,6 +209,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int rank) {
   int device = simulator::current_device();
   ncclComm_t comm = *made = new ncclComm{id.internal, rank, size, device, std::vector<long>(size), std::vector<long>(size)};
+  static bool has_read_the_variables = read_variables();
   simulator::record("join " + comm->name + " " + std::to_string(rank));
   Bytes parts = swap(comm, {"init", 1, ncclInt32}, &device, 0);
   const int* devices = reinterpret_cast<const int*>(parts.data());
@@ -266,6 +274,22 @@ ncclResult_t ncclCommFinalize(ncclComm_t) {
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommFinalize(comm); }
 ncclResult_t ncclCommAbort(ncclComm_t) { return ncclSuccess; }
 
+// Registering a buffer only makes the real one faster.
+ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** handle) {
+  *handle = buffer;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDeregister(ncclComm_t, void*) { return ncclSuccess; }
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t) { return "an error of the simulated NCCL"; }
+const char* ncclGetLastError(ncclComm_t) { return ""; }
+
 // ---- Between two ranks ----
 
 ncclResult_t ncclGroupStart() {
@@ -329,5 +353,77 @@ ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDa
 ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
   return ncclBroadcast(data, data, count, type, root, comm, stream);
 }
+
+ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream) {
+  Operation operation{"all_to_all", count, type};
+  return launch(comm, operation, output, stream, [=] {
+    Bytes parts = swap(comm, operation, input, operation.bytes());
+    std::copy(parts.begin(), parts.end(), static_cast<char*>(output));
+  });
+}
+
+ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                        cudaStream_t stream) {
+  Operation operation{"gather_to_" + std::to_string(root), count, type};
+  return launch(comm, operation, input, stream, [=] {
+    Bytes parts = swap(comm, operation, input, 0);
+    if (comm->rank == root) std::copy(parts.begin(), parts.end(), static_cast<char*>(output));
+  });
+}
+
+ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
+  Operation operation{"reduce_to_" + std::to_string(root), count, type};
+  return launch(comm, operation, input, stream, [=] {
+    Bytes parts = swap(comm, operation, input, 0);
+    if (comm->rank == root) reduce(comm, operation, parts, output, reduction);
+  });
+}
+
+// ---- The same with a config, from NCCL 2.32 on. It only tunes the real one ----
+
+#ifdef NCCL_COLLCONFIG_INITIALIZER
+
+ncclResult_t ncclAllGatherConfig(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                 cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclAllGather(input, output, count, type, comm, stream);
+}
+
+ncclResult_t ncclAllReduceConfig(const void* input, void* output, size_t count, ncclDataType_t type,
+                                 ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclAllReduce(input, output, count, type, reduction, comm, stream);
+}
+
+ncclResult_t ncclReduceScatterConfig(const void* input, void* output, size_t count, ncclDataType_t type,
+                                     ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream,
+                                     const ncclCollConfig_t*) {
+  return ncclReduceScatter(input, output, count, type, reduction, comm, stream);
+}
+
+ncclResult_t ncclBroadcastConfig(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclBroadcast(input, output, count, type, root, comm, stream);
+}
+
+ncclResult_t ncclAlltoAllConfig(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclAlltoAll(input, output, count, type, comm, stream);
+}
+
+ncclResult_t ncclGatherConfig(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                              ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclGather(input, output, count, type, root, comm, stream);
+}
+
+ncclResult_t ncclReduceConfig(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
+                              int root, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclReduce(input, output, count, type, reduction, root, comm, stream);
+}
+
+#endif
+
+// build.py defines every other function of NCCL's as a call of this, so that none reaches the real library.
+void simulator_refuse(const char* name) { die(std::string(name) + " isn't simulated"); }
 
 }  // extern "C"

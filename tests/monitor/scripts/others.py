@@ -74,6 +74,11 @@ def short_broadcast():
     dist.broadcast(torch.ones(2 + dist.get_rank()), 0)
 
 
+def other_reductions():
+    reduction = dist.ReduceOp.MAX if dist.get_rank() else dist.ReduceOp.SUM
+    dist.reduce_scatter_tensor(torch.empty(1), torch.ones(2), reduction)
+
+
 def early_exit():
     if dist.get_rank() == 0:
         sys.exit()
