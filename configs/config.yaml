@@ -6,7 +6,7 @@ defaults:
 mode: train               # train, eval, export, extract or verify
 out: null                 # the run's folder; null: a new one under runs/. Training resumes a checkpoint in it
 weights: null             # a model.pt or a run's folder, to start from, evaluate, export or extract with
-split: val                # what mode=eval evaluates: val, test or train
+split: val                # what mode=eval and mode=extract read: val, test or train
 
 train:
   batch_size: 32          # samples per optimiser step, over all ranks
@@ -42,6 +42,6 @@ train:
 
 features:                 # what mode=extract writes
   layers: []              # the layers' names or globs
-  split: val              # train, val or test
+  split: null             # train, val or test; null: as `split` says
   pool: mean              # over the spatial dimensions: mean, max or none
   channel_dim: 1          # the dimension that pooling keeps; -1 for transformers

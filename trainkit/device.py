@@ -140,6 +140,17 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def spare_memory(device: torch.device) -> int:
+    """The bytes that this process could still allocate there."""
+    if is_gpu(device):
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(allowed, free + torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(device)
+    import psutil
+
+    return psutil.virtual_memory().available
+
+
 def wait_for(device: torch.device) -> None:
     if is_gpu(device):
         torch.cuda.current_stream(device).synchronize()

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import shlex
 import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,6 +12,10 @@ MAX_GROUPS = 8  # rows of a report, however many ranks the job has
 
 class InputError(ValueError):
     """An argument, setting or file that can't be used. A job prints its message without a traceback."""
+
+
+class Damaged(InputError):
+    """A file is missing, or its bytes were read and are wrong. One that couldn't be read isn't damaged."""
 
 
 class RankMismatch(RuntimeError):
@@ -41,6 +46,11 @@ def abbreviate(items: Iterable[object], limit: int) -> str:
 def printable(name: str) -> str:
     """A name from a user's file, without control characters that a terminal would obey."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
+def override(key: str, value: object) -> str:
+    """Write `key=value` for a remedy, so that it stays text when it is pasted into a shell."""
+    return f"{key}={shlex.quote(str(value))}"
 
 
 def closest(word: str, names: list[str]) -> list[str]:
@@ -123,7 +133,7 @@ def traceback_of(error: BaseException) -> str:
 def headline_of(error: BaseException, rank: int, step: int | None) -> str:
     """What a job prints if this is its first error."""
     if isinstance(error, (InputError, RankMismatch)):
-        return f"{type(error).__name__}: {error}"
+        return f"{'InputError' if isinstance(error, Damaged) else type(error).__name__}: {error}"
     if isinstance(error, RemoteError):
         return error.headline
     return f"Rank {rank} failed{at_step(step)}:\n{traceback_of(error).rstrip()}"

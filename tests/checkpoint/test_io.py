@@ -56,11 +56,23 @@ def test_a_repacked_checkpoint_loads_unless_its_values_have_changed(tmp_path):
         io.load(path)
 
 
-@pytest.mark.parametrize(("has_checksums", "is_zip"), [(True, True), (False, True), (True, False)])
-def test_files_of_plain_torch_load(tmp_path, has_checksums, is_zip):
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_files_of_plain_torch_load(tmp_path, has_checksums):
     with config.patch("save.compute_crc32", has_checksums):
-        torch.save(STATE, tmp_path / "state.pt", _use_new_zipfile_serialization=is_zip)
+        torch.save(STATE, tmp_path / "state.pt")
     assert_loads(tmp_path / "state.pt")
+
+
+def test_the_format_from_before_1_6_loads_or_the_remedy_converts_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "it's old.pth"
+    torch.save(STATE, path, _use_new_zipfile_serialization=False)
+    if torch.__version__ >= "2.16":
+        with pytest.raises(InputError, match=r"the format from before PyTorch 1\.6") as caught:
+            io.load(path)
+        exec(str(caught.value).splitlines()[-1].strip())
+        path = tmp_path / "converted.pt"
+    assert_loads(path)
 
 
 def test_safetensors_load(tmp_path):

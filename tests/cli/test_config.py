@@ -129,3 +129,12 @@ def test_a_users_class_in_a_built_in_file_need_not_take_its_other_defaults():
 
 def test_the_last_of_repeated_overrides_wins():
     assert configure("+recipe=graph", "train.epochs=10", "train.epochs=1", "train.epochs=10")["train"]["epochs"] == 10
+
+
+@pytest.mark.parametrize("value", ["$(touch ran)", "`touch ran`(", 'it\'s (a) "b" \\', "é(", "a,b!", "(${HOME}"])
+def test_the_remedy_for_a_value_keeps_it_text_in_the_shell_and_in_hydra(tmp_path, value):
+    with pytest.raises(InputError, match="quote it twice") as caught:
+        configure("+recipe=graph", f"train.monitor={value}")
+    pasted = str(caught.value).partition("quote it twice: ")[2]
+    word = subprocess.check_output(["bash", "-c", f"printf %s {pasted}"], cwd=tmp_path, text=True)
+    assert configure("+recipe=graph", word)["train"]["monitor"] == value and not (tmp_path / "ran").exists()

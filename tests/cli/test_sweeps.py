@@ -228,3 +228,36 @@ def test_a_trial_of_verify_gets_two_ranks_in_a_folder_that_is_named_by_the_time(
     assert job.code == 0 and job.output.count("PASSED") == 2, job.output
     (root,) = (tmp_path / "s").iterdir()
     assert (root / "scores.txt").exists() and (root / "1/verify.log").exists()
+
+
+def assert_each_trial_has_its_folder(root, sweep):
+    """`sweep(*overrides)` runs one. The last has the first's rates, and a setting that makes them other runs."""
+    sweep("optimizer.lr=0.003,0.03", "train.epochs=1")
+    first_losses = metrics(root / "0")
+    sweep("optimizer.lr=0.001,0.003,0.03", "train.epochs=2")
+    rows = rows_of((root / "scores.txt").read_text())
+    assert [(row["optimizer.lr"], row["status"]) for row in rows] == [
+        (lr, "finished") for lr in ("0.001", "0.003", "0.03")
+    ]
+    assert metrics(root / "0")[:3] == first_losses and len(metrics(root / "0")) == 6
+    sweep("optimizer.lr=0.003,0.03", "train.epochs=1", "train.seed=1")
+    assert [stored(root / str(n))["optimizer"]["lr"] for n in range(5)] == [0.003, 0.03, 0.001, 0.003, 0.03]
+    assert "optimizer.lr=0.003" in (root / "0/.hydra/overrides.yaml").read_text()
+    assert "train.seed" not in (root / "0/.hydra/overrides.yaml").read_text() and not list(root.glob("*/failure.txt"))
+
+
+@on_ranks(2)
+def test_a_sweep_with_further_values_in_running_ranks(tmp_path):
+    def sweep(*overrides):
+        assert main([*TOY, "-m", "train.steps=null", *overrides, f"out={tmp_path}"]) == 0
+
+    assert_each_trial_has_its_folder(tmp_path, sweep)
+
+
+@slow
+def test_a_sweep_with_further_values_under_the_command(tmp_path):
+    def sweep(*overrides):
+        job = Job(tmp_path, "trainkit", *TOY, "-m", "train.steps=null", *overrides, "out=sweep").finish(200)
+        assert job.code == 0, job.output
+
+    assert_each_trial_has_its_folder(tmp_path / "sweep", sweep)

@@ -11,7 +11,7 @@ import torch
 
 import trainkit
 from tests.cli.test_run import RUN, TOY
-from tests.ranks import Job, metrics, on_ranks, torchrun
+from tests.ranks import ROOT, Job, metrics, on_ranks, torchrun
 from tests.toy import Toy
 from trainkit.run import main
 
@@ -105,7 +105,7 @@ def mlflow_runs(uri):
 
 class OddlyNamed(Toy):
     def score(self, predictions):
-        return super().score(predictions) | {"AP/cat (wild)/..": 1.0}
+        return super().score(predictions) | {"AP/cat (wild)/..": 1.0, "F1 C++": 2.0, "F1 C##": 3.0}
 
 
 @slow
@@ -120,6 +120,33 @@ def test_mlflow_has_each_record_once_though_the_run_was_killed_and_resumed(tmp_p
     for key in ("train/loss", "train/grad_norm", "lr", "val/error"):
         assert run.curves[key] == metrics(tmp_path / "run", key)
     assert len(run.curves["val/AP/cat _wild_/_"]) == 3
+    assert sorted(curve[0][1] for name, curve in run.curves.items() if name.startswith("val/F1 C__")) == [2, 3]
+
+
+@slow
+def test_short_trials_share_a_new_database_and_a_deleted_run_is_sent_again(tmp_path):
+    import mlflow
+
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    command = [*RUN, "-m", "tracker=mlflow", f"tracker.uri={uri}", "train.seed=0,1,2", "out=sweep"]
+    expected = None
+    for name in ("first", "second"):
+        job = torchrun(tmp_path, 1, *command, name=name).finish(300)
+        assert job.code == 0 and "isn't getting" not in job.output, job.output
+        expected = expected or sorted(metrics(tmp_path / f"sweep/{number}") for number in range(3))
+        assert sorted(run.curves["train/loss"] for run in mlflow_runs(uri)) == expected
+        mlflow.MlflowClient(uri).delete_run(json.loads((tmp_path / "sweep/1/tracker.json").read_text())["id"])
+
+
+@slow
+def test_the_tracker_works_on_a_file_system_without_locks(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import errno, fcntl\ndef flock(*_): raise OSError(errno.ENOLCK, 'no locks')\nfcntl.flock = flock"
+    )
+    settings = ["tracker=wandb", "tracker.mode=offline", "out=run"]
+    env = {"PYTHONPATH": f"{tmp_path}:{ROOT}", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    job = Job(tmp_path, "trainkit", *TOY, *settings, env=env).finish(200)
+    assert job.code == 0 and json.loads((tmp_path / "run/tracker.json").read_text())["sent"][0] == 9, job.output
 
 
 @slow

@@ -136,3 +136,44 @@ def test_export_from_python(tmp_path):
     folder = trainkit.export(Exporting(), tmp_path / "run", tmp_path / "shipped")
     assert folder == tmp_path / "shipped/export"
     torch.testing.assert_close(torch.load(folder / "own.pt"), torch.load(tmp_path / "run/model.pt"))
+
+
+@on_ranks(2)
+def test_the_features_of_each_split_have_a_folder_of_their_own(tmp_path):
+    recipe = [f"+recipe._target_={__name__}.TwoSplits", f"out={tmp_path}"]
+    main(recipe)
+    for split in ("split=train", "features.split=test", "split=val"):
+        main([*recipe, "mode=extract", "features.layers=[a/b]", split])
+    rows = {path.parent.name: len(np.load(path)) for path in tmp_path.glob("*/*.npy")}
+    assert rows == {"features-train": 5, "features-test": 4, "features": 3}
+    assert "the split 'train'" in (tmp_path / "extract/extract.log").read_text()
+
+
+class TwoSplits(Pictures):
+    def dataset(self, split):
+        return torch.ones({"train": 5, "test": 4, "val": 3}[split], 2, 4, 4)
+
+
+class Writing(Toy):
+    def __init__(self, *names):
+        super().__init__()
+        self.names = names
+
+    def export(self, model, folder):
+        for name in self.names:
+            (folder / name).write_text(" ".join(self.names))
+
+
+@on_ranks(2)
+def test_an_export_replaces_the_last_one_whole_or_not_at_all(tmp_path):
+    def exported(pattern="export/*"):
+        return {path.name: path.read_text() for path in tmp_path.glob(pattern)}
+
+    trainkit.fit(Toy(), tmp_path, batch_size=4)
+    trainkit.export(Writing("a", "b"), tmp_path, tmp_path)
+    assert exported() == {"a": "a b", "b": "a b"}
+    with pytest.raises((FileNotFoundError, RuntimeError), match="no/such"):
+        trainkit.export(Writing("a", "no/such"), tmp_path, tmp_path)
+    assert exported() == {"a": "a b", "b": "a b"} and not list(tmp_path.glob("export.*"))
+    trainkit.export(Writing("a", "c"), tmp_path, tmp_path)
+    assert exported() == {"a": "a c", "c": "a c"} and exported("export.*.old/*") == {"b": "a b"}

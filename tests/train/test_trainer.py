@@ -393,3 +393,38 @@ def test_max_cost_ends_batches_and_the_run_still_sees_every_epoch(tmp_path):
         sampler.set_epoch(epoch)
         steps.append(steps[-1] + len(sampler))
     assert [step for step, _ in metrics(tmp_path, "val/error")] == steps[1:] and steps[1] > 2
+
+
+class Counting(torch.utils.data.IterableDataset):
+    def __init__(self, *numbers, sharded=False):
+        self.numbers, self.sharded = numbers, sharded
+
+    def __iter__(self):
+        world = trainkit.init()
+        return iter(torch.tensor(self.numbers[world.rank :: world.size] if self.sharded else self.numbers).double())
+
+
+class Chained(trainkit.Recipe):
+    def __init__(self, first_shards, second_shards):
+        self.chain = Counting(1, 2, 4, 9, sharded=first_shards) + Counting(3, 5, sharded=second_shards)
+
+    def dataset(self, split):
+        return self.chain if split == "train" else None
+
+    def model(self):
+        return torch.nn.ParameterList([torch.zeros(())])
+
+    def loss(self, model, batch):
+        return -(model[0] * batch).mean()
+
+
+@on_ranks(2)
+def test_a_chain_of_streams(tmp_path):
+    def fit(*sharded):
+        out = tmp_path / str(sharded)
+        trainkit.fit(Chained(*sharded), out, lambda parameters: torch.optim.SGD(parameters, 1.0), batch_size=6)
+        return metrics(out, "train/grad_norm")
+
+    assert fit(False, False) == fit(True, True) == [(1, pytest.approx(4))]
+    with pytest.raises(trainkit.InputError, match="only some streams"):
+        fit(True, False)

@@ -11,7 +11,6 @@ import json
 import zipfile
 import zlib
 from collections import Counter
-from pathlib import Path
 from typing import BinaryIO
 
 import torch
@@ -38,10 +37,10 @@ def _in_directory(archive: zipfile.ZipFile) -> dict[str, int]:
 class Checksums:
     """Making it tests all entries but the tensors. Give `check` to torch.load as its `map_location`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self._of_storages: Counter[int] | None = None  # None: the file has no checksums
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
                 self._read(archive)
 
     def _read(self, archive: zipfile.ZipFile) -> None:

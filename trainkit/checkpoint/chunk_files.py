@@ -11,14 +11,14 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import BinaryIO, TypedDict
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from trainkit.checkpoint import io
-from trainkit.errors import InputError
+from trainkit.checkpoint import disk
+from trainkit.errors import Damaged, InputError
 from trainkit.parallel.chunks import Chunk, Chunked
 
 _SHARDING = "DCP_SHARDING_INFO"
@@ -39,29 +39,26 @@ def write(path: Path, chunks: Mapping[str, Chunk]) -> Checksum:
     try:
         save_file({key: chunk.values for key, chunk in chunks.items()}, path, metadata)
         os.chmod(path, path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it
-        io.sync(path)
-        return checksum_of(path)
+        disk.sync(path)
+        return disk.read(path, _checksum_of)
     except (OSError, SafetensorError) as error:
-        raise io.cannot_write(path, error) from error
+        raise disk.cannot_write(path, error) from error
 
 
 def _as_pairs(chunk: Chunk) -> Chunk:
     return Chunk([*chunk.offsets, 0], torch.view_as_real(chunk.values))
 
 
-def checksum_of(path: Path) -> Checksum:
+def _checksum_of(file: BinaryIO) -> Checksum:
     crc32 = 0
-    with open(path, "rb") as file:
-        while block := file.read(2**22):
-            crc32 = zlib.crc32(block, crc32)
-        return Checksum(bytes=file.tell(), crc32=crc32)
+    while block := file.read(2**22):
+        crc32 = zlib.crc32(block, crc32)
+    return Checksum(bytes=file.tell(), crc32=crc32)
 
 
 def require_unchanged(path: Path, expected: Checksum) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} is missing.")
-    if checksum_of(path) != expected:
-        raise InputError(f"{path} doesn't hold the bytes that were saved.")
+    if disk.read(path, _checksum_of) != expected:
+        raise Damaged(f"{path} doesn't hold the bytes that were saved.")
 
 
 def read(paths: Iterable[Path]) -> dict[str, Chunked]:
@@ -80,6 +77,8 @@ def read(paths: Iterable[Path]) -> dict[str, Chunked]:
                     chunks[key].append(Chunk(offsets, values))
         except FileNotFoundError:
             raise InputError(f"{path} is missing.") from None
+        except OSError as error:
+            raise InputError(f"can't read {path}: {error}.") from error
         except SafetensorError as error:
             reason = "it is damaged, cut short, or no safetensors file" if path.stat().st_size else "it is empty"
             raise InputError(f"can't read {path}: {reason}.") from error

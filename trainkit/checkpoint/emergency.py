@@ -16,7 +16,7 @@ from trainkit.monitor.shutdown import LAST_ACT, Shutdown, exit_within
 log = logging.getLogger("trainkit")
 PATIENCE = 3.0  # seconds for the main thread to finish a commit
 DEADLINE = 30.0  # seconds for the save, and twice as long again as the last ordinary one took
-_NOT_SAVED = "The steps since the last checkpoint couldn't be saved"
+NOT_SAVED = "The steps since the last checkpoint couldn't be saved"
 
 
 class EmergencyCheckpoint:
@@ -69,11 +69,11 @@ class EmergencyCheckpoint:
             saver.join(deadline)
             self._save = None
             if saver.is_alive():
-                log.warning(f"{_NOT_SAVED}: the save took longer than {deadline:.0f} s.")
+                log.warning(f"{NOT_SAVED}: the save took longer than {deadline:.0f} s.")
 
 
 def _try(save: Callable[[], None]) -> None:
     try:
         save()
     except Exception as error:  # the first failure must stay the headline
-        log.warning(f"{_NOT_SAVED}: {error}")
+        log.warning(f"{NOT_SAVED}: {error}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainkit.checkpoint import chunk_files, io
+from trainkit.checkpoint import chunk_files, disk
 from trainkit.checkpoint.chunk_files import Checksum
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
@@ -53,7 +53,7 @@ class FrozenWeights:
 
     def _write(self, folder: Path, stem: str) -> None:
         def clear() -> None:
-            with io.writing(folder):
+            with disk.writing(folder):
                 folder.mkdir(exist_ok=True)
                 for old in folder.glob(f"{stem}-*"):  # of a job that never came to save
                     old.unlink()
@@ -66,7 +66,7 @@ class FrozenWeights:
 
         on_main(self.group, _STORING, clear)
         self.files = {name: checksum for own in on_each(self.group, _STORING, write) for name, checksum in own.items()}
-        on_main(self.group, _STORING, lambda: io.sync(folder))
+        on_main(self.group, _STORING, lambda: disk.sync(folder))
 
     def drop_changed(self, alone: bool) -> None:
         """Every rank must call it, unless rank 0 saves `alone`. It then mustn't allocate on its GPU."""

@@ -4,22 +4,25 @@ A file is written under another name and then renamed, so it is either whole or 
 `weights_only=True`, so no code from it runs, and what is loaded must fit its checksums.
 """
 
-import contextlib
+import errno
 import io
 import os
 import pickle
-import shutil
-from collections.abc import Iterator
+import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
+from trainkit import device as devices
 from trainkit import tree
-from trainkit.checkpoint import checksums, numpy_pickles
-from trainkit.errors import InputError, abbreviate, missing_path
+from trainkit.checkpoint import checksums, disk, numpy_pickles
+from trainkit.errors import Damaged, InputError, abbreviate
 from trainkit.tree import Tree
+
+PLAIN_STATES = "Have state_dict give only tensors, numbers, text, lists and dicts."
+_OLD_FORMAT = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # how a file from before torch 1.6 begins
 
 
 def save(value: object, path: Path, with_checksums: bool = False) -> None:
@@ -32,35 +35,11 @@ def save(value: object, path: Path, with_checksums: bool = False) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
-        sync(path.parent)  # the new name must be on disk before an older checkpoint goes
+        disk.sync(path.parent)  # the new name must be on disk before an older checkpoint goes
     except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
         partial.unlink(missing_ok=True)
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise cannot_write(path, cause) from error
-
-
-def cannot_write(path: Path, cause: BaseException) -> InputError:
-    return InputError(f"can't write {path}: {cause}. Earlier checkpoints are whole; make room and run again.")
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise cannot_write(path, error) from error
-
-
-def remove(path: Path) -> None:
-    """A folder is renamed first, so that none is left half empty under its own name."""
-    if not path.is_dir():
-        path.unlink(missing_ok=True)
-        return
-    partial = path.with_suffix(".partial")
-    if path != partial:
-        remove(partial)
-        path.replace(partial)
-    shutil.rmtree(partial, ignore_errors=True)  # NFS keeps a file that a reader has open, until the next try
+        raise disk.cannot_write(path, cause) from error
 
 
 def _without_numpy_numbers(value: Tree) -> Tree:
@@ -70,30 +49,35 @@ def _without_numpy_numbers(value: Tree) -> Tree:
     return tree.map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, value)
 
 
-def sync(path: Path) -> None:
-    """Wait until a file's bytes, or a folder's names, are on disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def load(path: Path) -> Any:
-    if not path.is_file():
-        raise missing_path("weights", path)
+    return disk.read(path, lambda file: _load_checked(path, file))
+
+
+def _load_checked(path: Path, file: BinaryIO) -> Any:
+    start = file.read(len(_OLD_FORMAT))
     try:
-        return _load_plain(path, checksums.Checksums(path).check)
-    except (PermissionError, MemoryError):
-        raise
-    except (pickle.UnpicklingError, numpy_pickles.NotPlain) as error:
-        raise InputError(f"can't read {path}: it holds more than tensors and plain data.") from error
+        check = checksums.Checksums(file).check
+        file.seek(0)
+        return _load_plain(file, check)
     except Exception as error:
-        reason = "it is damaged, cut short, or no file of torch.save" if path.stat().st_size else "it is empty"
-        raise InputError(f"can't read {path}: {reason}.") from error
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # that is a wrong offset's
+            raise
+        if devices.is_out_of_memory(error):
+            raise InputError(f"can't read {path}: the machine's memory is too small for it.") from error
+        is_refused = isinstance(error, (pickle.UnpicklingError, numpy_pickles.NotPlain))
+        if is_refused and start == _OLD_FORMAT:
+            raise InputError(
+                f"can't read {path}: it has the format from before PyTorch 1.6, which torch {torch.__version__} can't "
+                "load without running the file's code. If you trust the file, convert it in Python:\n"
+                f"  torch.save(torch.load({str(path)!r}, map_location='cpu', weights_only=False), 'converted.pt')"
+            ) from error
+        if is_refused and zipfile.is_zipfile(file):
+            raise InputError(f"can't read {path}: it holds more than tensors and plain data.") from error
+        reason = "it is damaged, cut short, or no file of torch.save" if start else "it is empty"
+        raise Damaged(f"can't read {path}: {reason}.") from error
 
 
-def _load_plain(source: Path | BinaryIO, map_location: Any = "cpu") -> Any:
+def _load_plain(source: BinaryIO, map_location: Any = "cpu") -> Any:
     with numpy_pickles.allowed():
         return numpy_pickles.with_arrays(torch.load(source, map_location, weights_only=True))
 

@@ -1,15 +1,16 @@
 """Finds a run's checkpoints, of either format, and reads the newest one that isn't damaged."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainkit.checkpoint import io, sharded
+from trainkit.checkpoint import disk, io, sharded
 from trainkit.collectives.objects import load_on_main
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import on_main
 from trainkit.comm.notices import warn_once
-from trainkit.errors import InputError
+from trainkit.errors import Damaged, InputError
 
 State = dict[str, Any]
 
@@ -26,26 +27,27 @@ def path_of(out: Path, step: int, is_sharded: bool) -> Path:
 
 def paths_in(out: Path) -> list[Path]:
     """A run's checkpoints, the oldest first."""
-    steps = {}
-    for path in sorted((out / "checkpoints").glob("step-*")):
-        step = path.stem.removeprefix("step-")
-        if step.isdigit() and (path.suffix == ".pt" or sharded.is_checkpoint(path)):
-            steps[path] = int(step)
-    return sorted(steps, key=steps.__getitem__)
+    folder = out / "checkpoints"
+    paths = [folder / name for name in sorted(disk.names_in(folder)) if re.fullmatch(r"step-[0-9]+(\.pt)?", name)]
+    return sorted(paths, key=step_of)
+
+
+def step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step-"))
 
 
 def is_sharded_run(out: Path) -> bool:
     """Whether its newest checkpoint has format 2. There is then no model.pt."""
-    return any(path.is_dir() for path in paths_in(out)[-1:])
+    return any(not path.suffix for path in paths_in(out)[-1:])
 
 
 def read_newest(group: Group, out: Path, keys: Collection[str] | None = None) -> Newest | None:
     """On every rank. None if there is no checkpoint. Of format 2, only those `keys` are read."""
-    damaged: dict[Path, InputError] = {}
+    damaged: dict[Path, Damaged] = {}
     for path in reversed(on_main(group, "looking for checkpoints", lambda: paths_in(out))):
         try:
             state = _read(group, path, keys)
-        except InputError as error:
+        except Damaged as error:
             damaged[path] = error
             continue
         require_known_format(path, state)
@@ -63,7 +65,7 @@ def _read(group: Group, path: Path, keys: Collection[str] | None) -> State:
         return sharded.read(group, path, keys)
     state = load_on_main(group, "reading the checkpoint", lambda: io.load(path))
     if not isinstance(state, dict) or "format" not in state:
-        raise InputError(f"{path} is no checkpoint.")
+        raise Damaged(f"{path} is no checkpoint.")
     return state
 
 

@@ -7,6 +7,7 @@ background if it is large. Several are kept, so that a damaged one can be passed
 
 import copy
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,15 +17,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainkit import tree
-from trainkit.checkpoint import io, listing
+from trainkit.checkpoint import disk, io, listing
 from trainkit.checkpoint.listing import State
+from trainkit.checkpoint.run_config import settings_beside
 from trainkit.checkpoint.sharded import Draft, Files, ShardedWriter
 from trainkit.checkpoint.weights import averaged_model, plain_model
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values, on_each, on_main
-from trainkit.comm.notices import warn_once
-from trainkit.errors import InputError
+from trainkit.errors import InputError, override
 from trainkit.parallel.chunks import Chunked, as_chunked, joined
 from trainkit.parallel.fsdp import whole
 from trainkit.tree import Tree
@@ -42,6 +43,7 @@ class CheckpointManager:
         self.group = group
         self.out = out
         self.keep = keep
+        self.kept_until = -1  # the last step whose checkpoint an earlier job was told to keep
         self.sharded: ShardedWriter | None = None  # None: it writes format 1
         self.saved_at = time.monotonic()
         self.seconds_to_save = 0.0  # of the last time
@@ -66,11 +68,14 @@ class CheckpointManager:
         if (self.out / "model.pt").exists():
             raise InputError(
                 f"{self.out} holds a model.pt but no checkpoint to resume. Choose another out; "
-                f"weights={self.out / 'model.pt'} starts from it."
+                f"{override('weights', self.out / 'model.pt')} starts from it."
             )
 
     def open(self, model: nn.Module, is_sharded: bool, saved: State | None) -> None:
         """Choose the format. `saved` is what the run resumes from, and its best weights are made fit to be held."""
+        on_main(self.group, "trying the folder", lambda: self._prepare_folder(is_sharded))
+        if saved:
+            self.kept_until = on_main(self.group, "counting the checkpoints", lambda: self._kept_until(saved))
         best = saved and saved["best"]
         if is_sharded:
             self.sharded = ShardedWriter(self.group, self.out, model, saved["step"] if saved else 0, saved or {})
@@ -83,6 +88,22 @@ class CheckpointManager:
                 best["model"] = joined(best["model"]) if self.group.is_main else None
             if saved["format"] == 1:  # the last job may have died between its checkpoint and them
                 on_main(self.group, "restoring the weights files", lambda: self._export(saved))
+
+    def _prepare_folder(self, is_sharded: bool) -> None:
+        for unfinished in (self.out / "checkpoints").glob("*.partial"):
+            disk.remove(unfinished)
+        disk.require_writable(self.out, renames_folders=is_sharded, changes_modes=is_sharded)
+
+    def _kept_until(self, saved: State) -> int:
+        """Spare all that is there, if the last job was to keep more checkpoints than this one."""
+        before = saved.get("keep")
+        if before is None:
+            told = settings_beside(self.out).get("keep_checkpoints", self.keep)
+            before = {"newest": told and max(told, len(listing.paths_in(self.out))), "until": -1}
+        return saved["step"] if (before["newest"] or math.inf) > (self.keep or math.inf) else before["until"]
+
+    def state_dict(self) -> State:
+        return {"keep": {"newest": self.keep, "until": self.kept_until}}
 
     # ---- Saving ----
 
@@ -170,10 +191,10 @@ class CheckpointManager:
     def _remove_old(self, newest: Path) -> None:
         others = [path for path in listing.paths_in(self.out) if path != newest]
         of_other_format = [path for path in others if path.stem == newest.stem]
-        earlier = [path for path in others if path.stem != newest.stem]
+        earlier = [path for path in others if path.stem != newest.stem and listing.step_of(path) > self.kept_until]
         surplus = earlier[: max(len(earlier) + 1 - self.keep, 0)] if self.keep else []
         for path in [*self._outdated, *newest.parent.glob("*.partial"), *of_other_format, *surplus]:
-            io.remove(path)
+            disk.remove(path)
         self._outdated = []
 
     # ---- Format 1 ----
@@ -191,9 +212,9 @@ class CheckpointManager:
         io.save({"format": 1, **state}, path, with_checksums=True)
         foreign = io.foreign_classes(path)
         if foreign:
-            warn_once(
-                f"The checkpoint holds {foreign}, so it can't be resumed. Keep only tensors and plain data in states."
-            )
+            path.unlink()
+            self._export(state)
+            raise InputError(f"a checkpoint can't hold {foreign}, so only the weights were saved. {io.PLAIN_STATES}")
         self._remove_old(path)
         self._export(state)
         return {}
@@ -221,5 +242,5 @@ def _refuse_nan(state: Mapping[str, Any]) -> None:
 
 def _set_aside(damaged: list[Path]) -> None:
     for path in damaged:
-        io.remove(path.with_suffix(".damaged"))
+        disk.remove(path.with_suffix(".damaged"))
         path.replace(path.with_suffix(".damaged"))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trainkit.checkpoint.frozen import Frozen
-from trainkit.comm.notices import warn_once
+from trainkit.checkpoint.io import PLAIN_STATES
 from trainkit.comm.transport import is_plain
 from trainkit.errors import InputError
 from trainkit.parallel.chunks import Chunk, Chunked
@@ -101,11 +101,7 @@ def _other(value: object, path: str) -> Json:
         return {"$": "complex", "items": [value.real, value.imag]}
     if isinstance(value, (torch.dtype, torch.device)):
         return {"$": type(value).__name__, "name": str(value).removeprefix("torch.")}
-    what = f"{type(value).__name__} at {path}"
-    warn_once(
-        f"The checkpoint can't hold the {what}, so it can't be resumed. Keep only tensors and plain data in states."
-    )
-    return {"$": "other", "name": what}
+    raise InputError(f"a checkpoint can't hold the {type(value).__name__} at {path}. {PLAIN_STATES}")
 
 
 def decode(node: Json, tensors: Mapping[str, Chunked], frozen: Mapping[str, Frozen]) -> Tree:

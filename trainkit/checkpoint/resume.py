@@ -14,14 +14,14 @@ from typing import Any
 from trainkit import fingerprint
 from trainkit.checkpoint.listing import is_sharded_run
 from trainkit.data.batches import Batches
-from trainkit.errors import InputError
+from trainkit.errors import InputError, override
 from trainkit.optim.lr_scheduler import SchedulerFactory
 from trainkit.optim.optimizer import OptimizerFactory
 from trainkit.optim.phases import Phases
 from trainkit.tree import SCALARS
 
 log = logging.getLogger("trainkit")
-_ALTER_THE_RUN = ("batch_size", "max_cost", "precision", "seed", "clip_norm", "drop_last", "ema")
+ALTER_THE_RUN = ("batch_size", "max_cost", "precision", "seed", "clip_norm", "drop_last", "ema")
 _KERNEL_KEYS = ("fused", "foreach", "capturable")
 _OPTIMIZER_KEYS = ("lr", "weight_decay", "momentum", "betas")
 _MAY_CHANGE = "train.accumulate"
@@ -46,7 +46,7 @@ def facts_of_the_command(
     scheduler: SchedulerFactory,
 ) -> Facts:
     """These are known at once, so that a changed run is refused before any work. `arguments` are the recipe's."""
-    facts: Facts = {f"train.{key}": settings[key] for key in _ALTER_THE_RUN}
+    facts: Facts = {f"train.{key}": settings[key] for key in ALTER_THE_RUN}
     facts["train.sync_bn"] = bool(settings["sync_bn"])  # skippable only lets more models run
     facts[_MAY_CHANGE] = settings["accumulate"]
     facts["recipe"] = recipe.__name__
@@ -99,7 +99,7 @@ def refusal(out: Path, changes: list[str]) -> InputError:
     lines = "".join(f"  {change}\n" for change in changes)
     return InputError(
         f"{out} holds a run with other settings:\n{lines}Restore them to resume it, or choose another out. "
-        f"The same model can start there from weights={out if is_sharded_run(out) else out / 'model.pt'}."
+        f"The same model can start there from {override('weights', out if is_sharded_run(out) else out / 'model.pt')}."
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.checkpoint import sharded
+from trainkit.errors import override
 
 log = logging.getLogger("trainkit")
 
@@ -29,7 +30,7 @@ def settings_beside(weights: Path) -> dict[str, Any]:
 def _run_of(weights: Path) -> Path:
     if weights.is_dir() and not sharded.is_checkpoint(weights):
         return weights
-    return weights.parent.parent if weights.parent.name == "checkpoints" else weights.parent
+    return sharded.run_of(weights)
 
 
 def may_record_a_call(folder: Path) -> bool:
@@ -51,6 +52,7 @@ def _config_in(folder: Path, whose_recipe_has: str) -> dict[str, Any]:
 def point_out_changes(weights: Path, arguments: Mapping[str, object]) -> None:
     """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
     before = config_beside(weights).get("recipe", {})
-    changed = [f"recipe.{key}={old}" for key, old in before.items() if key != "data" and arguments.get(key, old) != old]
+    changed = [key for key, old in before.items() if key != "data" and arguments.get(key, old) != old]
     if changed:
-        log.info(f"Unlike this job, the weights' run had {' '.join(changed)}.")
+        settings = " ".join(override(f"recipe.{key}", before[key]) for key in changed)
+        log.info(f"Unlike this job, the weights' run had {settings}.")

@@ -5,6 +5,7 @@ holds the job's one log.
 """
 
 import contextlib
+import fcntl
 import itertools
 import logging
 import time
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainkit import world
-from trainkit.checkpoint import listing
+from trainkit.checkpoint import disk, listing
 from trainkit.comm import launcher
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
@@ -65,8 +66,8 @@ def holds_training(out: Path) -> bool:
 
 
 def folder_of(mode: str, out: Path, has_training: bool) -> Path:
-    """In the folder of a training run, other modes keep their files in a subfolder."""
-    return out / mode if has_training and mode != "train" else out
+    """In the folder of a training run, other modes keep their files in a subfolder. export/ is the model's alone."""
+    return out / ("exporting" if mode == "export" else mode) if has_training and mode != "train" else out
 
 
 def occupy(folder: Path, mode: str, stack: contextlib.ExitStack) -> None:
@@ -85,19 +86,17 @@ def occupy(folder: Path, mode: str, stack: contextlib.ExitStack) -> None:
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
     """The lock goes with the process, however that ends."""
-    import filelock
-
-    path = folder / ".lock"
     try:
-        path.touch()
+        file = stack.enter_context((folder / ".lock").open("a"))
     except OSError as error:
         raise InputError(f"can't write to {folder}: {error.strerror}. Choose another out.") from None
-    try:
-        stack.enter_context(filelock.FileLock(path, blocking=False))
-    except filelock.Timeout:
-        raise InputError(f"another job is using {folder}. Wait for it, or choose another out.") from None
-    except (OSError, NotImplementedError):
-        log.debug("This file system has no locks.")
+    if not disk.try_lock(file):
+        raise InputError(f"another job is using {folder}. Wait for it, or choose another out.")
+
+    @stack.callback
+    def unlock() -> None:
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing isn't enough while a forked worker has the file too
 
 
 def check_shared(group: Group, out: Path) -> list[int]:

@@ -7,7 +7,6 @@ folder its name. A checkpoint is therefore complete or absent.
 
 import json
 import os
-import uuid
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -17,14 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from trainkit import tree
-from trainkit.checkpoint import chunk_files, frozen, io, manifest
+from trainkit.checkpoint import chunk_files, disk, frozen, manifest
 from trainkit.checkpoint.chunk_files import Checksum
 from trainkit.checkpoint.frozen import Frozen, FrozenWeights
 from trainkit.collectives.objects import load_on_main
+from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
-from trainkit.comm.handshake import on_each, on_main
+from trainkit.comm.handshake import on_each, on_main, shared_errors
 from trainkit.comm.transport import is_plain
-from trainkit.errors import InputError
+from trainkit.errors import Damaged
 from trainkit.parallel.chunks import Chunk, Chunked, is_first_holder, joined, own_copy
 from trainkit.parallel.fsdp import own_part, whole
 from trainkit.tree import Tree
@@ -32,6 +32,7 @@ from trainkit.tree import Tree
 FORMAT = 2  # docs/checkpoints.md describes it
 MANIFEST = "manifest.json"
 _READING = "reading the checkpoint"
+_SAVING = "saving a checkpoint"
 
 Files = dict[str, Checksum]
 
@@ -40,12 +41,9 @@ class Draft(NamedTuple):
     """A checkpoint whose files are being written."""
 
     folder: Path  # its name, once it is committed
+    partial: Path  # and until then
     state: manifest.Json
     file_name: str  # this rank's
-
-    @property
-    def partial(self) -> Path:
-        return self.folder.with_suffix(".partial")
 
     def write_own_file(self, chunks: Mapping[str, Chunk]) -> Files:
         """It doesn't communicate, so it may run in any thread."""
@@ -99,30 +97,32 @@ class ShardedWriter:
         """The draft, and what this rank must write. `group` is the writer's own, or rank 0 alone."""
 
         def make_folder() -> str:
-            partial = folder.with_suffix(".partial")
-            with io.writing(partial):
-                io.remove(partial)
-                partial.mkdir(parents=True, exist_ok=True)
-            return uuid.uuid4().hex[:8]  # a step is saved again after its evaluation, beside the files of the first
+            partial = disk.partial_name(folder)
+            with disk.writing(partial):
+                partial.mkdir(parents=True)
+            return partial.name
 
-        save_id = on_main(group, "saving a checkpoint", make_folder)
         encoder = manifest.Encoder(group.is_main)
-        draft = Draft(folder, encoder.encode(state), f"rank-{group.rank:05d}-{save_id}.safetensors")
+        with shared_errors(group, Call(_SAVING)):
+            encoded = encoder.encode(state)
+        partial = folder.with_name(on_main(group, _SAVING, make_folder))
+        _, save_id, _ = partial.name.split(".")  # a step is saved again after its evaluation, beside the first's files
+        draft = Draft(folder, partial, encoded, f"rank-{group.rank:05d}-{save_id}.safetensors")
         return draft, encoder.chunks
 
     def commit(self, draft: Draft, files: Files) -> None:
         """On rank 0, when all ranks have written their files."""
         content = {"files": files, "frozen_files": self.frozen.files, "state": draft.state}
-        with io.writing(draft.folder):
+        with disk.writing(draft.folder):
             text = json.dumps({"format": FORMAT, "crc32": _checksum(content), **content})
             (draft.partial / MANIFEST).write_text(text, encoding="ascii")
-            io.sync(draft.partial / MANIFEST)
+            disk.sync(draft.partial / MANIFEST)
             if draft.folder.is_dir():
                 _replace_content(draft, files)
             else:
-                io.sync(draft.partial)
+                disk.sync(draft.partial)
                 os.replace(draft.partial, draft.folder)
-                io.sync(draft.folder.parent)
+                disk.sync(draft.folder.parent)
 
 
 def _replace_content(draft: Draft, files: Files) -> None:
@@ -130,7 +130,7 @@ def _replace_content(draft: Draft, files: Files) -> None:
     for names in (files, [MANIFEST]):
         for name in names:
             os.replace(draft.partial / name, draft.folder / name)
-        io.sync(draft.folder)
+        disk.sync(draft.folder)
     for path in draft.folder.glob("rank-*.safetensors"):
         if path.name not in files:
             path.unlink()
@@ -141,11 +141,20 @@ def _checksum(content: Mapping[str, Any]) -> int:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return path.is_dir() and path.parent.name == "checkpoints" and path.name.removeprefix("step-").isdigit()
+    """Tell a checkpoint's folder by its place in a run, or else by its content, since it may have been copied."""
+    is_in_a_run = path.parent.name == "checkpoints" and path.name.removeprefix("step-").isdigit()
+    return path.is_dir() and (is_in_a_run or ((path / MANIFEST).is_file() and any(path.glob("rank-*.safetensors"))))
+
+
+def run_of(path: Path) -> Path:
+    """Find the folder with the frozen/ and config.yaml of a checkpoint or weights file. A copy may hold them itself."""
+    if (path / frozen.FOLDER).exists() or (path / "config.yaml").exists():
+        return path
+    return path.parent.parent if path.parent.name == "checkpoints" else path.parent
 
 
 def read(group: Group, folder: Path, keys: Collection[str] | None = None) -> dict[str, Any]:
-    """The state, or those keys of it. Every rank must call it, and all raise InputError if it is damaged.
+    """The state, or those keys of it. Every rank must call it, and all raise `Damaged` if it is.
 
     The ranks share the work of testing the files. A manifest of a later format is returned unread.
     """
@@ -153,7 +162,7 @@ def read(group: Group, folder: Path, keys: Collection[str] | None = None) -> dic
     if content["format"] > FORMAT:
         return content
     own = {folder / name: checksum for name, checksum in content["files"].items()}
-    shared = {folder.parent.parent / frozen.FOLDER / name: each for name, each in content["frozen_files"].items()}
+    shared = {run_of(folder) / frozen.FOLDER / name: each for name, each in content["frozen_files"].items()}
 
     def test_files() -> None:
         for paths in (own, shared):
@@ -174,13 +183,12 @@ def read(group: Group, folder: Path, keys: Collection[str] | None = None) -> dic
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
+    text = disk.read(path, lambda file: file.read())
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
         format_number, checksum = content.pop("format"), content.pop("crc32", None)
         if format_number > FORMAT or (format_number == FORMAT and checksum == _checksum(content)):
             return content | {"format": format_number}
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
-    raise InputError(f"{path} doesn't hold the bytes that were saved.")
+    raise Damaged(f"{path} doesn't hold the bytes that were saved.")

@@ -20,7 +20,7 @@ from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values, on_main
 from trainkit.comm.transport import as_bytes
-from trainkit.errors import InputError, missing_path
+from trainkit.errors import InputError, missing_path, override
 from trainkit.parallel.chunks import Chunked
 
 _READING = "reading the weights"
@@ -84,7 +84,7 @@ def _file_in(folder: Path, averaged: bool) -> Path:
         if len(found) == 1:
             return found[0]
         if found:
-            raise InputError(f"{folder} holds several files of weights. Name one: weights={min(found)}")
+            raise InputError(f"{folder} holds several files of weights. Name one: {override('weights', min(found))}")
     raise InputError(f"weights: {folder / 'model.pt'} doesn't exist, and the folder holds no safetensors file.")
 
 
@@ -118,6 +118,8 @@ def _mapped(source: Path) -> dict[str, Chunked]:
 
 
 def _read_torch_file(path: Path, averaged: bool) -> Weights:
+    if not path.is_file():
+        raise missing_path("weights", path)
     content = io.load(path)
     if isinstance(content, dict) and {"format", "model", "recipe"} <= content.keys():
         return Weights(averaged_model(content) if averaged else plain_model(content), content["recipe"], path)
@@ -134,7 +136,7 @@ def _recipe_state_beside(path: Path) -> dict[str, Any]:
 def _sharded_run_of(path: Path) -> Path | None:
     """The run of format 2 that `path` names. Such a run has no model.pt, best.pt or ema.pt, but takes the names."""
     if sharded.is_checkpoint(path):
-        return path.parent.parent
+        return sharded.run_of(path)
     run = path.parent if path.stem in ("model", "best", "ema") and not path.exists() else path
     return run if listing.is_sharded_run(run) else None
 

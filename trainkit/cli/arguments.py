@@ -108,10 +108,10 @@ def _is_bare_path(value: str) -> bool:
     return value not in ("", "null") and not value.startswith(("'", '"')) and "${" not in value
 
 
-def quoted(text: str) -> str:
+def quoted(text: str, always: bool = False) -> str:
     """In Hydra's grammar a quote is escaped, and backslashes are doubled only before a quote."""
     is_plain = re.fullmatch(r"[A-Za-z/][\w./-]*", text, re.ASCII)
-    if is_plain and text.lower() not in ("true", "false", "null", "inf", "nan"):
+    if is_plain and not always and text.lower() not in ("true", "false", "null", "inf", "nan"):
         return text
     doubled = re.sub(r"\\+(?='|$)", lambda backslashes: 2 * backslashes[0], text)
     escaped = doubled.replace("'", "\\'")

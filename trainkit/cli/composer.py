@@ -9,6 +9,7 @@ import functools
 import os
 import random
 import re
+import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ _OWN_PRIMARY = "_own_config_"
 class Sweep(NamedTuple):
     is_multirun: bool
     jobs: list[list[str]]  # each one's overrides. Of a sweeper that chooses its own, one that it might
+    swept: Collection[str] = ()  # the keys that have several values
 
 
 class _Loader(ConfigLoaderImpl):
@@ -136,10 +138,11 @@ class Composer:
             overrides = self._parsed(given)
             of_hydra = [text for text, override in zip(given, overrides) if override.is_hydra_override()]
             of_jobs = [each for each in overrides if not each.is_hydra_override()]
+            swept = [each.key_or_group for each in of_jobs if each.is_sweep_override()]
             if not is_basic(settings.sweeper):
-                return Sweep(True, [[*of_hydra, *map(_first_choice, of_jobs)]])
+                return Sweep(True, [[*of_hydra, *map(_first_choice, of_jobs)]], swept)
             (jobs,) = BasicSweeper.split_arguments(of_jobs, None)
-        return Sweep(True, [[*of_hydra, *job] for job in jobs])
+        return Sweep(True, [[*of_hydra, *job] for job in jobs], swept)
 
     def overrides_of_a_sweep(self) -> list[str]:
         return self._rewritten(self.args.overrides, is_multirun=True)
@@ -249,4 +252,8 @@ def _lists_itself(path: Path) -> bool:
 
 
 def _quoting(text: str) -> str:
-    return f"To pass the value as text, quote it twice: \"{arguments.key_of(text)}='{text.partition('=')[2]}'\""
+    """Advise quotes for Hydra inside quotes for the shell, so that neither finds anything to evaluate."""
+    value = re.sub(r"(\\*)\$\{", r"\1\1\\${", text.partition("=")[2])
+    override = f"{arguments.key_of(text)}={arguments.quoted(value, always=True)}"
+    for_the_shell = shlex.quote(override) if re.search(r'[$`"\\!]', override) else f'"{override}"'
+    return f"To pass the value as text, quote it twice: {for_the_shell}"

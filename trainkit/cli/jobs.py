@@ -74,7 +74,7 @@ def _run(config: Config, out: Path, files: dict[str, str], command: str) -> int:
         case "verify":
             return run_verify(job, optimizer, scheduler).exit_code
         case "extract":
-            run_extract(job, Features(**config["features"]))
+            run_extract(job, Features(**config["features"]), str(config["split"]))
         case "export":
             run_export(job)
         case "eval":

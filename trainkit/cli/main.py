@@ -62,7 +62,7 @@ def _run_command(hydra: Composer, argv: list[str]) -> int:
     hydra_keys.number(drafts[0], first_number)
     with _joined(drafts[0]):
         if sweep.is_multirun:
-            return multirun.run_each(hydra, drafts, argv)
+            return multirun.run_each(hydra, drafts, sweep.swept, argv)
         hydra_keys.number(drafts[0], first_number)  # again, now that the ranks have agreed on the time
         return _run_one(hydra, drafts[0], argv)
 

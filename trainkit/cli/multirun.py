@@ -4,8 +4,10 @@ Under the `trainkit` command on one machine, Hydra itself runs the sweep instead
 """
 
 import contextlib
+import functools
+import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch.distributed as dist
@@ -15,6 +17,7 @@ from trainkit import compat, world
 from trainkit.checkpoint.run_folder import folder_of, holds_training, new_folder
 from trainkit.cli import compare, hydra_keys, jobs
 from trainkit.cli.composer import Composer
+from trainkit.cli.trial_folders import CLAIMS, folder_of_trial
 from trainkit.collectives.objects import barrier
 from trainkit.comm import launcher
 from trainkit.comm.context import context
@@ -26,16 +29,19 @@ from trainkit.monitor.shutdown import say
 PATIENCE = 3.0  # seconds for the other ranks to fail too
 
 
-def run_each(hydra: Composer, drafts: list[DictConfig], argv: list[str]) -> int:
+def run_each(hydra: Composer, drafts: list[DictConfig], swept: Collection[str], argv: list[str]) -> int:
     """Returns the exit code."""
     roots = checked_roots(hydra, drafts)
     root = roots[0] or new_folder(world.group(), "multirun")
     command = jobs.command_to_resume(argv, root if len(set(roots)) == 1 else None)
 
+    for each in dict.fromkeys(roots):
+        on_main(world.group(), "the sweep's folder", functools.partial(shutil.rmtree, (each or root) / CLAIMS, True))
     exit_codes = {}
     for number, draft in enumerate(drafts):
         hydra_keys.number(draft, number)
-        out = (roots[number] or root) / str(draft.hydra.sweep.subdir)
+        offered = (roots[number] or root) / str(draft.hydra.sweep.subdir)
+        out = on_main(world.group(), "the trial's folder", functools.partial(folder_of_trial, draft, offered, swept))
         exit_code = _run_one(hydra, draft, out, command)
         exit_codes[folder_of(draft.get("mode") or "train", out, holds_training(out))] = exit_code
     on_main(world.group(), "the sweep's table", lambda: report(root, exit_codes))

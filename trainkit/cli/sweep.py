@@ -15,11 +15,11 @@ from trainkit.checkpoint.run_folder import new_folder
 from trainkit.cli import arguments, composer, hydra_keys, multirun
 from trainkit.cli.config import short_hydra_errors
 from trainkit.cli.trial import Trial, require_direction
+from trainkit.cli.trial_folders import CLAIMS
 from trainkit.errors import InputError
 from trainkit.metrics import runs
 from trainkit.metrics.best import is_mode_known, monitored
 
-OUTCOMES = ".trials"  # a folder with a file for each trial, since a launcher may run them on other machines
 _SIGNS = {"maximize": 1, "minimize": -1}
 
 
@@ -38,7 +38,8 @@ def run_if_asked(torchrun_flags: list[str], argv: list[str]) -> int | None:
         root, draft = roots[0] or new_folder(world.group(), "multirun"), drafts[0]
         has_one_root = len(set(roots)) == 1  # else hydra.sweep.dir depends on the trial
 
-        ours = ["hydra.mode=MULTIRUN", "hydra/job_logging=none"]  # Hydra would write an empty log for each trial
+        # Hydra would write an empty log and the trial's config into a folder that may be another trial's.
+        ours = ["hydra.mode=MULTIRUN", "hydra/job_logging=none", "hydra.output_subdir=null"]
         if has_one_root:
             ours.append(f"hydra.sweep.dir={arguments.quoted(str(root))}")
         given = [
@@ -56,7 +57,9 @@ def run_if_asked(torchrun_flags: list[str], argv: list[str]) -> int | None:
         trial = Trial(
             command=[*torchrun_flags, *arguments.config_flags(args)],
             to_resume=arguments.to_resume(argv, root if has_one_root else None, ["trainkit", *torchrun_flags]),
-            outcomes=(root / OUTCOMES).absolute(),
+            outcomes=(root / CLAIMS).absolute(),
+            swept=sweep.swept,
+            output_subdir=draft.hydra.output_subdir,
             wants_scores=not composer.is_basic(draft.hydra.sweeper),
             sign=sign,
             sets_the_sign=is_optuna and sign is None,

@@ -13,17 +13,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import filelock
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from trainkit import compat
+from trainkit.checkpoint import disk
 from trainkit.checkpoint.run_folder import folder_of, holds_training
+from trainkit.cli import hydra_keys
+from trainkit.cli.trial_folders import folder_of_trial
 from trainkit.comm import launcher
-from trainkit.errors import InputError
+from trainkit.errors import InputError, override
 from trainkit.metrics import runs
 from trainkit.metrics.best import Monitored
 
@@ -39,10 +42,18 @@ class TrialFailed(Exception):
 def require_direction(sign: int, monitor: Monitored) -> None:
     if sign != monitor.sign:
         asked, word, mark = ("maximize", "lower", "+") if sign > 0 else ("minimize", "higher", "-")
+        turned = override("train.monitor", mark + monitor.name.removeprefix("val/"))
         raise InputError(
             f"hydra.sweeper.direction is {asked}, but a {word} {monitor.name} is better, so the sweep would look for "
-            f"the worst trial. Leave the direction out, or set train.monitor={mark}{monitor.name.removeprefix('val/')}."
+            f"the worst trial. Leave the direction out, or set {turned}."
         )
+
+
+def _wait_for_the_tracker(folder: Path) -> None:
+    deadline = time.monotonic() + LAST_RECORDS
+    with contextlib.suppress(OSError), open(folder / ".tracker.lock", "r+") as file:
+        while not disk.try_lock(file) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 @dataclasses.dataclass
@@ -52,13 +63,14 @@ class Trial:
     command: list[str]  # the `trainkit` command's flags
     to_resume: str
     outcomes: Path
+    swept: Collection[str]
+    output_subdir: str | None  # as the user has set it
     wants_scores: bool  # the basic sweeper doesn't, and would end at an exception
     sign: int | None  # of the direction that the user has set
     sets_the_sign: bool  # Optuna maximises, so a score that should be low is negated
 
     def __call__(self, config: DictConfig) -> float | None:
         of_hydra: Any = HydraConfig.get()
-        out = Path(of_hydra.runtime.output_dir)
         draft = config.copy()
         with open_dict(draft):
             draft.hydra = of_hydra
@@ -67,11 +79,13 @@ class Trial:
                 settings = OmegaConf.to_container(draft.hydra[plugin], enum_to_str=True)
                 draft.hydra[plugin] = None
                 draft.hydra[plugin] = settings
+            draft.hydra.output_subdir = self.output_subdir
+        out = folder_of_trial(draft, Path(of_hydra.runtime.output_dir), self.swept)
+        hydra_keys.place(draft, out)
         exit_code = self._run(draft, of_hydra.runtime.cwd)
         folder = folder_of(draft.get("mode") or "train", out, holds_training(out))
         if exit_code:
-            with contextlib.suppress(OSError), filelock.FileLock(folder / ".tracker.lock", LAST_RECORDS):
-                pass
+            _wait_for_the_tracker(folder)
 
         run, refusal = runs.read(folder), ""
         best = run.monitor and run.best(run.monitor)

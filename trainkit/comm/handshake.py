@@ -25,7 +25,7 @@ from trainkit.comm.trace import hashed
 from trainkit.comm.virtual_group import Message, VirtualGroup
 from trainkit.compat import profiled_as
 from trainkit.device import is_out_of_memory
-from trainkit.errors import InputError, RankMismatch, RemoteError, headline_of, rank_table
+from trainkit.errors import Damaged, InputError, RankMismatch, RemoteError, headline_of, rank_table
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ _HEADER = struct.Struct("<8sIIIBQIQ")
 
 
 class _Failure(NamedTuple):
-    is_bad_input: bool
+    kind: type[InputError] | None  # None: it is no bad input
     text: str
     headline: str
 
@@ -155,7 +155,7 @@ def shared_errors(group: Group, call: Call) -> Iterator[None]:
         raise
     except InputError as error:
         try:
-            _report(group, call, _Failure(True, str(error), ""))
+            _report(group, call, _Failure(Damaged if isinstance(error, Damaged) else InputError, str(error), ""))
         except (InputError, RuntimeError) as shared:
             raise shared from error.__cause__
     except Exception as error:
@@ -163,7 +163,7 @@ def shared_errors(group: Group, call: Call) -> Iterator[None]:
             raise
         with contextlib.suppress(InputError, RuntimeError):
             headline = headline_of(error, group.members[group.rank], context.step)
-            _report(group, call, _Failure(False, f"{type(error).__name__}: {error}", headline))
+            _report(group, call, _Failure(None, f"{type(error).__name__}: {error}", headline))
         raise
 
 
@@ -290,7 +290,7 @@ def _shared_error(group: Group, call: Call, failures: dict[int, _Failure]) -> Ex
     first = failures[min(failures)]
     ranks = [rank for rank, failure in failures.items() if failure.text == first.text]
     message = f"{call.label} failed on {group.name_ranks(ranks)}: {first.text}"
-    if not first.is_bad_input:
+    if first.kind is None:
         return RemoteError(message, first.headline)
     # A call without a line is one of trainkit's own, whose name would tell the user nothing.
-    return InputError(message if call.site else first.text)
+    return first.kind(message if call.site else first.text)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from trainkit.comm.notices import warn_once
-from trainkit.errors import InputError, printable, suggest
+from trainkit.errors import InputError, override, printable, suggest
 from trainkit.tree import Tree
 
 log = logging.getLogger("trainkit")
@@ -77,8 +77,8 @@ class Scores:
             self.best = None
         if monitor != announced:
             word, other = ("highest", "-") if monitor.sign > 0 else ("lowest", "+")
-            turned = other + monitor.name.removeprefix("val/")
-            line = f"best.pt is the model with the {word} {monitor.name}; train.monitor={turned} turns that round."
+            turned = override("train.monitor", other + monitor.name.removeprefix("val/"))
+            line = f"best.pt is the model with the {word} {monitor.name}; {turned} turns that round."
             log.info(printable(line))
         to_beat = monitor.sign * self.best.score if self.best else -math.inf
         self.stale += 1
@@ -99,10 +99,10 @@ class Scores:
             raise InputError(f"train.monitor names {name}, which isn't a score. {suggest(name, scores)}")
         is_told = self.setting and self.setting.startswith(("+", "-"))
         if not is_told and is_lower_better(_without_set(name, self._set_names)) is None:
-            short = printable(name.removeprefix("val/"))
+            plus, minus = (override("train.monitor", mark + printable(name.removeprefix("val/"))) for mark in "+-")
             warn_once(
                 f"The name of the score {printable(name)} doesn't say which way is better, so best.pt takes the "
-                f"highest. Set train.monitor=+{short} if that is right, or train.monitor=-{short} for the lowest."
+                f"highest. Set {plus} if that is right, or {minus} for the lowest."
             )
         return Monitored(name, sign)
 

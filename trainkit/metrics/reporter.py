@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -28,8 +28,6 @@ LOG_EVERY = 10.0  # seconds between progress lines in the log
 FLUSH_EVERY = 1.0  # seconds. Writing every step would make TensorBoard's thread compete with it
 MAX_SHOWN = 12  # scores in a line
 _JSON = json.JSONEncoder(ensure_ascii=False)
-
-OnRecord = Callable[[int, dict[str, float]], None]
 
 
 class NoWriter:
@@ -126,12 +124,11 @@ class Reporter:
     If it `rewinds`, opening cuts the files back to their sizes at the checkpoint: what came later will come again.
     """
 
-    def __init__(self, group: Group, folder: Path, rewinds: bool, on_record: OnRecord | None = None) -> None:
+    def __init__(self, group: Group, folder: Path, rewinds: bool) -> None:
         self.group = group
         self.folder = folder
         self.writer: Any = NoWriter()
         self._rewinds = rewinds
-        self._on_record = on_record
         self._sizes_at_checkpoint: Mapping[str, int] = {}
         self._metrics: TextIO | None = None
         self._bar: ProgressBar | None = None
@@ -205,19 +202,17 @@ class Reporter:
         ) as self._profiler:
             yield
 
-    def record_step(self, step: int, epoch: int, values: Mapping[str, float], others: Mapping[str, float]) -> None:
+    def record_step(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
         if self._bar is None:
             return
-        self.record(step, {f"train/{key}": value for key, value in values.items()} | dict(others))
-        self._bar.advance(step, epoch, values["loss"])
+        self.record(step, values)
+        self._bar.advance(step, epoch, values["train/loss"])
         if self._profiler is not None:
             self._profiler.step()
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         if self._metrics:
             self._pending.append(_Entry(step, time.time(), values))
-            if self._on_record is not None:
-                self._on_record(step, dict(values))
             if time.monotonic() - self._flushed_at > FLUSH_EVERY:
                 self._try_to_write()
 

@@ -52,8 +52,10 @@ def run_eval(job: Job, split: str) -> dict[str, float]:
         job.open_reports()
         scores = evaluation.evaluate(replica, sets) or {}
         job.monitored = _followed(job.settings.monitor, split, scores, list(sets.by_name))
-        job.reporter.record(0, evaluation.call_after_eval(replica, split, scores) | scores)
+        values = evaluation.call_after_eval(replica, split, scores) | scores
+        job.reporter.record(0, values)
         on_main(job.group, "writing the metrics", job.reporter.flush)
+        job.call_on_metrics(0, values)
         log.info(f"Done: {describe(scores) or 'no scores'}\nFiles are in {job.folder}")
     return scores
 

@@ -1,13 +1,16 @@
 """`mode=export`: rebuilds the trained model in one piece on rank 0, and has the recipe write it out for deployment."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from trainkit import world
+from trainkit.checkpoint import disk
 from trainkit.checkpoint.fill import fill
 from trainkit.checkpoint.run_config import settings_beside
 from trainkit.checkpoint.weights import Weights
@@ -43,14 +46,40 @@ def run_export(job: Job) -> Path:
         folder = job.out / "export"
 
         def write() -> None:
-            folder.mkdir(exist_ok=True)
             seed = job.settings.seed if job.config else settings_beside(weights.source).get("seed", 0)
-            with world.alone():
-                recipe.export(trained_model(recipe, weights, seed), folder)
+            with _replacing(folder) as partial, world.alone():
+                recipe.export(trained_model(recipe, weights, seed), partial)
 
         on_main(job.group, "Recipe.export", write)
         log.info(f"Done. The files are in {folder}")
     return folder
+
+
+@contextlib.contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """Give an empty folder, which takes the place of `folder` unless the block raises."""
+    if folder.is_symlink():
+        folder = folder.resolve()
+    disk.require_writable(folder.parent, renames_folders=True)
+    partial = disk.partial_name(folder)
+    earlier = partial.with_suffix(".old")
+    partial.mkdir()
+    try:
+        yield partial
+    except BaseException:
+        disk.remove(partial)
+        raise
+    with disk.writing(folder):
+        if folder.exists():
+            folder.replace(earlier)
+        partial.replace(folder)
+        for path in list(earlier.rglob("*")):
+            if path.is_file() and (folder / path.relative_to(earlier)).is_file():
+                path.unlink()
+    if any(path.is_file() for path in earlier.rglob("*")):  # they may be the user's, or would be loaded with the model
+        log.info(f"The files of {folder} that this export doesn't replace are now in {earlier}.")
+    else:
+        disk.remove(earlier)
 
 
 def trained_model(recipe: Recipe, weights: Weights, seed: int) -> nn.Module:

@@ -15,6 +15,7 @@ from npy_append_array import NpyAppendArray
 from torch import Tensor
 
 from trainkit import tree
+from trainkit.checkpoint import disk
 from trainkit.comm.calls import Call
 from trainkit.comm.handshake import handshake, on_main, shared_errors
 from trainkit.data.fetch import Microbatch
@@ -31,11 +32,13 @@ log = logging.getLogger("trainkit")
 _CHECK = Call("checking the features")
 
 
-def run_extract(job: Job, wanted: Features) -> None:
+def run_extract(job: Job, wanted: Features, split: str = "val") -> None:
+    split = wanted.split or split
     with job.running():
-        job.recipe.run_split = wanted.split
+        on_main(job.group, "trying the folder", lambda: disk.require_writable(job.out))
+        job.recipe.run_split = split
         weights = job.read_weights(required=True)
-        sets = job.data.for_evaluation(wanted.split, required=True)
+        sets = job.data.for_evaluation(split, required=True)
         job.data.compare(sets)
         replica = job.build_replica()
         replica.distribute(weights, wrap=job.settings.shards)
@@ -45,8 +48,10 @@ def run_extract(job: Job, wanted: Features) -> None:
             raise InputError(f"mode=extract needs features.layers=[...]. The outermost layers are: {outermost}.")
         layers = list(select(replica.model, wanted.layers))
         job.open_reports()
+        folder = job.out / ("features" if split == "val" else f"features-{_safe(split)}")
+        log.info(f"The features of the split {split!r} go to {folder}.")
         for name, batches in sets.by_name.items():
-            files = FeatureFiles(job.out / "features" / _safe(name or ""))
+            files = FeatureFiles(folder / _safe(name or ""))
             with contextlib.closing(files), sets.in_hand(job.recipe, name), replica.evaluating():
                 for local_batches in batches.read():
                     features = _features(replica, local_batches, layers, wanted)

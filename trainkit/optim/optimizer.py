@@ -24,9 +24,8 @@ _NOT_RESTORED = ("params", "lr", "initial_lr", "fused", "foreach", "capturable")
 
 
 class Snapshot(NamedTuple):
-    """All that an update changes."""
+    """All that an update changes, apart from the parameters."""
 
-    values: list[Tensor]
     states: list[dict[Tensor, Any]]  # by optimiser
     groups: list[dict[str, Any]]
     scaler: dict[str, Any]
@@ -99,7 +98,6 @@ class Phase:
     @torch.no_grad()
     def snapshot(self) -> Snapshot:
         return Snapshot(
-            [parameter.clone() for parameter in self.parameters],
             [tree.map_tensors(torch.clone, dict(own_state(optimizer))) for optimizer in self.optimizers],
             [dict(group) for group in self.groups],
             self.scaler.state_dict(),
@@ -107,8 +105,6 @@ class Phase:
 
     @torch.no_grad()
     def restore(self, snapshot: Snapshot) -> None:
-        for parameter, value in zip(self.parameters, snapshot.values):
-            parameter.copy_(value)
         for optimizer, state in zip(self.optimizers, snapshot.states):
             own_state(optimizer).clear()
             own_state(optimizer).update(state)

@@ -4,11 +4,13 @@ DDP shares only gradients, so anything else that changes a weight on one rank go
 checksums first, so equal replicas cost one pass over the weights and one small handshake.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,7 +28,7 @@ from trainkit.nn.batchnorm import is_local_batchnorm
 from trainkit.nn.capture import layers_of
 from trainkit.parallel.fsdp import is_sharded, own_part
 
-LANES = 251  # sums in a checksum. It is a prime, so rows that have changed places change it too
+_WORDS_AT_ONCE = 2**19  # in a checksum, to bound its memory
 _TENSORS_AT_ONCE = 32  # in a copy from rank 0, to bound its memory
 _WORDS = {1: torch.int8, 2: torch.int16}  # by the size of an element; all others are whole int32s
 
@@ -166,21 +168,24 @@ def _entries(model: nn.Module) -> Iterator[tuple[str, _Entry]]:
 
 
 def checksums(tensors: dict[str, Tensor]) -> dict[str, bytes]:
-    """Sums of the values' bits, which are exact in any order, and are taken on the device."""
-    lanes = [_lanes(tensor) for tensor in tensors.values()]
-    if not lanes:
+    """Hash each tensor's bits on its device, with one wait for a GPU."""
+    sums = [_weighted_sums(tensor) for tensor in tensors.values()]
+    if not sums:
         return {}
-    table = torch.stack([each.to(lanes[0].device) for each in lanes]).cpu().numpy()
-    return {name: hashlib.blake2b(row, digest_size=8).digest() for name, row in zip(tensors, table)}
+    on_cpu = torch.cat([each.to(sums[0].device) for each in sums]).cpu().split([len(each) for each in sums])
+    return {name: hashlib.blake2b(own.numpy().data, digest_size=8).digest() for name, own in zip(tensors, on_cpu)}
 
 
-def _lanes(tensor: Tensor) -> Tensor:
-    word = _WORDS.get(tensor.itemsize, torch.int32)
-    words = as_bytes(dense(tensor)).view(word)
-    rest = len(words) % LANES
-    lanes = words[rest:].view(-1, LANES).sum(0, dtype=word)
-    lanes[:rest] += words[:rest]
-    return lanes.int()
+def _weighted_sums(tensor: Tensor) -> Tensor:
+    """Sum each stretch of words, each times a random factor for its place. So values that change places show too."""
+    words = as_bytes(dense(tensor)).view(_WORDS.get(tensor.itemsize, torch.int32))
+    factors = _factors(words.device)
+    return torch.stack([(stretch * factors[: len(stretch)]).sum() for stretch in words.split(_WORDS_AT_ONCE)])
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.PCG64(0).random_raw(_WORDS_AT_ONCE).view(np.int64)).to(device)
 
 
 def _difference(

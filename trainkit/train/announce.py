@@ -4,7 +4,7 @@ import logging
 
 from torch import nn
 
-from trainkit.errors import printable
+from trainkit.errors import override, printable
 from trainkit.metrics.best import Scores
 from trainkit.metrics.reporter import describe
 from trainkit.train.job import Job
@@ -36,7 +36,7 @@ def end(job: Job, progress: Progress, scores: Scores, steps_made: int, seconds: 
 
     line, prefix = f"The weights are {job.out / 'model.pt'}.", ""
     if progress.checkpoints.sharded:  # it has no such files, but `weights` and `load` take their names
-        line, prefix = f"The weights are in {job.out}.", f"weights={job.out}/"
+        line, prefix = f"The weights are in {job.out}.", override("weights", job.out) + "/"
     if job.settings.ema is not None:
         line += f" Their average{', which was evaluated,' if scores.last else ''} is {prefix}ema.pt."
     best = scores.best

@@ -93,7 +93,7 @@ class Settings:
 @dataclass(frozen=True)
 class Features:
     layers: list | str = ""
-    split: str = "val"
+    split: str | None = None
     pool: Literal["mean", "max", "none"] = "mean"
     channel_dim: int = 1
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sized
 from typing import NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import ChainDataset, IterableDataset
 
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
@@ -146,9 +146,17 @@ def _size_of(dataset: AnyDataset | None) -> str:
     if dataset is None:
         return "none"
     if isinstance(dataset, Sized) and not _shards_itself(dataset):
-        return f"{len(dataset)} samples"
+        with contextlib.suppress(TypeError):  # a chain of streams finds out only now that it has no length
+            return f"{len(dataset)} samples"
     return "a stream"
 
 
 def _shards_itself(dataset: AnyDataset) -> bool:
+    if isinstance(dataset, ChainDataset) and not hasattr(dataset, "sharded") and isinstance(dataset.datasets, Sized):
+        kinds = set(map(_shards_itself, dataset.datasets))
+        if len(kinds) > 1:
+            raise InputError(
+                "only some streams of the chain shard themselves. Give all of them sharded = True, or none."
+            )
+        return any(kinds)
     return isinstance(dataset, IterableDataset) and getattr(dataset, "sharded", False)

@@ -69,8 +69,7 @@ class Job:
                 self._clean_up.enter_context(devices.deterministic())
             self._open_folder()
             rewinds = self.mode == "train" and self._holds_training
-            on_record = self.recipe.on_metrics if defines(self.recipe, "on_metrics") else None
-            self.reporter = Reporter(self.group, self.folder, rewinds, on_record)
+            self.reporter = Reporter(self.group, self.folder, rewinds)
             self.monitored: Monitored | None = None  # the score that the run follows
             self._has_reports = False
             self._clean_up.push(self._close_reports)
@@ -176,6 +175,10 @@ class Job:
         world.report_failures_to(self.folder)
         on_main(self.group, "opening the reports", begin)
         self.recipe.writer = self.reporter.writer
+
+    def call_on_metrics(self, step: int, values: Mapping[str, float]) -> None:
+        if self.group.is_main and defines(self.recipe, "on_metrics"):
+            self.recipe.on_metrics(step, dict(values))
 
     def note_status(self, status: str) -> None:
         if self._has_reports:

@@ -32,6 +32,7 @@ from trainkit.train.recipe import defines, in_phase
 from trainkit.train.replica import Replica
 from trainkit.train.step_result import Requests, StepReducer, StepResult, StepState
 
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
 _AFTER_STEP = Call("the end of Recipe.after_step")
 
 
@@ -55,6 +56,7 @@ class Step:
         # A run that can't go on after a rollback needs only rank 0's buffers, for its last checkpoint.
         self._goes_on = settings.skip > 0 or settings.accumulate == "auto" or self.conditional is not None
         self._goes_on |= settings.exact  # whose checkpoint has every rank's
+        self.has_after_step = defines(replica.recipe, "after_step")
         buffers: Copied = "all" if self._goes_on else "small" if self.group.is_main else "none"
         self.rollback = Rollback(replica.model, replica.device, buffers)
         # The wrapper averages over the ranks, and a sum is wanted. Under fp16 the factor comes after the backward
@@ -63,7 +65,6 @@ class Step:
         self._turns = len(replica.virtual.turns.ranks) if replica.virtual else 1
         self.compiler = Compiler(replica.recipe, replica.model, self.group) if settings.compile else None
         self._loss = self.compiler.loss if self.compiler else replica.recipe.loss
-        self.has_after_step = defines(replica.recipe, "after_step")
 
     def forward_backward(self, number: int, microbatches: list[Microbatch]) -> StepResult:
         """`number` counts from 1."""
@@ -126,14 +127,21 @@ class Step:
         if self.factor_before != self.group.size:
             compat.multiply_all(self.used.gradients(), self.group.size)
 
-    def commit(self, number: int) -> dict[str, float]:
-        """Clip and apply the gradients, and move the schedules on. It returns what `Recipe.after_step` has logged."""
+    def commit(self, number: int, guard: Guard | None = None) -> dict[str, float]:
+        """Clip and apply the gradients, move the schedules on, and return what `Recipe.after_step` has logged.
+
+        With a `guard` to go around that hook, the step can be rolled back until the hook has returned.
+        """
         *_, last_phase = self.phases.by_name.values()
-        last_phase.update()
+        if guard:
+            self.rollback.update_for_now(last_phase)
+        else:
+            last_phase.update()
         self.phases.advance_schedules()
-        self.rollback.forget()
         self.replica.recipe.global_step = number
-        logged = self._after_step(number) if self.has_after_step else {}
+        with guard() if guard else contextlib.nullcontext():
+            logged = self._after_step(number) if self.has_after_step else {}
+        self.rollback.forget()
         self.ema.update()
         self.rollback.settled.record()
         return logged

@@ -10,15 +10,14 @@ import logging
 import os
 import time
 
-from trainkit import world
+from trainkit import tree, world
 from trainkit.checkpoint import io, sharded
-from trainkit.checkpoint.emergency import EmergencyCheckpoint
 from trainkit.checkpoint.listing import State, is_sharded_run
 from trainkit.checkpoint.manager import CheckpointManager
 from trainkit.checkpoint.resume import Ranks, ResumeCheck, facts_of_the_command, facts_once_built
 from trainkit.checkpoint.run_folder import require_shared
 from trainkit.checkpoint.weights import Weights
-from trainkit.comm.handshake import on_main
+from trainkit.comm.handshake import on_each, on_main
 from trainkit.compat import profiled_as
 from trainkit.data.fetch import Microbatch
 from trainkit.errors import InputError
@@ -26,7 +25,7 @@ from trainkit.metrics.best import NEVER, Scores
 from trainkit.metrics.reporter import describe
 from trainkit.metrics.timing import Timing
 from trainkit.optim.lr_scheduler import SchedulerFactory
-from trainkit.optim.optimizer import OptimizerFactory, is_zero
+from trainkit.optim.optimizer import OptimizerFactory, own_state
 from trainkit.train import announce, checks, own_buffers, requeue, schedules
 from trainkit.train.checks import Checks
 from trainkit.train.config import Settings
@@ -35,14 +34,14 @@ from trainkit.train.evaluate import call_after_eval, evaluate
 from trainkit.train.job import Job
 from trainkit.train.preemption import Preemption
 from trainkit.train.progress import Due, Progress
-from trainkit.train.recipe import Recipe
+from trainkit.train.recipe import Recipe, defines
 from trainkit.train.recovery import Skipping, Splitting, attempt
+from trainkit.train.rescue import Rescue
 from trainkit.train.signatures import checked
 from trainkit.train.step_result import Requests, StepResult
 from trainkit.train.virtual_step import build_step
 
 log = logging.getLogger("trainkit")
-SETTLING = 5.0  # seconds for a model that is still running to come to rest, after a failure
 
 
 def fit(
@@ -75,7 +74,7 @@ def run_train(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory
         assert monitor
         monitor.limits.is_told_to_end = lambda: trainer.preemption.received is not None
         signals.enter_context(trainer.preemption.catching())
-        with trainer.emergency.standing_by(monitor.shutdown), job.reporter.profiling(job.settings.profile):
+        with trainer.rescue.emergency.standing_by(monitor.shutdown), job.reporter.profiling(job.settings.profile):
             try:
                 trainer.run()
             finally:
@@ -132,7 +131,7 @@ class Trainer:
         self.phases = self.replica.build_phases(optimizer, scheduler, self.progress.total)
         self.resume_check.add(facts_once_built(self.batches, self.phases))
         self._require_scores_where_needed()
-        io.require_storable(recipe.state_dict(), "Recipe.state_dict")
+        self._require_storable_states()
         self.step = build_step(self.replica, self.phases, self._requests)
         self.scores = Scores(settings.monitor, settings.patience, self.validation.by_name)
         self.skipping = Skipping(job.group, job.out, settings.skip)
@@ -151,11 +150,14 @@ class Trainer:
         self.progress.is_out_of_patience = self.scores.is_out_of_patience
         recipe.global_step = self.progress.step
         self._is_saved = self.is_resuming  # whether the newest checkpoint holds the run as it stands
+        self._has_on_metrics = defines(recipe, "on_metrics")
 
         # 6. Set up what watches over the run.
         self.checks = Checks(self.replica, self.phases, self.progress.step)
         self.preemption = Preemption(requeues=settings.requeue and job.group.is_main)
-        self.emergency = EmergencyCheckpoint(self._save_alone if job.group.is_main else None, self.checkpoints)
+        self.rescue = Rescue(
+            self.step, self.checks, self.checkpoints, self.state_dict, self._has_nothing_to_save, job.how_to_resume
+        )
         self.timing = Timing(ranks_are_alike=(settings.virtual_ranks or 0) % job.group.size == 0)
         job.monitored = self.scores.followed
         job.open_reports(self.progress.step, optimizer=optimizer, scheduler=scheduler)
@@ -180,6 +182,7 @@ class Trainer:
             "model": self.checkpoints.copy_model(self.replica.model, alone),
             "master_weights": not self.replica.precision.is_legacy,
             **self.ranks.state_dict(),
+            **self.checkpoints.state_dict(),
             **self.progress.state_dict(),
             **self.phases.state_dict(copy, io.is_storable),
             **self.step.ema.state_dict(copy),
@@ -192,6 +195,12 @@ class Trainer:
 
     def _state_of_all_ranks(self) -> State:
         return self.state_dict() | (own_buffers.state_dict(self.replica) if self.job.settings.exact else {})
+
+    def _require_storable_states(self) -> None:
+        io.require_storable(self.job.recipe.state_dict(), "Recipe.state_dict")
+        for optimizer in self.phases.optimizers:
+            without_tensors = tree.map_tensors(lambda _: None, list(own_state(optimizer).values()))
+            io.require_storable(without_tensors, f"the state of {type(optimizer).__name__}")
 
     def _require_scores_where_needed(self) -> None:
         settings = self.job.settings
@@ -221,6 +230,9 @@ class Trainer:
                 continue
             self._stop_if_refused(self.skipping.leave_out_samples(number, batches.bad))
 
+            guards_after_step = step.has_after_step and self.rescue.has_room()
+            if guards_after_step:
+                self.rescue.hold()
             with self._saving_on_failure():
                 result = attempt(step, number, microbatches)  # the same on every rank
             self._look_for_draws(number)
@@ -233,11 +245,14 @@ class Trainer:
                 self._leave_out_step(number, microbatches, result)
             else:
                 with profiled_as("trainkit: update"):
-                    result.logged |= step.commit(number)
+                    result.logged |= step.commit(number, self.rescue.changing_hook if guards_after_step else None)
+            self.rescue.release()
             batches.advance()
             step.reducer.clock.stop()
             self._record(number, result)
             self.checks.after_step(number, result)
+            if number == self._first_step + 1:
+                on_each(self.job.group, "trying the states", self._require_storable_states)
             if step.compiler:
                 step.compiler.after_step(number - self._first_step, progress.is_finished or progress.is_stopping)
             self.checkpoints.commit_if_written()
@@ -283,8 +298,14 @@ class Trainer:
         self.progress.step = self.job.recipe.global_step = number
         self.progress.is_interrupted = result.requests.stop
         self._is_saved = False
-        if not self.job.group.is_main:
-            return
+        self._report(number, self._step_record(number, result) if self.job.group.is_main else {})
+
+    def _report(self, step: int, record: dict[str, float]) -> None:
+        if self._has_on_metrics:
+            with self.rescue.hook():
+                self.job.call_on_metrics(step, record)
+
+    def _step_record(self, number: int, result: StepResult) -> dict[str, float]:
         rates = result.rates[0]
         named_rates = dict(zip(["lr", *self.phases.rate_names], [*rates[:1], *rates]))
         values = result.losses | {name: value for name, value in result.logged.items() if name not in result.losses}
@@ -294,7 +315,9 @@ class Trainer:
             log.info(f"Step {number} skips an update, since its gradients overflow in fp16. The loss scale is halved.")
         is_last = self.progress.is_finished or self.progress.is_stopping
         timing = self.timing.enter(result.timings, result.samples, is_last) if result.timings else {}
-        self.job.reporter.record_step(number, self.batches.epoch, values, named_rates | timing)
+        record = {f"train/{key}": value for key, value in values.items()} | named_rates | timing
+        self.job.reporter.record_step(number, self.batches.epoch, record)
+        return record
 
     # ---- When the run can't go on ----
 
@@ -304,41 +327,15 @@ class Trainer:
             if self.progress.step:
                 self._save()
                 self.checkpoints.finish()
-                self._say_saved()
+                self.rescue.say_saved(self.progress.step)
             raise InputError(refusal)
 
     def _saving_on_failure(self) -> contextlib.AbstractContextManager[None]:
         """Around the user's code. If it fails, on this rank or another, rank 0 saves the last commit."""
-        return self.emergency.user_code(self.batches.blame_a_dead_worker)
+        return self.rescue.emergency.user_code(self.batches.blame_a_dead_worker)
 
-    def _save_alone(self) -> None:
-        """On rank 0, perhaps from another thread than the one that runs the model."""
-        self.checkpoints.wait()
-        has_the_state = self.replica.parallel.is_whole_on_main and not any(map(is_zero, self.phases.optimizers))
-        is_saved = self._is_saved and self.checkpoints.draft is None
-        if is_saved or not self.progress.step or not has_the_state:
-            return
-        rollback = self.step.rollback
-        # A GPU may be stuck in the attempt's collectives, so this goes round them on a stream of its own. It mustn't
-        # allocate there: on a full GPU that frees the cache, which waits for the stuck stream.
-        with rollback.updating, rollback.settled.side_stream(patience=SETTLING):
-            deadline = time.monotonic() + SETTLING
-            while True:
-                rollback.undo()
-                self.step.restore_training_weights()
-                state = self.state_dict(alone=True)
-                if rollback.is_undone():
-                    break
-                if time.monotonic() > deadline:
-                    raise TimeoutError("the model is still running")
-            problem = self.checks.own_numbers_problem(self.progress.step, on_cpu=True)
-        if problem:
-            raise InputError(problem)
-        self.checkpoints.save_alone(state)
-        self._say_saved()
-
-    def _say_saved(self) -> None:
-        log.info(f"Saved after step {self.progress.step}. {self.job.how_to_resume}")
+    def _has_nothing_to_save(self) -> bool:
+        return self._is_saved or not self.progress.step
 
     # ---- Between steps ----
 
@@ -355,19 +352,22 @@ class Trainer:
         if not self.validation.by_name or self.scores.step == step:
             return
         self.checks.require_sound(step)
-        if self.scores.step == NEVER:  # a fault in predict, score or the data shows now, and mustn't cost the training
+        has_after_eval = defines(self.job.recipe, "after_eval")
+        # The first evaluation may well end the process. Nor can `after_eval` be taken back without room for a copy.
+        if self.scores.step == NEVER or (has_after_eval and not self.rescue.has_room()):
             self._save()
         if self.checkpoints.draft is not None:  # rank 0 couldn't complete it alone after such a fault
             self.checkpoints.finish()
+        scores_before = self.scores.state_dict()
         with self.step.eval_weights():
-            with self._saving_on_failure():
+            with self.rescue.hook(self.batches.blame_a_dead_worker):
                 scores = evaluate(self.replica, self.validation, lambda: self.preemption.received is not None)
             if scores is None:
                 self.progress.is_interrupted = True
                 return
             log.info(f"step {step}: {describe(scores) or 'no scores'}")
             self.scores.enter(scores, step, lambda: self.checkpoints.copy_model(self.replica.model))
-        logged = call_after_eval(self.replica, "val", scores, self.step.eval_weights)
+        logged = self._after_eval(scores, scores_before) if has_after_eval else {}
         self.checks.after_evaluation(step)
         self._is_saved = False
         self.job.reporter.record(step, logged | scores)
@@ -377,6 +377,17 @@ class Trainer:
         if self.scores.monitor and self.scores.monitor.name in scores:
             self.phases.after_evaluation(scores[self.scores.monitor.name], self.scores.monitor.sign)
         self.progress.is_out_of_patience = self.scores.is_out_of_patience
+        self._report(step, logged | scores)
+
+    def _after_eval(self, scores: dict[str, float], scores_before: State) -> dict[str, float]:
+        """If the hook fails, the run is saved as it was before the evaluation, which a resume then makes again."""
+        self.rescue.hold(**scores_before)
+        self.step.rollback.remember()
+        with self.rescue.changing_hook() if self.rescue.has_room() else contextlib.nullcontext():
+            logged = call_after_eval(self.replica, "val", scores, self.step.eval_weights)
+        self.step.rollback.forget()
+        self.rescue.release()
+        return logged
 
     def _save(self) -> None:
         if not self._is_saved:

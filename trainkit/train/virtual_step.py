@@ -24,7 +24,7 @@ from trainkit.parallel.ordered_sum import OrderedSum
 from trainkit.train import checks
 from trainkit.train.loss import END_OF_LOSS, Term, enter_values, local_counts, warn_of_wrong_weights
 from trainkit.train.replica import Replica
-from trainkit.train.step import Step
+from trainkit.train.step import Guard, Step
 from trainkit.train.step_result import Requests, StepState
 
 log = logging.getLogger("trainkit")
@@ -52,8 +52,8 @@ class VirtualStep(Step):
         self.virtual.begin(lambda rank: self.seed_rank(number, rank))
         self._states_before = self.virtual.states
 
-    def commit(self, number: int) -> dict[str, float]:
-        logged = super().commit(number)
+    def commit(self, number: int, guard: Guard | None = None) -> dict[str, float]:
+        logged = super().commit(number, guard)
         self._commits += 1
         if self.has_after_step and self._commits % checks.EVERY == 1:
             self.virtual.check_after_step()
