@@ -153,6 +153,9 @@ class TwoSplits(Pictures):
     def dataset(self, split):
         return torch.ones({"train": 5, "test": 4, "val": 3}[split], 2, 4, 4)
 
+    def cost(self, split):
+        return None
+
 
 class Writing(Toy):
     def __init__(self, *names):
