@@ -3,25 +3,29 @@
 import re
 from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
 import chardet
 
 from trainkit import InputError
 from trainkit_recipes.files import require_size
 
-# While a recipe reads its data: the user's choice, and the first file of each encoding other than UTF-8.
-chosen: ContextVar[str | None] = ContextVar("chosen", default=None)
-found: ContextVar[dict[str, Path]] = ContextVar("found")
 
-_WESTERN = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+class Encodings(NamedTuple):
+    chosen: str | None  # by the user
+    found: dict[str, Path]  # the first file of each encoding other than UTF-8
+
+
+in_use: ContextVar[Encodings] = ContextVar("in_use")  # while a recipe reads its data
 
 
 def read_text(path: Path) -> str:
     """With any line endings as \\n."""
+    chosen, found = in_use.get(Encodings(None, {}))
     try:
         require_size(path)
         data = path.read_bytes()
-        encoding = chosen.get() or _detect(data)
+        encoding = chosen or _detect(data)
         text = data.decode(encoding).removeprefix("\ufeff")
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}.") from None
@@ -32,24 +36,18 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{path}, line {line}: it holds a NUL byte, so it is damaged or isn't text.")
-    if not chosen.get() and not data.endswith(text.encode()):
-        found.get({}).setdefault(encoding, path)
+    if not chosen and not data.endswith(text.encode()):
+        found.setdefault(encoding, path)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _detect(data: bytes) -> str:
-    """Unaided, chardet garbles UTF-8 with a stray byte, reads a lone "è" as "č", and may pass over XML's label."""
+    """Unaided, chardet garbles UTF-8 with a stray byte, and may pass over XML's label."""
     as_utf8 = data.decode(errors="ignore").encode()
     accents = len(as_utf8.translate(None, bytes(range(0xC0))))  # each has one leading byte
     if b"\0" not in data and len(data) - len(as_utf8) < accents:
         return "utf-8"
     is_declared = re.match(rb"""\s*<\?xml[^>]*encoding=["'](?!utf|ansi)""", data, re.I)
-    has_few_accents = len(set(data.translate(None, bytes(range(128))))) < 3
-    guess = chardet.detect(
-        data,
-        max_bytes=len(data) or 1,
-        encoding_era=chardet.EncodingEra.ALL if is_declared else chardet.EncodingEra.MODERN_WEB,
-        include_encodings=_WESTERN if has_few_accents and not is_declared else None,
-        prefer_superset=True,
-    )
+    era = chardet.EncodingEra.ALL if is_declared else chardet.EncodingEra.MODERN_WEB
+    guess = chardet.detect(data, max_bytes=len(data) or 1, encoding_era=era, prefer_superset=True)
     return guess["encoding"] or "utf-8"  # it takes text with control characters for no text

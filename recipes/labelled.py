@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -61,6 +61,7 @@ class Reading:
 class Labelled(trainkit.Recipe):
     """A subclass reads its files into records, and turns a record into a sample."""
 
+    config_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {"data": ("encoding",)}
     has_classes = True  # False: the records are their own labels, as a language model's are
     validation_share = HELD_OUT  # the share that is kept for validation, where the data has no split
     saved: dict[str, Any] | None = None  # from the run that made the weights
@@ -151,8 +152,7 @@ class Labelled(trainkit.Recipe):
         except LookupError:
             remedy = "Give one of Python's names, such as cp1251 or gbk."
             raise trainkit.InputError(f"recipe.encoding can't be {self.encoding!r}. {remedy}") from None
-        decoding.chosen.set(self.encoding)
-        decoding.found.set(found)
+        decoding.in_use.set(decoding.Encodings(self.encoding, found))
         return self.read()
 
     def _build(self) -> Iterator[Any]:
