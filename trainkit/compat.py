@@ -336,7 +336,7 @@ def _patched(config: Any, **settings: object) -> contextlib.AbstractContextManag
 
 
 def multiply_all(tensors: list[Tensor], factor: float) -> None:
-    if tensors:
+    if tensors and factor != 1:
         torch._foreach_mul_(tensors, factor)
 
 

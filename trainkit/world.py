@@ -130,8 +130,9 @@ def current() -> World:
         rank, size = dist.get_rank(), dist.get_world_size()
         given = launcher.local_rank()
         local_rank = rank if given is None else given
-    if context.virtual is not None:
-        rank, size = context.virtual.rank, context.virtual.size
+    played = context.whole_batch or context.virtual
+    if played is not None:
+        rank, size = played.rank, played.size
     return World(rank, size, local_rank, _device())
 
 
@@ -176,7 +177,14 @@ def members(given: dist.ProcessGroup | None) -> list[int] | None:
 
 
 def group(given: dist.ProcessGroup | None = None) -> Group:
-    """The group of all ranks, or of those of a `group=` argument. The first call connects it, unless `init` has."""
+    """Give the group of all ranks and microbatches, or else the ranks of a `group=` argument."""
+    if context.whole_batch is not None and members(given) is None:
+        return context.whole_batch
+    return microbatch_group(given)
+
+
+def microbatch_group(given: dist.ProcessGroup | None = None) -> Group:
+    """Give the ranks that share one microbatch, as BatchNorm sees them. The first call connects them."""
     is_subgroup = given is not None and members(given) is not None
     if context.virtual is not None:
         return context.virtual

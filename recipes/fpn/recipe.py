@@ -3,7 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -24,6 +24,13 @@ IN_TENSORBOARD = 8  # pictures at most
 
 class FPN(Labelled):
     """configs/recipe/fpn.yaml says what the arguments mean."""
+
+    config_keys: ClassVar = {
+        "paths": ("data",),
+        "data": ("train_file", "val_file", "encoding"),
+        "model": ("head", "backbone", "channels", "min_stride", "max_stride"),
+        "output": ("pictures",),
+    }
 
     def __init__(
         self,

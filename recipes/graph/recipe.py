@@ -1,7 +1,7 @@
 """The `graph` recipe: a graph isomorphism network (Xu et al., 2019)."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -39,6 +39,8 @@ class GIN(nn.Module):
 
 class Graph(Classifier):
     """configs/recipe/graph.yaml says what the arguments mean."""
+
+    config_keys: ClassVar = {"paths": ("data",), "data": ("encoding",), "model": ("width", "depth")}
 
     def __init__(self, data: str | None = None, width: int = 32, depth: int = 3, encoding: str | None = None) -> None:
         if width < 1 or depth < 1:

@@ -4,7 +4,7 @@ import math
 import textwrap
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ _HALVES = {"bf16": torch.bfloat16, "bf16-true": torch.bfloat16, "fp16": torch.fl
 
 class LanguageModel(Labelled):
     """configs/recipe/lm.yaml says what the arguments mean."""
+
+    config_keys: ClassVar = {"paths": ("data",), "data": ("prompt_column", "answer_column", "encoding")}
 
     has_classes = False
     validation_share = 0.05

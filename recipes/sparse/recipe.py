@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -16,6 +16,8 @@ from .model import VoxelNet
 
 class Sparse(Labelled):
     """configs/recipe/sparse.yaml says what the arguments mean."""
+
+    config_keys: ClassVar = {"paths": ("data",), "data": ("encoding",), "model": ("width",)}
 
     def __init__(
         self,

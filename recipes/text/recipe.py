@@ -1,7 +1,7 @@
 """The `text` recipe."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,12 @@ from .model import Encoder, HashedBag
 
 class Text(Classifier):
     """configs/recipe/text.yaml says what the arguments mean."""
+
+    config_keys: ClassVar = {
+        "paths": ("data",),
+        "data": ("text_column", "label_column", "header", "encoding"),
+        "model": ("buckets", "width", "encoder"),
+    }
 
     def __init__(
         self,

@@ -1,6 +1,5 @@
 """What must stay flat as jobs grow: the host's work beside NCCL, a save's delay, and a resume's reading."""
 
-import ctypes
 import logging
 import statistics
 import tempfile
@@ -30,8 +29,10 @@ class StoodIn(Group):
 
     has_nccl = True
 
-    def _swap(self, sent: Tensor, destination: int, received: Tensor, source: int, tag: int = 0) -> None:
-        ctypes.memmove(received.data_ptr(), sent.data_ptr(), sent.nbytes)
+    def _swap(self, sent: memoryview, destination: int, received: memoryview, source: int) -> None:
+        received[: len(sent)] = sent
+
+    _swap_on_gloo = _swap
 
     def open_nccl(self, device: torch.device) -> None:
         pass
@@ -46,7 +47,7 @@ class StoodIn(Group):
 
 def _step(model: nn.Module, group: Group) -> None:
     with (
-        mock.patch.multiple(world, group=lambda _: group, is_alone=lambda: False),
+        mock.patch.multiple(world, microbatch_group=lambda _: group, is_alone=lambda: False),
         mock.patch.object(rows, "_is_for_nccl", lambda *_: True),
     ):
         model(torch.ones(2, 64, requires_grad=True)).sum().backward()

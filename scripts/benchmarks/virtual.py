@@ -45,7 +45,7 @@ class Bert(trainkit.Recipe):
         self.stamps.append(time.perf_counter())
 
 
-def _train(gathers: bool, steps: int, settings: dict[str, Any]) -> list[float]:
+def _train(steps: int, gathers: bool = False, **settings: Any) -> list[float]:
     """The seconds of each step after the first few."""
     recipe = Bert(gathers)
     with tempfile.TemporaryDirectory() as folder:
@@ -54,23 +54,23 @@ def _train(gathers: bool, steps: int, settings: dict[str, Any]) -> list[float]:
     return np.diff(recipe.stamps[WARM_UP - 1 :]).tolist()
 
 
-def _race(contenders: dict[str, dict[str, Any]], gathers: bool = False) -> dict[str, list[float]]:
+def _race(contenders: dict[str, dict[str, Any]]) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _, (name, settings) in itertools.product(range(ROUNDS), contenders.items()):
-        times[name] += slowest(_train(gathers, WARM_UP + STEPS, settings))
+        times[name] += slowest(_train(WARM_UP + STEPS, **settings))
     return times
 
 
 def _peak_bytes(settings: dict[str, Any]) -> int:
     """Of torch's tensors in a run of two steps, as its profiler counts them, which has no noise."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        _train(False, 2, settings)
+        _train(2, **settings)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def virtual() -> Iterator[Row]:
-    logging.disable(logging.WARNING)  # accumulate warns of the gather
+    logging.disable(logging.WARNING)
     unset, in_microbatches, four = {}, {"accumulate": 2}, {"virtual_ranks": 4}
     times = _race({"unset": unset, "virtual_ranks=2": {"virtual_ranks": 2}})
     yield from compare("BERT step", times, "unset", {"virtual_ranks=2": 1.02})
@@ -83,6 +83,7 @@ def virtual() -> Iterator[Row]:
     figure = f"{ours / 1e6:.1f} MB against {theirs / 1e6:.1f} MB"
     ratio = round(ours / theirs, 2)
     yield Row("its peak memory", "virtual_ranks=4", figure, f"{ratio:.2f}x as much", judged(ratio, most=1))
-    times = _race({"accumulate=2": in_microbatches, "virtual_ranks=4": four}, gathers=True)
-    yield from compare("the same with one gather", times, "accumulate=2", {"virtual_ranks=4": 2})
+    gathering = {"accumulate=2": in_microbatches | {"gathers": True}, "virtual_ranks=4": four | {"gathers": True}}
+    times = _race({"accumulate=2, no gather": in_microbatches, **gathering})
+    yield from compare("the same with one gather", times, "accumulate=2, no gather", dict.fromkeys(gathering, 2))
     logging.disable(logging.NOTSET)

@@ -1,4 +1,4 @@
-"""Run with a release's trainkit or with today's: `released.py CASE OUT [STOP_AT]`, with the first release's API."""
+"""Run with a release's trainkit or with today's: `released.py CASE OUT [STOP_AT]`, with that release's API."""
 
 import random
 import sys
@@ -39,13 +39,16 @@ class InHalf(Drawing):
 CASES = {
     "drawing": (Drawing(), {"precision": "fp64"}),
     "half": (InHalf(), {"precision": "bf16"}),
+    "accumulating": (Drawing(), {"precision": "fp64", "accumulate": 2, "clip_norm": 0.5, "batch_size": 6, "epochs": 5}),
+    "format 2": (Drawing(), {"precision": "fp64", "strategy": "fsdp", "sharded_checkpoints": True}),
     "sharded": (Drawing(), {"precision": "bf16", "strategy": "fsdp"}),
 }
 
 if __name__ == "__main__":
     case, out, *stop_at = sys.argv[1:]
     recipe, settings = CASES[case]
-    trainkit.fit(recipe, out, batch_size=4, epochs=3, stop_at=int(stop_at[0]) if stop_at else None, **settings)
+    settings = {"batch_size": 4, "epochs": 3, "stop_at": int(stop_at[0]) if stop_at else None} | settings
+    trainkit.fit(recipe, out, **settings)
     if trainkit.init().is_main:
         torch.save(trainkit.sync_batchnorm(Drawing().model()), f"{out}/whole model.pt")
         print("trainkit is", trainkit.__file__)

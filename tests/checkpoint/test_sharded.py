@@ -3,6 +3,7 @@
 import collections
 import functools
 import json
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -254,7 +255,8 @@ def test_a_full_disk_on_one_rank_stops_all_and_loses_no_checkpoint(tmp_path, lar
         pytest.raises(InputError, match=r"can't write .*rank-00001.*No space left"),
     ):
         train(tmp_path, checkpoint_every=5, **SHARDED)
-    assert names_in(tmp_path) == [*before, "step-00000005.partial"]
+    *after, unfinished = names_in(tmp_path)
+    assert after == before and re.fullmatch(r"step-00000005\.\w+\.partial", unfinished)
 
 
 @pytest.mark.slow

@@ -2,21 +2,22 @@ import dataclasses
 import inspect
 import subprocess
 import sys
+from typing import ClassVar
 
 import pytest
 
 from trainkit import InputError
 from trainkit.cli import composer, config, launch
-from trainkit.cli.arguments import Parser, key_of
+from trainkit.cli.arguments import Parser
 from trainkit.train import schedules
 from trainkit.train.config import Settings
+from trainkit_recipes import Labelled
 
 
 def configure(*arguments):
     with composer.opened(Parser().parse(arguments)) as hydra:
         (overrides,) = hydra.sweep().jobs
-        given = [key_of(text) for text in overrides]
-        return config.check(config.resolved(hydra.compose(overrides)), hydra.options("recipe"), given)
+        return config.check(config.resolved(hydra.compose(overrides)), hydra.options("recipe"))
 
 
 @pytest.mark.parametrize(
@@ -119,12 +120,27 @@ class WithFewerKeys:
         pass
 
 
-def test_a_users_class_in_a_built_in_file_need_not_take_its_other_defaults():
+def test_a_users_class_in_a_built_in_file_deletes_the_keys_that_it_lacks():
     own = f"recipe._target_={__name__}.WithFewerKeys"
-    assert list(configure("+recipe=graph", own)["recipe"]) == ["_target_", "data", "width", "depth"]
+    assert list(configure("+recipe=graph", own, "~recipe.encoding")["recipe"]) == ["_target_", "data", "width", "depth"]
     for chosen in (["+recipe=graph", "recipe.encoding=null"], ["+recipe=fpn_finetune"]):
         with pytest.raises(InputError, match="there is no setting recipe"):
             configure(*chosen, own)
+
+
+class Downloading(Labelled):
+    def __init__(self, data=None):
+        pass
+
+
+class Reading(Downloading):
+    config_keys: ClassVar = {"paths": ("data",)}
+
+
+def test_only_a_path_that_the_recipe_declares_must_exist():
+    assert configure(f"+recipe._target_={__name__}.Downloading", "+recipe.data=tsets")["recipe"]["data"] == "tsets"
+    with pytest.raises(InputError, match="Did you mean tests"):
+        configure(f"+recipe._target_={__name__}.Reading", "+recipe.data=tsets")
 
 
 def test_the_last_of_repeated_overrides_wins():

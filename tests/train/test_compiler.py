@@ -98,8 +98,9 @@ def test_collectives_in_the_loss_with_fillers(tmp_path, whole_graphs):
 
 class Blocks(Parts):
     def model(self):
-        blocks = [nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()) for _ in range(10)]
-        return nn.ModuleDict({"body": nn.Sequential(nn.Linear(4, 8), *blocks), "head": nn.Linear(8, 1)})
+        """A bias before BatchNorm has only rounding noise for a gradient, which Adam would magnify."""
+        blocks = [nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh()) for _ in range(10)]
+        return nn.ModuleDict({"body": nn.Sequential(nn.Linear(4, 8, bias=False), *blocks), "head": nn.Linear(8, 1)})
 
 
 @on_ranks(2, deadline=300)

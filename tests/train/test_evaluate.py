@@ -173,7 +173,7 @@ def test_a_torchmetrics_metric_in_score_gets_its_remedy(tmp_path):
     assert job.code != 0 and "sync_on_compute=False" in job.output, job.output
 
 
-NO_KEYS = ["~recipe.data", "~recipe.width", "~recipe.depth"]
+NO_KEYS = ["~recipe.data", "~recipe.encoding", "~recipe.width", "~recipe.depth"]
 
 
 class Geometric(trainkit.Recipe):
@@ -231,6 +231,18 @@ def test_a_predict_that_takes_gradients_sees_each_sample_once(tmp_path):
     recipe = Saliency()
     assert fit(recipe, tmp_path, batch_size=BATCH, precision="fp64", epochs=2)["val/distance"] > 0
     assert recipe.counted == 2 * len(Rows())
+
+
+class Marking(Saliency):
+    def predict(self, model, batch):
+        """As the hook of transformers' gradient checkpointing does in every call."""
+        x = batch["x"].flatten(0, 1).clone().requires_grad_()
+        return torch.tensor([float(model(x).requires_grad)] * len(batch["id"]))
+
+
+@on_ranks(1)
+def test_marking_a_tensor_turns_no_gradients_on(tmp_path):
+    assert fit(Marking(), tmp_path, batch_size=BATCH, precision="fp64")["val/distance"] == 0
 
 
 class Masked(Faulty):

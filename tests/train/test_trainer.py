@@ -179,10 +179,10 @@ class Counted(Toy):
 
 
 @on_ranks(2)
-def test_microbatches_synchronise_once_and_warn_once_of_uneven_counts(tmp_path):
+def test_microbatches_synchronise_once_though_their_counts_are_unlike(tmp_path):
     fit(recipe := Counted(), tmp_path, batch_size=6, accumulate=3, steps=4)
     assert recipe.syncs == 1 + 4  # one pass sets up the buckets
-    assert (tmp_path / "train.log").read_text().count("losses samples, tokens aren't in proportion") == 1
+    assert logged_warnings(tmp_path) == []
 
 
 @on_ranks(2)

@@ -178,14 +178,12 @@ def test_a_mesh_that_is_data_parallel_is_not(tmp_path):
 
 
 @on_ranks(1, 2)
-def test_a_loss_that_gathers_gets_one_warning_under_accumulate(tmp_path):
-    for recipe, accumulate, count in ((Contrastive(), 2, 1), (Contrastive(), "auto", 0), (Toy(), 2, 0)):
-        out = tmp_path / f"{type(recipe).__name__} {accumulate}"
-        fit(recipe, out, batch_size=8, accumulate=accumulate)
+def test_a_loss_that_gathers_sees_the_whole_batch_under_accumulate(tmp_path):
+    for accumulate in (1, 2, "auto"):
+        fit(Contrastive(norm=False), tmp_path / str(accumulate), batch_size=8, accumulate=accumulate, precision="fp64")
         trainkit.barrier()
-        warnings = [text for text in logged_warnings(out) if "sees one microbatch" in text]
-        assert len(warnings) == count
-        assert all(re.search(r"gather \(test_trainer.py:\d+.*train.accumulate=1", text) for text in warnings)
+        assert dict(metrics(tmp_path / str(accumulate))) == pytest.approx(dict(metrics(tmp_path / "1")))
+        assert logged_warnings(tmp_path / str(accumulate)) == []
 
 
 class Named(Toy):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from trainkit import tree
 from trainkit.checkpoint import disk, io, listing
 from trainkit.checkpoint.listing import State
-from trainkit.checkpoint.run_config import settings_beside
+from trainkit.checkpoint.migrate import migrate
 from trainkit.checkpoint.sharded import Draft, Files, ShardedWriter
 from trainkit.checkpoint.weights import averaged_model, plain_model
 from trainkit.comm.calls import Call
@@ -45,6 +45,7 @@ class CheckpointManager:
         self.keep = keep
         self.kept_until = -1  # the last step whose checkpoint an earlier job was told to keep
         self.sharded: ShardedWriter | None = None  # None: it writes format 1
+        self.is_alone = False  # rank 0 saves after a failure, and can't count on the others
         self.saved_at = time.monotonic()
         self.seconds_to_save = 0.0  # of the last time
         self.draft: Draft | None = None  # a sharded checkpoint that is yet to be committed
@@ -62,6 +63,7 @@ class CheckpointManager:
             on_main(self.group, "looking for weights", self._refuse_weights_alone)
             return None
         on_main(self.group, "setting damaged checkpoints aside", lambda: _set_aside(newest.damaged))
+        newest.state.update(on_main(self.group, "reading the checkpoint", lambda: migrate(newest.state, self.out)))
         return newest
 
     def _refuse_weights_alone(self) -> None:
@@ -74,8 +76,6 @@ class CheckpointManager:
     def open(self, model: nn.Module, is_sharded: bool, saved: State | None) -> None:
         """Choose the format. `saved` is what the run resumes from, and its best weights are made fit to be held."""
         on_main(self.group, "trying the folder", lambda: self._prepare_folder(is_sharded))
-        if saved:
-            self.kept_until = on_main(self.group, "counting the checkpoints", lambda: self._kept_until(saved))
         best = saved and saved["best"]
         if is_sharded:
             self.sharded = ShardedWriter(self.group, self.out, model, saved["step"] if saved else 0, saved or {})
@@ -94,13 +94,10 @@ class CheckpointManager:
             disk.remove(unfinished)
         disk.require_writable(self.out, renames_folders=is_sharded, changes_modes=is_sharded)
 
-    def _kept_until(self, saved: State) -> int:
-        """Spare all that is there, if the last job was to keep more checkpoints than this one."""
-        before = saved.get("keep")
-        if before is None:
-            told = settings_beside(self.out).get("keep_checkpoints", self.keep)
-            before = {"newest": told and max(told, len(listing.paths_in(self.out))), "until": -1}
-        return saved["step"] if (before["newest"] or math.inf) > (self.keep or math.inf) else before["until"]
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Spare all checkpoints that are there, if the last job was to keep more than this one."""
+        is_fewer = (self.keep or math.inf) < (saved["keep"]["newest"] or math.inf)
+        self.kept_until = saved["step"] if is_fewer else saved["keep"]["until"]
 
     def state_dict(self) -> State:
         return {"keep": {"newest": self.keep, "until": self.kept_until}}
@@ -111,8 +108,8 @@ class CheckpointManager:
         """A copy of live tensors, as far as this rank writes them."""
         return self.sharded.copy(value) if self.sharded else whole(self.group, value)
 
-    def copy_model(self, model: nn.Module, alone: bool = False) -> Tree:
-        return self.sharded.copy_model(model, alone) if self.sharded else whole(self.group, model.state_dict())
+    def copy_model(self, model: nn.Module) -> Tree:
+        return self.sharded.copy_model(model, self.is_alone) if self.sharded else whole(self.group, model.state_dict())
 
     def save(self, collect: Callable[[], State]) -> None:
         """A large state is written in the background. The next `save` or `finish` raises if that has failed."""

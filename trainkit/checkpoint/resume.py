@@ -28,14 +28,6 @@ _MAY_CHANGE = "train.accumulate"
 _MAY_MOVE = "recipe.data"
 
 Facts = dict[str, object]  # plain values by dotted name
-# What held for every run from before these could be chosen.
-_AT_FIRST: Facts = {
-    "train.drop_last": False,
-    "train.ema": None,
-    "the list of phases": [None],
-    "the number of optimisers": 1,
-    "the sampling weights' hash": None,
-}
 
 
 def facts_of_the_command(
@@ -52,8 +44,8 @@ def facts_of_the_command(
     facts["recipe"] = recipe.__name__
     facts |= _factory_facts("optimizer", optimizer) | _factory_facts("scheduler", scheduler)
     facts |= _flatten({key: value for key, value in arguments.items() if not key.startswith("_")}, "recipe")
-    if recipe.__module__.startswith("trainkit_recipes."):
-        facts.pop("recipe.pictures", None)  # it changes only what is drawn
+    for key in getattr(recipe, "config_keys", {}).get("output", ()):
+        facts.pop(f"recipe.{key}", None)
     return facts
 
 
@@ -72,7 +64,7 @@ class ResumeCheck:
     def __init__(self, out: Path, saved: Facts | None) -> None:
         self.out = out
         self.facts: Facts = {}  # this job's, for its checkpoints
-        self._saved = {**_AT_FIRST, **saved} if saved else {}
+        self._saved = saved or {}
 
     def add(self, facts: Facts) -> None:
         """Raises if they differ. Only keys that both have count, so a run from before a setting existed resumes."""
@@ -86,9 +78,7 @@ class ResumeCheck:
             if key == _MAY_MOVE and before and now:
                 log.warning(f"{change}. The resume is exact only if it is the same data.")
             elif key == _MAY_CHANGE:
-                log.info(
-                    f"{change}. BatchNorm and gather see one microbatch at a time, so they may give other results."
-                )
+                log.info(f"{change}. BatchNorm sees one microbatch at a time, so it gives other results.")
             else:
                 changes.append(change)
         if changes:
@@ -107,8 +97,8 @@ class Ranks:
     """How many ranks the run is that of. It decides the draws inside the model, so virtual ranks must keep to it."""
 
     def __init__(self, out: Path, saved: Mapping[str, Any] | None, real: int, virtual: int | None) -> None:
-        known = {"began_on": real} if saved is None else saved.get("ranks", {})
-        self.began_on: int | None = known.get("began_on")  # unknown where an earlier release began the run
+        known = {"began_on": real} if saved is None else saved["ranks"]
+        self.began_on: int | None = known["began_on"]  # None: it isn't known
         self.virtual: int | None = known.get("virtual") or virtual
         self.has_drawn = bool(known.get("has_drawn"))
         self.has_moved = bool(known.get("has_moved"))  # to other real ranks, without virtual ones
@@ -128,9 +118,6 @@ class Ranks:
                     f"The model draws random numbers, which differ with the number of ranks, and this run began on "
                     f"{self.began_on}. With train.virtual_ranks={self.began_on} it would go on as it does on that many."
                 )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"ranks": vars(self).copy()}
 
 
 def _factory_facts(name: str, factory: Callable[..., object]) -> Facts:

@@ -5,10 +5,10 @@ is all that most steps need. Weights are copied only where user code runs after 
 or a hook.
 """
 
+import contextlib
 import math
 import threading
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -20,24 +20,29 @@ from trainkit.optim.optimizer import Phase, Snapshot
 from trainkit.parallel.fsdp import own_part
 
 LARGE = 2**26  # bytes
-Copied = Literal["all", "small", "none"]
 
 
 class Rollback:
-    def __init__(self, model: nn.Module, device: torch.device, buffers: Copied) -> None:
-        """`buffers` says which are copied before each attempt."""
+    def __init__(self, model: nn.Module, device: torch.device, goes_on: bool, is_main: bool) -> None:
+        """If the run `goes_on` after a rollback, all ranks copy all buffers. Else rank 0 copies its small ones."""
         self.settled = devices.Event(device)  # after the last change to what `undo` would leave
         self.updating = threading.Lock()  # held while an attempt changes weights
-        self._layers = [] if buffers == "none" else layers_with_buffers(model)
-        self._copies_large_ones = buffers == "all"
+        self.is_on_all_ranks = goes_on
+        self._is_main = is_main
+        self._layers = layers_with_buffers(model)
+        self._largest = math.inf if goes_on else LARGE
         self._buffers: Buffers | None = None
         self._snapshots: list[tuple[Phase, Snapshot]] = []
         self._weights: dict[Tensor, Tensor] = {}  # the earliest copy of each
 
+    def copy_on_all_ranks(self) -> None:
+        """Have each rank keep its own buffers from here on, since attempts are made again in this run."""
+        self.is_on_all_ranks = True
+
     def remember(self) -> None:
         """Copy the buffers, before an attempt or a hook."""
-        if self._layers:
-            self._buffers = Buffers(self._layers, math.inf if self._copies_large_ones else LARGE)
+        if self._layers and (self.is_on_all_ranks or self._is_main):
+            self._buffers = Buffers(self._layers, self._largest)
         self.settled.record()
 
     @torch.no_grad()
@@ -46,12 +51,13 @@ class Rollback:
         self._weights |= {each: own_part(each).clone() for each in parameters if each not in self._weights}
         self.settled.record()
 
-    def update_for_now(self, phase: Phase) -> None:
-        """Make the phase's update, in a way that `undo` takes back."""
+    @contextlib.contextmanager
+    def changing(self, phase: Phase) -> Iterator[None]:
+        """Let `undo` take back the phase's update in this block."""
         with self.updating:
             self.copy_weights(phase.parameters)
             self._snapshots.append((phase, phase.snapshot()))
-            phase.update()
+            yield
             self.settled.record()
 
     def forget(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import yaml
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
@@ -41,6 +41,7 @@ class Sweep(NamedTuple):
     is_multirun: bool
     jobs: list[list[str]]  # each one's overrides. Of a sweeper that chooses its own, one that it might
     swept: Collection[str] = ()  # the keys that have several values
+    overrides: Collection[str] = ()  # of the whole sweep, with those of `hydra.sweeper.params`
 
 
 class _Loader(ConfigLoaderImpl):
@@ -68,9 +69,8 @@ class _Loader(ConfigLoaderImpl):
         task = [*(as_written[text] for text in written), *ours]
         draft.hydra.overrides.task = task
         naming = draft.hydra.job.config.override_dirname
-        parsed = OverridesParser.create(self).parse_overrides(task)
-        left_out = ["out", *naming.exclude_keys]
-        draft.hydra.job.override_dirname = get_overrides_dirname(parsed, left_out, naming.item_sep, naming.kv_sep)
+        named = sorted(text for text in task if arguments.key_of(text) not in ("out", *naming.exclude_keys))
+        draft.hydra.job.override_dirname = naming.item_sep.join(named).replace("=", naming.kv_sep)
         return draft
 
 
@@ -140,12 +140,9 @@ class Composer:
             of_jobs = [each for each in overrides if not each.is_hydra_override()]
             swept = [each.key_or_group for each in of_jobs if each.is_sweep_override()]
             if not is_basic(settings.sweeper):
-                return Sweep(True, [[*of_hydra, *map(_first_choice, of_jobs)]], swept)
+                return Sweep(True, [[*of_hydra, *map(_first_choice, of_jobs)]], swept, given)
             (jobs,) = BasicSweeper.split_arguments(of_jobs, None)
-        return Sweep(True, [[*of_hydra, *job] for job in jobs], swept)
-
-    def overrides_of_a_sweep(self) -> list[str]:
-        return self._rewritten(self.args.overrides, is_multirun=True)
+        return Sweep(True, [[*of_hydra, *job] for job in jobs], swept, given)
 
     def compose(self, overrides: list[str]) -> DictConfig:
         """One job's config, unresolved and with its `hydra` node."""

@@ -10,7 +10,7 @@ import difflib
 import importlib
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
@@ -84,11 +84,8 @@ def no_such_key(key: str) -> InputError:
     return InputError(f"there is no setting {key}. {hint}")
 
 
-def check(config: Config, recipes: list[str], given: Collection[str] = ()) -> Config:
-    """Refuse what is mistyped. Returns the config with the defaults of the recipe's constructor filled in.
-
-    `given` are the keys on the command line.
-    """
+def check(config: Config, recipes: list[str]) -> Config:
+    """Refuse what is mistyped. Returns the config with the defaults of the recipe's constructor filled in."""
     if config["mode"] not in MODES:
         raise InputError(f"there is no mode {config['mode']!r}. {suggest(config['mode'], MODES)}")
     if not isinstance(config.get("recipe"), dict) or "_target_" not in config["recipe"]:
@@ -105,19 +102,14 @@ def check(config: Config, recipes: list[str], given: Collection[str] = ()) -> Co
         checked(kind, config[section], section)
     config = copy.deepcopy(config)
     recipe = config["recipe"]
-    for key in _defaults_not_taken(recipe):
-        if f"recipe.{key}" not in given:
-            del recipe[key]
     for group in GROUPS:
         _check_group(group, config[group])
 
     for name, default in defaults_of(recipe["_target_"]).items():
         recipe.setdefault(name, default)
-    # A recipe of the user's may mean something else by `data`, or download it.
-    if recipe["_target_"].startswith("trainkit_recipes.") and recipe.get("data") and config["mode"] != "export":
-        data = Path(recipe["data"]).expanduser()
-        if not data.exists():
-            raise missing_path("recipe.data", data)
+    for key in declared(recipe["_target_"], "paths") if config["mode"] != "export" else ():
+        if recipe.get(key) and not Path(recipe[key]).expanduser().exists():
+            raise missing_path(f"recipe.{key}", Path(recipe[key]).expanduser())
     return config
 
 
@@ -133,15 +125,9 @@ def defaults_of(recipe: str) -> dict[str, object]:
     return {name: parameter.default for name, parameter in parameters.items() if type(parameter.default) in SCALARS}
 
 
-def _defaults_not_taken(recipe: Config) -> list[str]:
-    """A user's class may stand in a built-in recipe's file. The keys that the file gains must not break it."""
-    parameters = inspect.signature(_target(recipe["_target_"], "recipe")).parameters
-    takes_any_key = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-    if takes_any_key or recipe["_target_"].startswith("trainkit_recipes."):
-        return []
-    sections = [yaml.safe_load(path.read_bytes())["recipe"] for path in (BUILT_IN / "recipe").glob("*.yaml")]
-    defaults = [item for section in sections if "_target_" in section for item in section.items()]
-    return [key for key, value in recipe.items() if key not in ("_target_", *parameters) and (key, value) in defaults]
+def declared(recipe: str, kind: str) -> tuple[str, ...]:
+    """The arguments that the recipe with that dotted name lists in its `config_keys`."""
+    return getattr(_target(recipe, "recipe"), "config_keys", {}).get(kind, ())
 
 
 def _check_group(group: str, section: object) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from trainkit import tree
 from trainkit.checkpoint.run_config import config_beside
 from trainkit.checkpoint.weights import is_hub_name
-from trainkit.cli.config import defaults_of
+from trainkit.cli.config import declared, defaults_of
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import on_main
 from trainkit.train.config import Settings
@@ -16,10 +16,6 @@ from trainkit.train.job import Config
 
 # These bear on the scores.
 _OF_TRAIN = ("batch_size", "accumulate", "max_cost", "precision", "seed", "virtual_ranks", "exact")
-# These describe one data set's files, and so don't hold for another's.
-_OF_THE_DATA = ("train_file", "val_file", "encoding", "text_column", "label_column", "header")
-# These shape the built-in recipes' weights, and so hold for fine-tuning too.
-_OF_THE_MODEL = ("head", "backbone", "channels", "min_stride", "max_stride", "width", "depth", "buckets", "encoder")
 
 
 def with_the_weights_settings(
@@ -52,11 +48,11 @@ def with_the_weights_settings(
     defaults = defaults_of(target)
     stored["recipe"] = defaults | stored["recipe"]  # the run may be older than a key
     if is_training:
-        take("recipe", defaults, lambda key: target.startswith("trainkit_recipes.") and key in _OF_THE_MODEL)
+        take("recipe", defaults, lambda key: key in declared(target, "model"))
         return config
     is_data_given = "recipe.data" in given or (has_own_files and recipe.get("data"))
     is_other_data = is_data_given and recipe.get("data") != stored["recipe"].get("data")
-    left = _OF_THE_DATA if is_other_data else ()
+    left = declared(target, "data") if is_other_data else ()
     for key in left:
         if f"recipe.{key}" not in given and key in defaults and not has_own_files:
             recipe[key] = defaults[key]

@@ -28,7 +28,7 @@ def configured(hydra: Composer, draft: DictConfig) -> Config:
         config = configs.resolved(draft)
         out = config["out"] or hydra_keys.given_folder(draft, hydra.untouched, "run.dir")
         config = with_the_weights_settings(world.group(), config, out, given, len(hydra.folders) > 1)
-        return configs.check(config, hydra.options("recipe"), given)
+        return configs.check(config, hydra.options("recipe"))
 
 
 def chosen_folder(hydra: Composer, draft: DictConfig, config: Config, key: str) -> Path | None:
@@ -44,12 +44,18 @@ def chosen_folder(hydra: Composer, draft: DictConfig, config: Config, key: str) 
     return Path(out).expanduser()
 
 
-def command_to_resume(argv: list[str], out: Path | None) -> str:
-    """Over several machines, the launcher's own flags are the user's to give again."""
+def launch_command() -> list[str]:
+    """Begin the command that resumes this job. Over several machines, the user gives the launcher's flags again."""
     ranks = world.current().size
     is_on_one_machine = ranks in (1, launcher.local_size())
-    launch = ["trainkit", f"--nproc-per-node={ranks}"] if is_on_one_machine else ["trainkit"]
-    return arguments.to_resume(argv, out, launch)
+    return ["trainkit", f"--nproc-per-node={ranks}"] if is_on_one_machine else ["trainkit"]
+
+
+def run_trial(hydra: Composer, draft: DictConfig, command: str) -> int:
+    """Run a sweep's trial in the folder that its config names, and return the exit code."""
+    hydra_keys.fix_the_time(world.group())
+    out = Path(draft.hydra.runtime.output_dir)
+    return run_in(hydra, draft, out.relative_to(Path.cwd()) if out.is_relative_to(Path.cwd()) else out, command)
 
 
 def run_in(hydra: Composer, draft: DictConfig, out: Path, command: str) -> int:

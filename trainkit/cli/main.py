@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from trainkit import device as devices
 from trainkit import world
 from trainkit.checkpoint.run_folder import new_folder
-from trainkit.cli import arguments, composer, hydra_keys, jobs, multirun, tuning
+from trainkit.cli import arguments, composer, hydra_keys, jobs, multirun, sweep, tuning
 from trainkit.cli import config as configs
 from trainkit.cli.composer import Composer
 from trainkit.collectives.objects import barrier
@@ -56,26 +56,23 @@ def main(argv: list[str]) -> int:
 
 
 def _run_command(hydra: Composer, argv: list[str]) -> int:
-    sweep = hydra.sweep()
-    drafts = [hydra.compose(overrides) for overrides in sweep.jobs]
-    first_number = 0 if sweep.is_multirun else None
-    hydra_keys.number(drafts[0], first_number)
-    with _joined(drafts[0]):
-        if sweep.is_multirun:
-            return multirun.run_each(hydra, drafts, sweep.swept, argv)
-        hydra_keys.number(drafts[0], first_number)  # again, now that the ranks have agreed on the time
-        return _run_one(hydra, drafts[0], argv)
+    plan = hydra.sweep()
+    draft = hydra.compose(plan.jobs[0])
+    hydra_keys.number(draft, 0 if plan.is_multirun else None)
+    with _joined(draft):
+        hydra_keys.fix_the_time(world.group())
+        if plan.is_multirun:
+            return sweep.run(hydra, plan, argv, jobs.launch_command(), multirun.InTheseRanks(hydra))
+        hydra_keys.number(draft, None)  # again, now that the ranks have agreed on the time
+        return _run_one(hydra, draft, argv)
 
 
 def _run_trial(hydra: Composer, path: Path) -> int:
-    """The process that started this job has composed its config (sweep.py)."""
+    """Run the config that the sweep's process has composed."""
     draft, command = pickle.loads(path.read_bytes())
-    out = Path(draft.hydra.runtime.output_dir)
-    hydra_keys.place(draft, out)
+    hydra_keys.place(draft, Path(draft.hydra.runtime.output_dir))
     with _joined(draft):
-        return jobs.run_in(
-            hydra, draft, out.relative_to(Path.cwd()) if out.is_relative_to(Path.cwd()) else out, command
-        )
+        return jobs.run_trial(hydra, draft, command)
 
 
 def _show(hydra: Composer) -> None:
@@ -102,7 +99,6 @@ def _joined(draft: DictConfig) -> Iterator[None]:
         tuning.keep_freed_memory(is_sharded=True)
     with hydra_keys.environment(draft), network.batch_scheduled_threads():
         world.init(settings.device, settings.timeout)
-    hydra_keys.fix_the_time(world.group())
     with contextlib.nullcontext() if devices.is_gpu(world.current().device) else tuning.own_cores():
         yield
 
@@ -112,7 +108,7 @@ def _run_one(hydra: Composer, draft: DictConfig, argv: list[str]) -> int:
     chosen = jobs.chosen_folder(hydra, draft, config, "run.dir")
     out = chosen or new_folder(world.group(), config["recipe"]["_target_"].rpartition(".")[2].lower())
     try:
-        return jobs.run_in(hydra, draft, out, jobs.command_to_resume(argv, out))
+        return jobs.run_in(hydra, draft, out, arguments.to_resume(argv, out, jobs.launch_command()))
     finally:
         if chosen is None and world.current().is_main:
             with contextlib.suppress(OSError):

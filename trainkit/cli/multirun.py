@@ -1,74 +1,106 @@
-"""`--multirun` where the ranks are running already, as under torchrun: they make the basic sweeper's jobs in turn.
+"""The two ways to start a trial of a sweep: as a job of its own, or in ranks that are running already.
 
-Under the `trainkit` command on one machine, Hydra itself runs the sweep instead (sweep.py).
+The `trainkit` command on one machine takes the first, so that a trial can fail in any way without ending the others,
+and a launcher can send it to a cluster. Under torchrun there is only the second.
 """
 
 import contextlib
-import functools
-import shutil
+import dataclasses
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch.distributed as dist
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from trainkit import compat, world
-from trainkit.checkpoint.run_folder import folder_of, holds_training, new_folder
-from trainkit.cli import compare, hydra_keys, jobs
+from trainkit.cli import jobs
 from trainkit.cli.composer import Composer
-from trainkit.cli.trial_folders import CLAIMS, folder_of_trial
-from trainkit.collectives.objects import barrier
+from trainkit.collectives.objects import barrier, broadcast
 from trainkit.comm import launcher
 from trainkit.comm.context import context
-from trainkit.comm.handshake import on_main
 from trainkit.errors import headline_of
-from trainkit.metrics import runs
 from trainkit.monitor.shutdown import say
 
 PATIENCE = 3.0  # seconds for the other ranks to fail too
+AFTER_SIGTERM = 600.0  # seconds within which a scheduler requeues or kills the job
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run_each(hydra: Composer, drafts: list[DictConfig], swept: Collection[str], argv: list[str]) -> int:
-    """Returns the exit code."""
-    roots = checked_roots(hydra, drafts)
-    root = roots[0] or new_folder(world.group(), "multirun")
-    command = jobs.command_to_resume(argv, root if len(set(roots)) == 1 else None)
+@dataclasses.dataclass
+class AsAJob:
+    """Runs the `trainkit` command on a trial's config, and returns its exit code. A launcher may pickle it."""
 
-    for each in dict.fromkeys(roots):
-        on_main(world.group(), "the sweep's folder", functools.partial(shutil.rmtree, (each or root) / CLAIMS, True))
-    exit_codes = {}
-    for number, draft in enumerate(drafts):
-        hydra_keys.number(draft, number)
-        offered = (roots[number] or root) / str(draft.hydra.sweep.subdir)
-        out = on_main(world.group(), "the trial's folder", functools.partial(folder_of_trial, draft, offered, swept))
-        exit_code = _run_one(hydra, draft, out, command)
-        exit_codes[folder_of(draft.get("mode") or "train", out, holds_training(out))] = exit_code
-    on_main(world.group(), "the sweep's table", lambda: report(root, exit_codes))
-    return next(filter(None, exit_codes.values()), 0)
+    flags: list[str]
+
+    def __call__(self, draft: DictConfig, to_resume: str) -> int:
+        """Pass a signal on, which ends the sweep once the trial has saved. SIGUSR2 is submitit's, which requeues."""
+        received: list[int] = []
+
+        def pass_on(number: int, _frame: object) -> None:
+            received.append(number)
+            job.send_signal(signal.SIGUSR1 if number == signal.SIGUSR2 else number)
+
+        def prepare() -> None:
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+            compat.end_with_the_parent()
+
+        with tempfile.NamedTemporaryFile(prefix="trainkit-trial-") as file:
+            pickle.dump((draft, to_resume), file)
+            file.flush()
+            command = [sys.executable, "-m", "trainkit.cli.launch", *self.flags, f"--trial={file.name}"]
+            command += [f"{key}={OmegaConf.select(draft, key)}" for key in ("mode", "train.device")]  # for its ranks
+            job = subprocess.Popen(command, cwd=draft.hydra.runtime.cwd, start_new_session=True, preexec_fn=prepare)
+            wanted = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup
+            before = {number: signal.signal(number, pass_on) for number in wanted}
+            exit_code = job.wait()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        exit_code = exit_code if exit_code >= 0 else 128 - exit_code
+        if signal.SIGUSR2 in received:
+            signal.raise_signal(signal.SIGUSR2)
+        if signal.SIGTERM in received and callable(before[signal.SIGTERM]):  # submitit's, whose own signal may follow
+            time.sleep(AFTER_SIGTERM)
+        if received:
+            sys.exit(exit_code)
+        return exit_code
 
 
-def checked_roots(hydra: Composer, drafts: list[DictConfig]) -> list[Path | None]:
-    """Each job's choice of the sweep's folder, if any. A mistake in one job shows before the first begins."""
-    roots = []
-    for number, draft in enumerate(drafts):
-        hydra_keys.number(draft, number)
-        config = jobs.configured(hydra, draft)
-        roots.append(jobs.chosen_folder(hydra, draft, config, "sweep.dir"))
-    return roots
+@dataclasses.dataclass
+class InTheseRanks:
+    """Rank 0 runs the sweep and calls this for each trial, while the other ranks `serve`."""
 
+    hydra: Composer
 
-def _run_one(hydra: Composer, draft: DictConfig, out: Path, command: str) -> int:
-    try:
-        return jobs.run_in(hydra, draft, out, command)
-    except Exception as error:
-        if not _have_all_failed():
-            raise
-        if world.current().is_main:
-            headline = headline_of(error, 0, context.step)
-            say(f"{headline}\nThe job in {out} has failed, and the sweep goes on.\n")
-            with contextlib.suppress(OSError):
-                (out / "failure.txt").write_text(headline, encoding="utf-8", errors="backslashreplace")
+    def __call__(self, draft: DictConfig, to_resume: str) -> int:
+        os.chdir(draft.hydra.runtime.cwd)  # Hydra may have left it, on this rank alone
+        broadcast((draft, to_resume))
+        return self._run(draft, to_resume)
+
+    def serve(self) -> int:
+        """Run trials until rank 0 broadcasts the sweep's exit code, and return that."""
+        message = broadcast(None)
+        while isinstance(message, tuple):
+            self._run(*message)
+            message = broadcast(None)
+        return int(message or 0)
+
+    def _run(self, draft: DictConfig, to_resume: str) -> int:
+        try:
+            return jobs.run_trial(self.hydra, draft, to_resume)
+        except Exception as error:
+            if not _have_all_failed():
+                world.stop(error)
+            if world.current().is_main:
+                out, headline = Path(draft.hydra.runtime.output_dir), headline_of(error, 0, context.step)
+                say(f"{headline}\nThe job in {out} has failed, and the sweep goes on.\n")
+                with contextlib.suppress(OSError):
+                    (out / "failure.txt").write_text(headline, encoding="utf-8", errors="backslashreplace")
         context.step = None
         world.report_failures_to(None)
         return 1
@@ -90,16 +122,3 @@ def _have_all_failed() -> bool:
         return False
     barrier()  # so that the next failure has another key
     return True
-
-
-def report(root: Path, exit_codes: Mapping[Path, int]) -> None:
-    """Print the sweep's table, and keep it in scores.txt."""
-    found = []
-    for folder, exit_code in exit_codes.items():
-        run = runs.read(folder)
-        status = "failed" if exit_code else "stopped" if run.status == "stopped" else "finished"
-        found.append(run._replace(status=status))
-    table = compare.table(found)
-    root.mkdir(parents=True, exist_ok=True)
-    (root / "scores.txt").write_text(table, encoding="utf-8")
-    print(f"\n{table}", end="", flush=True)

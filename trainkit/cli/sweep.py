@@ -1,7 +1,6 @@
-"""`trainkit --multirun`: Hydra's own sweeper and launcher run in this process, and each trial is a job of its own.
+"""`--multirun`: Hydra's own sweeper and launcher loop over the trials, in one process.
 
-So a trial can fail in any way without ending the others, and a launcher can send it to a cluster. trial.py is what
-Hydra calls for each.
+That is the `trainkit` command's, or else rank 0. trial.py is what Hydra calls for each trial.
 """
 
 import json
@@ -12,10 +11,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from trainkit import world
 from trainkit.checkpoint.run_folder import new_folder
-from trainkit.cli import arguments, composer, hydra_keys, multirun
+from trainkit.cli import arguments, compare, composer, hydra_keys, jobs, multirun
 from trainkit.cli.config import short_hydra_errors
-from trainkit.cli.trial import Trial, require_direction
+from trainkit.cli.trial import Start, Trial, require_direction
 from trainkit.cli.trial_folders import CLAIMS
+from trainkit.collectives.objects import broadcast
 from trainkit.errors import InputError
 from trainkit.metrics import runs
 from trainkit.metrics.best import is_mode_known, monitored
@@ -29,42 +29,55 @@ def run_if_asked(torchrun_flags: list[str], argv: list[str]) -> int | None:
     if arguments.only_shows(args) or args.trial:
         return None
     with composer.opened(args, starts_the_ranks=True) as hydra, world.alone():
-        sweep = hydra.sweep()
-        if not sweep.is_multirun:
+        plan = hydra.sweep()
+        if not plan.is_multirun:
             return None
         hydra_keys.fix_the_time(world.group())
-        drafts = [hydra.compose(overrides) for overrides in sweep.jobs]
-        roots = multirun.checked_roots(hydra, drafts)
-        root, draft = roots[0] or new_folder(world.group(), "multirun"), drafts[0]
-        has_one_root = len(set(roots)) == 1  # else hydra.sweep.dir depends on the trial
+        start = multirun.AsAJob([*torchrun_flags, *arguments.config_flags(args)])
+        return run(hydra, plan, argv, ["trainkit", *torchrun_flags], start)
 
-        # Hydra would write an empty log and the trial's config into a folder that may be another trial's.
-        ours = ["hydra.mode=MULTIRUN", "hydra/job_logging=none", "hydra.output_subdir=null"]
-        if has_one_root:
-            ours.append(f"hydra.sweep.dir={arguments.quoted(str(root))}")
-        given = [
-            text
-            for text in hydra.overrides_of_a_sweep()
-            if arguments.key_of(text) not in ("out", *map(arguments.key_of, ours))
-        ]
-        sign = _asked_sign(draft.hydra.sweeper)
-        is_optuna = "direction" in draft.hydra.sweeper
-        if is_optuna and sign is None:
-            ours.append("hydra.sweeper.direction=maximize")
-        if sign and is_mode_known(setting := OmegaConf.select(draft, "train.monitor")):
-            require_direction(sign, monitored(setting, ""))
 
-        trial = Trial(
-            command=[*torchrun_flags, *arguments.config_flags(args)],
-            to_resume=arguments.to_resume(argv, root if has_one_root else None, ["trainkit", *torchrun_flags]),
-            outcomes=(root / CLAIMS).absolute(),
-            swept=sweep.swept,
-            output_subdir=draft.hydra.output_subdir,
-            wants_scores=not composer.is_basic(draft.hydra.sweeper),
-            sign=sign,
-            sets_the_sign=is_optuna and sign is None,
-        )
-        return _sweep(hydra, trial, [*given, *ours], root)
+def run(hydra: composer.Composer, plan: composer.Sweep, argv: list[str], launch: list[str], start: Start) -> int:
+    """Run the sweep and return its exit code. Every rank must call it. All trials' configs are checked first."""
+    drafts, roots = [hydra.compose(overrides) for overrides in plan.jobs], []
+    for number, draft in enumerate(drafts):
+        hydra_keys.number(draft, number)
+        roots.append(jobs.chosen_folder(hydra, draft, jobs.configured(hydra, draft), "sweep.dir"))
+    root, draft = roots[0] or new_folder(world.group(), "multirun"), drafts[0]
+    has_one_root = len(set(roots)) == 1  # else hydra.sweep.dir depends on the trial
+
+    # Hydra would write an empty log and the trial's config into a folder that may be another trial's.
+    ours = ["hydra.mode=MULTIRUN", "hydra/job_logging=none", "hydra.output_subdir=null"]
+    if has_one_root:
+        ours.append(f"hydra.sweep.dir={arguments.quoted(str(root))}")
+    if isinstance(start, multirun.InTheseRanks):
+        ours.append("hydra/hydra_logging=none")
+        if not world.current().is_main:
+            return start.serve()
+    replaced = ("out", *map(arguments.key_of, ours))
+    given = [text for text in plan.overrides if arguments.key_of(text) not in replaced]
+    if not has_one_root:  # Hydra resolves that folder once before any trial, and takes the last override of a key
+        given = [*(text for text in plan.jobs[0] if arguments.key_of(text) in plan.swept), *given]
+    sign = _asked_sign(draft.hydra.sweeper)
+    is_optuna = "direction" in draft.hydra.sweeper
+    if is_optuna and sign is None:
+        ours.append("hydra.sweeper.direction=maximize")
+    if sign and is_mode_known(setting := OmegaConf.select(draft, "train.monitor")):
+        require_direction(sign, monitored(setting, ""))
+
+    for each in dict.fromkeys(roots):
+        shutil.rmtree((each or root) / CLAIMS, ignore_errors=True)
+    trial = Trial(
+        start=start,
+        to_resume=arguments.to_resume(argv, root if has_one_root else None, launch),
+        outcomes=(root / CLAIMS).absolute(),
+        swept=plan.swept,
+        output_subdir=draft.hydra.output_subdir,
+        wants_scores=not composer.is_basic(draft.hydra.sweeper),
+        sign=sign,
+        sets_the_sign=is_optuna and sign is None,
+    )
+    return broadcast(_sweep(hydra, trial, [*given, *ours], root))
 
 
 def _asked_sign(sweeper: DictConfig) -> int | None:
@@ -78,7 +91,6 @@ def _asked_sign(sweeper: DictConfig) -> int | None:
 
 
 def _sweep(hydra: composer.Composer, trial: Trial, overrides: list[str], root: Path) -> int:
-    shutil.rmtree(trial.outcomes, ignore_errors=True)
     trial.outcomes.mkdir(parents=True)
     error = None
     try:
@@ -94,12 +106,24 @@ def _sweep(hydra: composer.Composer, trial: Trial, overrides: list[str], root: P
 
     exit_codes = {Path(outcome["folder"]): outcome["exit_code"] for outcome in outcomes}
     if exit_codes:
-        multirun.report(root, exit_codes)
+        _report(root, exit_codes)
     if error is not None and not (exit_codes and all(exit_codes.values())):
         raise error
     if trial.sets_the_sign and error is None:
         _restore_sign(root / "optimization_results.yaml", [runs.read(folder) for folder in exit_codes])
     return next(filter(None, exit_codes.values()), 0)
+
+
+def _report(root: Path, exit_codes: dict[Path, int]) -> None:
+    """Print the sweep's table, and keep it in scores.txt."""
+    found = []
+    for folder, exit_code in exit_codes.items():
+        run = runs.read(folder)
+        status = "failed" if exit_code else "stopped" if run.status == "stopped" else "finished"
+        found.append(run._replace(status=status))
+    table = compare.table(found)
+    (root / "scores.txt").write_text(table, encoding="utf-8")
+    print(f"\n{table}", end="", flush=True)
 
 
 def _restore_sign(path: Path, found: list[runs.Run]) -> None:

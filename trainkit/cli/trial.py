@@ -1,26 +1,21 @@
 """`Trial`: what Hydra calls for each job of a sweep, in the launching process or wherever a launcher has put it.
 
-It starts the `trainkit` command on the config that Hydra has composed, passes signals on, and returns the best score.
+It finds the trial's folder, starts it on the config that Hydra has composed (multirun.py), and returns the best score.
 """
 
 import contextlib
 import dataclasses
 import json
 import os
-import pickle
-import signal
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from trainkit import compat
 from trainkit.checkpoint import disk
 from trainkit.checkpoint.run_folder import folder_of, holds_training
 from trainkit.cli import hydra_keys
@@ -31,8 +26,7 @@ from trainkit.metrics import runs
 from trainkit.metrics.best import Monitored
 
 LAST_RECORDS = 30.0  # seconds for the tracker of a trial that has failed
-AFTER_SIGTERM = 600.0  # seconds within which a scheduler requeues or kills the job
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+Start = Callable[[DictConfig, str], int]  # takes the config and the command that resumes it, and gives the exit code
 
 
 class TrialFailed(Exception):
@@ -60,7 +54,7 @@ def _wait_for_the_tracker(folder: Path) -> None:
 class Trial:
     """A launcher may pickle it."""
 
-    command: list[str]  # the `trainkit` command's flags
+    start: Start
     to_resume: str
     outcomes: Path
     swept: Collection[str]
@@ -82,7 +76,7 @@ class Trial:
             draft.hydra.output_subdir = self.output_subdir
         out = folder_of_trial(draft, Path(of_hydra.runtime.output_dir), self.swept)
         hydra_keys.place(draft, out)
-        exit_code = self._run(draft, of_hydra.runtime.cwd)
+        exit_code = self.start(draft, self.to_resume)
         folder = folder_of(draft.get("mode") or "train", out, holds_training(out))
         if exit_code:
             _wait_for_the_tracker(folder)
@@ -111,35 +105,3 @@ class Trial:
             raise InputError('the sweeper needs a score, and the trial has none. Give the recipe a dataset("val").')
         if self.sign is not None:
             require_direction(self.sign, monitor)
-
-    def _run(self, draft: DictConfig, working_folder: str) -> int:
-        """A signal is passed on, and ends the sweep once the trial has saved. SIGUSR2 is submitit's, which requeues."""
-        received: list[int] = []
-
-        def pass_on(number: int, _frame: object) -> None:
-            received.append(number)
-            job.send_signal(signal.SIGUSR1 if number == signal.SIGUSR2 else number)
-
-        def prepare() -> None:
-            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-            compat.end_with_the_parent()
-
-        with tempfile.NamedTemporaryFile(prefix="trainkit-trial-") as file:
-            pickle.dump((draft, self.to_resume), file)
-            file.flush()
-            command = [sys.executable, "-m", "trainkit.cli.launch", *self.command, f"--trial={file.name}"]
-            command += [f"{key}={OmegaConf.select(draft, key)}" for key in ("mode", "train.device")]  # for its ranks
-            job = subprocess.Popen(command, cwd=working_folder, start_new_session=True, preexec_fn=prepare)
-            wanted = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup
-            before = {number: signal.signal(number, pass_on) for number in wanted}
-            exit_code = job.wait()
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        exit_code = exit_code if exit_code >= 0 else 128 - exit_code
-        if signal.SIGUSR2 in received:
-            signal.raise_signal(signal.SIGUSR2)
-        if signal.SIGTERM in received and callable(before[signal.SIGTERM]):  # submitit's, whose own signal may follow
-            time.sleep(AFTER_SIGTERM)
-        if received:
-            sys.exit(exit_code)
-        return exit_code

@@ -16,6 +16,7 @@ from trainkit.checkpoint import disk, listing
 from trainkit.checkpoint.resume import ALTER_THE_RUN
 from trainkit.checkpoint.run_config import config_beside
 from trainkit.cli import arguments
+from trainkit.cli.config import declared
 from trainkit.metrics import runs
 
 CLAIMS = ".trials"  # a folder in the sweep's, with a file for each trial, since they may run on several machines
@@ -37,13 +38,15 @@ def _deciding_settings(draft: DictConfig, swept: Collection[str]) -> dict[str, o
     """Those that the sweep varies, and those that a resume must keep."""
     config: Any = OmegaConf.to_container(draft)
     given = set(map(arguments.key_of, draft.hydra.overrides.task))
+    target = (config.get("recipe") or {}).get("_target_")
+    may_change = ("data", *(declared(target, "output") if target else ()))
 
     def decides(key: str) -> bool:
         section, _, name = key.partition(".")
         if key in swept or config.get("mode", "train") != "train":
             return key in swept
         if section == "recipe":  # with `weights`, their run may give the others
-            return name not in ("data", "pictures") and (key in given or not config.get("weights"))
+            return name not in may_change and (key in given or not config.get("weights"))
         return section in ("optimizer", "scheduler") or (section == "train" and name in ALTER_THE_RUN)
 
     return {key: value for key, value in runs.flattened(config).items() if decides(key) and "${" not in str(value)}

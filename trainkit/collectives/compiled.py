@@ -58,12 +58,12 @@ def takes(input: Any, has_all_rows: bool = False) -> bool:
     if not isinstance(input, Tensor) or input.layout != torch.strided or compat.is_known_to_be_empty(input):
         return False
     may_gain_a_gradient = torch.is_grad_enabled() and input.is_floating_point() and not input.requires_grad
-    return world.is_alone() or compat.wants_whole_graphs() or not (has_all_rows or may_gain_a_gradient)
+    return needs_no_operator() or compat.wants_whole_graphs() or not (has_all_rows or may_gain_a_gradient)
 
 
 def needs_no_operator() -> bool:
-    """Whether plain torch will do in place of `call`. With microbatches, the collective has a warning to give."""
-    return world.is_alone() and context.microbatches == 1
+    """Whether plain torch will do in place of `call`, since this pass has the whole batch."""
+    return world.is_alone() and context.whole_batch is None
 
 
 @compat.traced_with_its_caller
@@ -82,8 +82,7 @@ def call(
     input = tensors[0] if needs_gradient(like) else tensors[0].detach()
     other = tensors[-1].detach() if len(tensors) > 1 else None
     number = _remember(function, group, torch.is_grad_enabled(), input.requires_grad, *constants)
-    has_more_rows = has_all_rows and not world.is_alone()
-    result, _ = graph_tokens.in_order(_collective, number, input, other, like.shape, like.dtype, has_more_rows)
+    result, _ = graph_tokens.in_order(_collective, number, input, other, like.shape, like.dtype, has_all_rows)
     return result
 
 

@@ -16,7 +16,6 @@ from trainkit.comm.calls import Call
 from trainkit.comm.context import context, dummy_input
 from trainkit.comm.group import Group, Reduction
 from trainkit.comm.handshake import require_equal
-from trainkit.comm.notices import warn_once
 from trainkit.comm.transport import Transfer, needs_gradient
 from trainkit.compat import uncompiled
 
@@ -105,18 +104,6 @@ def zeros_after(source: Tensor, shape: tuple[int, ...]) -> Tensor:
     return zeros + source.flatten()[:0].sum() if needs_gradient(source) else zeros
 
 
-def warn_if_accumulating(group: Group, call: Call) -> None:
-    """For a collective whose result enters the loss, which then differs from the whole batch's."""
-    if context.microbatches > 1 and context.is_in_the_loss:
-        warn_once(
-            f"{call.label} sees one microbatch at a time, and train.accumulate cuts the batch into "
-            f"{context.microbatches}. So the loss isn't the whole batch's: a contrastive one has fewer negatives, and "
-            f"looks better. Set train.accumulate=1 and train.virtual_ranks={context.microbatches * group.size}, which "
-            "takes the same memory and lets the loss see the whole batch.",
-            about="a collective in a microbatch",
-        )
-
-
 def with_backward(
     group: Group, call: Call, result: Tensor, local: Tensor | None, take: Callable[[Tensor], Tensor]
 ) -> Tensor:
@@ -125,7 +112,6 @@ def with_backward(
     The ranks' gradients of `result` are summed, and `take` cuts the gradient of this rank's `local` from the sum.
     DDP then averages over ranks, so the objective is the mean of the ranks' losses.
     """
-    warn_if_accumulating(group, call)
     backward = _Backward(group, call, group.handshakes.length, take)
     output, token = _AllReduceBackward.apply(local, dummy_input(result.device), lambda: result, backward)
     context.keep(token)

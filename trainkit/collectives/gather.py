@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from trainkit import world
 from trainkit.collectives import compiled
-from trainkit.collectives.differentiable import warn_if_accumulating, with_backward
+from trainkit.collectives.differentiable import with_backward
 from trainkit.collectives.objects import group_rank
 from trainkit.collectives.pickling import Packed, pack, unpack
 from trainkit.collectives.reduce import Index, as_index
@@ -97,8 +97,6 @@ def gather_over(
                 positions = [] if is_filler else as_index(index).tolist()
             tree_spec = TreeSpec(tree, None if positions is None else len(positions), is_filler)
             packed = _pack(tree_spec)
-        if dst is None and any(tensor.is_floating_point() for tensor in tree_spec.tensors):
-            warn_if_accumulating(group, call)
         nodes = {path: tuple(node) for path, node in tree_spec.nodes.items()}
         note = _Note(nodes, positions, str(pad), packed.stream, len(tree_spec.tensors), len(packed.buffers))
         transfer = Transfer(group, call, tuple(note), [*tree_spec.tensors, *packed.buffers, *packed.with_gradients])

@@ -11,7 +11,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -28,8 +27,8 @@ LARGE = 2**16  # bytes from which summands are added up before they travel
 _EXCHANGE = Call("the virtual ranks' next collective")
 _END = Call("the end of the pass", remedy=REACH_LOSS)
 _REPEATABLE = (
-    "Under train.virtual_ranks, a loss with collectives runs several times for one batch, and must do the same each "
-    "time. Draw from the global generators, and keep state in buffers or change it in Recipe.after_step."
+    "Under train.virtual_ranks or train.accumulate, a loss with collectives runs several times for one batch, and must "
+    "do the same each time. Draw from the global generators, and keep state in buffers or change it in after_step."
 )
 
 
@@ -55,24 +54,36 @@ class _Arrivals:
     messages: dict[int, Message] = field(default_factory=dict)  # by turn
     total: Tensor | None = None  # of the large summands, which their messages then lack
     is_last: bool = False
+    is_of_whole_batch: bool = False
 
 
 class Replay:
     """For one microbatch. Every real rank must `run` it, also one that has no turn."""
 
     def __init__(
-        self, group: Group, size: int, turns: Mapping[int, int | None], *, is_exact: bool, refusal: str = ""
+        self,
+        group: Group,
+        size: int,
+        turns: Mapping[int, int | None],
+        *,
+        is_exact: bool,
+        refusal: str,
+        is_virtual: bool,
     ) -> None:
-        """`turns` has the virtual rank of each, or None for a pass that only keeps FSDP in step.
+        """`turns` has the rank of each, or None for a pass that only keeps FSDP in step.
 
         With a `refusal`, collectives aren't allowed, and it says why.
         """
         self.group = group
+        self.is_virtual = is_virtual
         self.size = size
         self.turns = turns
         self.is_exact = is_exact
         self.refusal = refusal
-        self.on_pooled: Callable[[list[bytes]], None] = lambda payloads: None
+        # Each real rank calls these once for a round. If they give no answer, all passes wait for a later attempt.
+        self.on_pooled: Callable[[list[bytes]], bool] = bool
+        self.ask_whole_batch: Callable[[list[Message]], list[Message] | None] = list
+        self.is_postponed = False
         self.calls: list[Call] = []  # of the closed rounds
         self.finished: set[int] = set()  # turns
         self.seconds_stopped = 0.0  # that the stopped passes took
@@ -84,7 +95,7 @@ class Replay:
     def run(self, run_pass: Callable[[Pass], None], pooled: Call | None = None) -> None:
         """Call `run_pass` until each turn has had a pass that wasn't stopped. `pooled` is the call of `pool`."""
         self._pooled = pooled or self._pooled
-        while len(self.finished) < len(self.turns):
+        while len(self.finished) < len(self.turns) and not self.is_postponed:
             waiting = self._open[len(self._answers)].messages
             this = Pass(next(turn for turn in self.turns if turn not in self.finished and turn not in waiting))
             began = time.perf_counter()
@@ -104,7 +115,7 @@ class Replay:
         """The group in which the pass makes its collectives."""
         if self.size == 1:
             return Group(device=self.group.device)
-        answer = functools.partial(self._collective, this)
+        answer = functools.partial(self.collective, this)
         return VirtualGroup(self.turns[this.turn] or 0, self.size, self.group.device, answer)
 
     def pool(self, this: Pass, payload: bytes, may_go_on: bool) -> bool:
@@ -115,33 +126,37 @@ class Replay:
         message = Message(self._pooled, payload)
         return self._arrive(this, message, may_go_on, is_last=not this.collectives) is not None
 
-    def take_back(self) -> None:
-        """Forget what passes have done after a round that they didn't wait for."""
-        self._open.clear()
-        self.finished.clear()
-
-    def _collective(self, this: Pass, message: Message) -> list[Message]:
+    def collective(self, this: Pass, message: Message, is_of_whole_batch: bool = False) -> list[Message]:
+        """Give every rank's message, of this microbatch or of all. The pass is stopped if they aren't there yet."""
         call = message.call
+        setting, remedy = "train.virtual_ranks", f"run on {self.size} ranks"
+        if is_of_whole_batch:
+            setting, remedy = "train.accumulate", "set train.accumulate=1"
         if self.refusal:
             raise InputError(f"{call.label} {self.refusal}")
         if this.has_ended:
             raise InputError(
-                f"{call.label} is called in the backward pass alone, which train.virtual_ranks can't replay. Call it "
-                f"in the forward pass, where it carries gradients, or run on {self.size} ranks."
+                f"{call.label} is called in the backward pass alone, which {setting} can't replay. Call it in the "
+                f"forward pass, where it carries gradients, or {remedy}."
             )
-        if call.is_backward and torch.is_grad_enabled() and self.size > self.group.size:
+        if call.is_backward and torch.is_grad_enabled() and (is_of_whole_batch or self.size > self.group.size):
             raise InputError(
-                f"{call.label}: create_graph=True takes second derivatives through a collective, which "
-                f"train.virtual_ranks doesn't replay. Run on {self.size} ranks, or take the collective out of that "
-                "part of the model, as train.sync_bn=false does for BatchNorm."
+                f"{call.label}: create_graph=True takes second derivatives through a collective, which {setting} "
+                f"doesn't replay. {remedy.capitalize()}, or take the collective out of that part of the model, as "
+                "train.sync_bn=false does for BatchNorm."
             )
         this.collectives += 1
-        answer = self._arrive(this, message)
+        answer = self._arrive(this, message, is_of_whole_batch=is_of_whole_batch)
         assert answer is not None
         return answer
 
     def _arrive(
-        self, this: Pass, message: Message, may_go_on: bool = False, is_last: bool = False
+        self,
+        this: Pass,
+        message: Message,
+        may_go_on: bool = False,
+        is_last: bool = False,
+        is_of_whole_batch: bool = False,
     ) -> list[Message] | None:
         """All virtual ranks' messages. If they aren't there yet, the pass is stopped, unless it `may_go_on`."""
         if this.is_stopped:  # a bare `except` has caught that
@@ -150,16 +165,17 @@ class Replay:
         this.rounds += 1
         this.has_ended = is_last
         if number < len(self._answers):
-            if _signature(message.call) != _signature(self.calls[number]):
-                _refuse_another_course(self.calls[number], message.call)
+            require_same_course(self.calls[number], message.call)
             return self._answers[number]
 
         arrivals = self._open[number]
-        arrivals.is_last = is_last
+        arrivals.is_last, arrivals.is_of_whole_batch = is_last, is_of_whole_batch
         arrivals.messages[this.turn] = self._kept(message, arrivals)
         if number == len(self._answers) and len(arrivals.messages) == len(self.turns):
-            return self._exchange()
-        if may_go_on:
+            self._exchange()
+            if not self.is_postponed:
+                return self._answers[number]
+        elif may_go_on:
             return None
         this.is_stopped = True
         raise Stopped
@@ -175,39 +191,46 @@ class Replay:
                 return message._replace(tensors=[])
         return message._replace(tensors=[tensor.clone() for tensor in message.tensors])
 
-    def _exchange(self) -> list[Message]:
+    def _exchange(self) -> None:
         """Close the next round, with all real ranks. They hold consecutive virtual ranks."""
         arrivals = self._open.pop(len(self._answers), _Arrivals())
         own = [arrivals.messages[turn] for turn, rank in self.turns.items() if rank is not None]
-        call = _EXCHANGE._replace(site=own[0].call.site) if own else _EXCHANGE
+        call = own[0].call if own else _EXCHANGE
+        if self.is_virtual:
+            call = _EXCHANGE._replace(site=call.site)
         heads = [(message.call, message.payload, len(message.tensors)) for message in own]
         tensors = [tensor for message in own for tensor in message.tensors]
-        transfer = Transfer(self.group, call, (heads, arrivals.total is not None, arrivals.is_last), tensors)
+        transfer = Transfer(
+            self.group, call, (heads, arrivals.total is not None, arrivals.is_last, arrivals.is_of_whole_batch), tensors
+        )
 
         messages = []
-        for (heads, _, _), tensors in zip(transfer.notes, transfer.receive()):
+        for (heads, *_), tensors in zip(transfer.notes, transfer.receive()):
             remaining = iter(tensors)
             for their_call, payload, count in heads:
                 messages.append(Message(their_call, payload, [next(remaining) for _ in range(count)]))
-        if len({_signature(message.call) for message in messages}) > 1:
+        if len({signature(message.call) for message in messages}) > 1:
             report = mismatch_report({rank: message.call for rank, message in enumerate(messages)}, context.step)
             raise RankMismatch(f"{report}\nThese are virtual ranks.")
-        if any(has_total for _, has_total, _ in transfer.notes):
+        if any(has_total for _, has_total, *_ in transfer.notes):
             total, _ = reduce_with_notes(self.group, messages[0].call, arrivals.total, None, promote=True)
             assert total is not None
             messages[0] = messages[0]._replace(tensors=[total, *messages[0].tensors])
 
-        self._answers.append(messages)
         self.calls.append(messages[0].call)
-        _, _, self._is_over = transfer.notes[0]
-        if messages[0].call == self._pooled:
-            self.on_pooled([message.payload for message in messages])
-        return messages
+        _, _, is_last, is_of_whole_batch = transfer.notes[0]
+        answer = self.ask_whole_batch(messages) if is_of_whole_batch else messages
+        if messages[0].call == self._pooled and not self.on_pooled([message.payload for message in messages]):
+            answer = None
+        self._answers.append(answer or [])
+        self.is_postponed = answer is None
+        self._is_over = is_last or self.is_postponed
 
 
-def _signature(call: Call) -> tuple[str, str]:
+def signature(call: Call) -> tuple[str, str]:
     return call.what, call.identity
 
 
-def _refuse_another_course(before: Call, now: Call) -> NoReturn:
-    raise InputError(f"a pass came to {now.label}, where it had come to {before.label} before. {_REPEATABLE}")
+def require_same_course(before: Call, now: Call) -> None:
+    if signature(now) != signature(before):
+        raise InputError(f"a pass came to {now.label}, where it had come to {before.label} before. {_REPEATABLE}")

@@ -5,7 +5,6 @@ receives into room for the longest message, and gloo lets a shorter one arrive t
 a small one stays small. `all_gather_blocks` is for a later round, when the lengths are known.
 """
 
-import functools
 import itertools
 import struct
 import sys
@@ -13,13 +12,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 _WIDTH = struct.Struct("<I")
 _SENDS_ALL_THE_ROOM = sys.platform != "linux"  # elsewhere gloo runs on libuv, which needs equal lengths
 
-Swap = Callable[[Tensor, int, Tensor, int], None]  # sends to one peer, and receives from another
+Swap = Callable[[memoryview, int, memoryview, int], None]  # sends to one peer, and receives from another
 
 
 class Hop(NamedTuple):
@@ -36,7 +33,7 @@ def hops(rank: int, size: int) -> list[Hop]:
 
 
 def message_size(ranks: int) -> int:
-    """The most bytes in a rank's message. 16 KiB travel as fast as 1 byte; it shrinks so that large jobs stay cheap."""
+    """Give the most bytes in a rank's message. 16 KiB travel as fast as 1; it shrinks to keep large jobs cheap."""
     return max(256, min(2**14 + 256, 2**18 // ranks))
 
 
@@ -47,18 +44,16 @@ class Messages:
         self._ranks_from_here = size - rank
         self._size = size
         self._hops = hops(rank, size)
-        length = _WIDTH.size + limit * (size // 2)
-        self._outbox, self._inbox = memoryview(bytearray(length)), memoryview(bytearray(length))
-        self._outgoing = functools.lru_cache(maxsize=256)(functools.partial(_as_tensor, self._outbox))
-        self._incoming = _as_tensor(self._inbox)
+        self.longest = _WIDTH.size + limit * (size // 2)
+        self._outbox, self._inbox = memoryview(bytearray(self.longest)), memoryview(bytearray(self.longest))
 
     def all_gather(self, message: bytes, swap: Swap) -> np.ndarray:
-        """A row for each rank, padded to the longest message. Each hop sends its rows' width, and then the rows."""
+        """Give each rank's row, padded to the longest. Each hop sends its rows' width, and then the rows."""
         held, width = bytearray(message), len(message)
         for destination, source, blocks in self._hops:
             end = _WIDTH.size + blocks * width
             self._outbox[:end] = _WIDTH.pack(width) + held[: blocks * width]
-            swap(self._outgoing(-1 if _SENDS_ALL_THE_ROOM else end), destination, self._incoming, source)
+            swap(self._outbox if _SENDS_ALL_THE_ROOM else self._outbox[:end], destination, self._inbox, source)
 
             (their_width,) = _WIDTH.unpack_from(self._inbox)
             received = self._inbox[_WIDTH.size : _WIDTH.size + blocks * their_width]
@@ -69,10 +64,6 @@ class Messages:
         return np.ndarray((self._size, width), np.uint8, held[start:] + held[:start])
 
 
-def _as_tensor(memory: memoryview, length: int = -1) -> Tensor:
-    return torch.frombuffer(memory, dtype=torch.uint8, count=length)
-
-
 def _padded(rows: bytearray | memoryview, width: int, new_width: int) -> bytearray:
     count = len(rows) // width
     padded = bytearray(count * new_width)
@@ -81,15 +72,14 @@ def _padded(rows: bytearray | memoryview, width: int, new_width: int) -> bytearr
 
 
 def all_gather_blocks(rank: int, mine: bytes, lengths: list[int], swap: Swap) -> list[memoryview]:
-    """Every rank's bytes, whose `lengths` all ranks know."""
+    """Give every rank's bytes, whose `lengths` all ranks know."""
     size = len(lengths)
     starts = [0, *itertools.accumulate(lengths[rank:] + lengths[:rank])]
     memory = memoryview(bytearray(starts[-1]))
     memory[: len(mine)] = mine
-    data = _as_tensor(memory)
     held = 1
     for destination, source, blocks in hops(rank, size):
-        swap(data[: starts[blocks]], destination, data[starts[held] : starts[held + blocks]], source)
+        swap(memory[: starts[blocks]], destination, memory[starts[held] : starts[held + blocks]], source)
         held += blocks
     rotated = [memory[start:end] for start, end in itertools.pairwise(starts)]
     return rotated[size - rank :] + rotated[: size - rank]

@@ -43,7 +43,7 @@ class Call(NamedTuple):
     layers_built: int = 0
 
     def backward(self, number: int) -> "Call":
-        """The signature of the backward pass of this call, which was the job's collective number `number`."""
+        """Give the signature of the backward pass of this call, which was the job's collective number `number`."""
         return Call(f"backward of {self.what}", self.site, f"{self.identity} {number}", REACH_LOSS)
 
     @property
@@ -60,7 +60,7 @@ class Call(NamedTuple):
 
 
 def reduction(what: str, name: str | None, site: str) -> Call:
-    """A reduction is known by its name or else its line: two that are swapped would add up without an error."""
+    """Describe a reduction by its name or else its line, since two that are swapped would add up silently."""
     site = site or user_line()
     if name is not None:
         return Call(f'{what} "{name}"', site)
@@ -79,7 +79,7 @@ def mismatch_report(calls: Mapping[int, Call], step: int | None, group_label: st
 
 
 def _remedy(calls: Collection[Call]) -> str:
-    """The most telling of the calls' remedies."""
+    """Give the most telling of the calls' remedies."""
     remedies = {call.remedy for call in calls}
     for remedy in (ALONE, REACH_LOSS, SAME_LAYERS, SAME_BATCHNORMS):
         if remedy in remedies:

@@ -19,25 +19,25 @@ _LIBRARIES = {"trainkit", "torch", "torchvision", "contextlib", "runpy", "import
 
 @compat.uncompiled
 def user_line(frame: FrameType | None = None) -> str:
-    """The innermost line outside torch and trainkit. It has no folder, since that may differ by machine."""
+    """Name the innermost line outside torch and trainkit, without its folder, which may differ by machine."""
     frame = _first_of_the_users(frame or inspect.currentframe())
     return _describe(frame) if frame else "trainkit's loop"
 
 
 @compat.constant_when_traced
 def traced_line() -> str:
-    """As `user_line`, among the frames that torch.compile is tracing. It is empty if none of them is the user's."""
+    """Name the user's innermost line among the frames that torch.compile is tracing, if there is one."""
     return next((_describe(frame) for frame in compat.traced_frames() if not is_in_a_library(frame)), "")
 
 
 def user_lines() -> tuple[str, ...]:
-    """All such lines, the innermost first."""
+    """Name all of the user's lines on the stack, the innermost first."""
     frames = _user_frames(inspect.currentframe())
     return tuple(f"{_basename(frame.f_code.co_filename)}:{frame.f_lineno}" for frame in frames)
 
 
 def script_line(innermost: FrameType | None = None) -> str:
-    """As `user_line`, but outside all installed packages where there is such a line: Lightning's would say nothing.
+    """Name the innermost line outside all installed packages, where there is one: Lightning's would say nothing.
 
     It is only for showing. Nothing may be decided by it, since packages lie in other places on other machines.
     """
@@ -49,7 +49,7 @@ def script_line(innermost: FrameType | None = None) -> str:
 
 
 def is_in_a_library(frame: FrameType) -> bool:
-    """Under `python -m trainkit.run` the module's name is "__main__", so its package comes first."""
+    """Tell by the frame's package, since under `python -m trainkit.run` its module's name is "__main__"."""
     return _is_library(frame.f_globals.get("__package__") or frame.f_globals.get("__name__"))
 
 
@@ -61,7 +61,7 @@ def _user_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _first_of_the_users(frame: FrameType | None) -> FrameType | None:
-    """It repeats `is_in_a_library`, since a call for each frame would be a large part of a handshake's time."""
+    """Walk up to the user's frame. A call of `is_in_a_library` for each would be much of a handshake's time."""
     while frame is not None and _is_library(frame.f_globals.get("__package__") or frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame
@@ -76,7 +76,7 @@ _basename = functools.cache(os.path.basename)
 
 @functools.cache
 def _is_library(module: str | None) -> bool:
-    """The code that torch.compile generates is in no module."""
+    """Tell whether a module is torch's, trainkit's or Python's. Code that torch.compile generates has none."""
     return module is None or module.partition(".")[0] in _LIBRARIES
 
 

@@ -41,12 +41,12 @@ class ConditionalCalls(Protocol):
 @dataclass
 class StepContext:
     step: int | None = None  # the training step, for reports
-    microbatches: int = 1  # in that step
     filler: bool = False  # this rank's microbatch only keeps its code in step, and must add nothing
     tokens: list[Tensor] | None = None  # where the loop collects them
     logged: list[Any] | None = None  # and the values of `Recipe.log`
     conditional: ConditionalCalls | None = None
     virtual: Group | None = None  # while a virtual rank runs: the group of all virtual ranks, as it sees it
+    whole_batch: Group | None = None  # under `train.accumulate`: that of all ranks' microbatches, likewise
     retries_without_memory: bool = False  # `train.accumulate=auto`, during an attempt
     eval_weights: EvalWeights | None = None  # what `Recipe.eval_weights` does, where it may be called
     loading: Callable[[], str] | None = None  # while the rank waits for its workers: says what they are reading
@@ -62,7 +62,7 @@ class StepContext:
         return self.tokens is not None
 
     def is_filler(self) -> bool:
-        """Whether this rank must add nothing to a collective. Call it inside `shared_errors`."""
+        """Tell whether this rank must add nothing to a collective. Call it inside `shared_errors`."""
         if self.filler_is_unguarded:
             raise InputError(UNGUARDED_FILLER)
         return self.filler or (self.filler_in_backward and compat.in_backward())
@@ -85,7 +85,7 @@ class StepContext:
 
     @contextlib.contextmanager
     def tokens_apart(self) -> Iterator[list[Tensor]]:
-        """The tokens of the collectives in the block go to a list of their own."""
+        """Collect the tokens of the block's collectives in a list of their own."""
         before, self._apart = self._apart, []
         try:
             yield self._apart
@@ -98,7 +98,7 @@ class StepContext:
             tokens.append(token)
 
     def forget_token_of(self, node: object) -> None:
-        """From a collective's backward. If the loss itself has gone through it, its graph can't be visited again."""
+        """Drop a collective's token if the loss itself has gone backward through it, and so has freed its graph."""
         if self.tokens is not None and not compat.keeps_the_graph():
             self.tokens[:] = [token for token in self.tokens if token.grad_fn is not node]
 
@@ -108,6 +108,6 @@ context = StepContext()
 
 
 def dummy_input(device: torch.device) -> Tensor:
-    """An input that gives a collective a graph node even where this rank's own data is constant."""
+    """Give an input that gives a collective a graph node even where this rank's own data is constant."""
     devices.keep_backward_on_this_thread()
     return torch.empty(0, device=device, requires_grad=True)

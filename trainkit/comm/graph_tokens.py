@@ -37,7 +37,7 @@ def operator(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomOp
 
 
 def is_tracing() -> bool:
-    """Whether the compiler is tracing code whose collectives can be part of its graph.
+    """Tell whether the compiler is tracing code whose collectives can be part of its graph.
 
     Replay must stop a virtual rank between two operations, and no token would order what a backward pass recomputes.
     """
@@ -45,12 +45,12 @@ def is_tracing() -> bool:
 
 
 def new() -> Tensor:
-    """A token, or the gradient of one. Its value is never read."""
+    """Make a token, or the gradient of one. Its value is never read."""
     return torch.zeros(1, device=CPU)
 
 
 def in_order(operator: Callable[..., tuple[Tensor, ...]], *arguments: object) -> tuple[Tensor, ...]:
-    """In traced code: call an operator that takes a token first and returns one first, and return the rest."""
+    """Call an operator that takes a token first and returns one first, in traced code, and return the rest."""
     if not torch.compiler.is_dynamo_compiling():  # the compiler has given up on the caller, after `is_tracing`
         token, *results = operator(None, *arguments)
         context.keep(token)
@@ -80,6 +80,6 @@ def collect() -> None:
 
 
 def forget_current() -> None:
-    """In each backward operator: drop the running graph's token, since the loss has gone through that graph."""
+    """Drop the running graph's token from a backward operator, since the loss has gone through that graph."""
     collect()
     context.forget_token_of(compat.current_node())

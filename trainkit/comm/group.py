@@ -1,13 +1,14 @@
 """`Group`: a set of ranks, and trainkit's private connections between them.
 
-gloo carries handshakes and CPU tensors, and NCCL carries GPU tensors. Both are separate from torch's default process
-group, so nothing sent here can pair up with a collective of DDP's or the user's. These methods move bytes and check
-nothing: `handshake.py` makes sure that the ranks agree first.
+Handshakes travel on a Unix socket within a machine, and on gloo between machines. gloo also carries CPU tensors, and
+NCCL carries GPU tensors. All are separate from torch's default process group, so nothing sent here can pair up with a
+collective of DDP's or the user's. These methods only move bytes: `handshake.py` makes sure that the ranks agree first.
 """
 
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, cast
 
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from trainkit import compat
 from trainkit import device as devices
-from trainkit.comm import all_gather, launch_order, network
+from trainkit.comm import all_gather, launch_order, network, unix_socket
 from trainkit.comm.calls import ONE_THREAD, Call
 from trainkit.comm.notices import warn_once
 from trainkit.comm.trace import Trace, Wait
@@ -36,6 +37,8 @@ class PeerBuffer(NamedTuple):
 
 
 class Group:
+    shares_failures = True  # an exception on the way into a collective is sent in its handshake
+
     def __init__(
         self,
         rank: int = 0,
@@ -49,6 +52,8 @@ class Group:
         self.label = ""  # that follows a call's name in reports
         self.subgroups: dict[dist.ProcessGroup, Group] = {}
         self.message_size = all_gather.message_size(size)
+        self.needs_handshakes = size > 1
+        self.carried: list[Sequence[Tensor]] = []  # by rank; see `carry`
         self.device = device  # as `init` chose it
         self.torch_group = torch_group  # of the same ranks: the one that DDP and the user call
         self.trace = Trace()
@@ -71,12 +76,16 @@ class Group:
         self.last_on_gpu: Call | None = None
         self.raw_before_last_on_gpu = 0
 
-        self._messages = all_gather.Messages(rank, size, self.message_size)
+        self._links: dict[int, unix_socket.Link] = {}  # by peer
         self._turn = threading.RLock()
         self._connected = {rank}
         self._nccl: dist.ProcessGroup | None = None
         self._their_nccl: dist.ProcessGroup | None = None
         self._nccl_is_open = False
+
+    @functools.cached_property
+    def _messages(self) -> all_gather.Messages:
+        return all_gather.Messages(self.rank, self.size, self.message_size)
 
     @property
     def is_main(self) -> bool:
@@ -104,7 +113,17 @@ class Group:
         self._store.set(f"address/{self.rank}", self._address)
 
     def _greet_partners(self) -> None:
-        self._greet(peer for hop in all_gather.hops(self.rank, self.size) for peer in (hop.destination, hop.source))
+        partners = {peer for hop in all_gather.hops(self.rank, self.size) for peer in (hop.destination, hop.source)}
+        self._greet(partners)
+        for peer in sorted(partners):
+            link = unix_socket.link(self.rank < peer, functools.partial(self._trade, peer), self._messages.longest)
+            if link is not None:
+                self._links[peer] = link
+
+    def _trade(self, peer: int, sent: bytes) -> bytes:
+        heard = bytearray(len(sent))
+        self._swap_on_gloo(memoryview(bytearray(sent)), peer, memoryview(heard), peer, _GREETING)
+        return bytes(heard)
 
     def create_nccl_group(self, torch_group: dist.ProcessGroup, timeout: float) -> None:
         """Make an NCCL group of our own, if torch's group uses NCCL. Every rank must call it."""
@@ -119,16 +138,16 @@ class Group:
         self._nccl = cast(dist.ProcessGroup, dist.new_group(backend="nccl", timeout=timedelta(seconds=timeout)))
 
     def owns(self, torch_group: dist.ProcessGroup) -> bool:
-        """Whether a collective that is launched on it now is trainkit's own."""
+        """Tell whether a collective that is launched on it now is trainkit's own."""
         subgroup = self.subgroups.get(torch_group)
         return torch_group is self._nccl or (subgroup is not None and subgroup.waiting_in is not None)
 
     def in_a_call(self) -> "Group":
-        """The subgroup in whose collective this rank is waiting, or else this group."""
+        """Give the subgroup in whose collective this rank is waiting, or else this group."""
         return next((group for group in self.subgroups.copy().values() if group.waiting_in), self)
 
     def waits(self) -> list[Wait]:
-        """What the other ranks must have begun before this one's call can end."""
+        """Say what the other ranks must have begun before this one's call can end."""
         return [Wait(self.handshakes.name, self.handshakes.length)]
 
     def name_ranks(self, ranks: Iterable[int]) -> str:
@@ -138,6 +157,8 @@ class Group:
         """Let go of the store, whose port the program may want again."""
         while self.subgroups:
             self.subgroups.popitem()[1].close()
+        while self._links:
+            self._links.popitem()[1].close()
         self._store = self._gloo = self._nccl = self._their_nccl = self.torch_group = None  # type: ignore[assignment]
 
     def set_nccl_timeout(self, seconds: float) -> None:
@@ -145,11 +166,11 @@ class Group:
             compat.set_timeout(self._nccl, seconds)
 
     def raw_nccl_launches(self) -> int:
-        """How many collectives this rank has launched on the NCCL of torch's group."""
+        """Tell how many collectives this rank has launched on the NCCL of torch's group."""
         return 0 if self._their_nccl is None else compat.raw_collectives(self._their_nccl)
 
     def arrival_gpu(self) -> torch.device:
-        """Where a tensor from another rank's GPU arrives."""
+        """Say where a tensor from another rank's GPU arrives."""
         if self.device is not None:
             return self.device
         return devices.current_gpu() if torch.cuda.is_available() else devices.CPU
@@ -159,9 +180,8 @@ class Group:
         for peer in sorted(set(peers) - self._connected):
             self._store.wait([f"address/{peer}"], network.FOREVER)
             self.connecting_to = self._store.get(f"address/{peer}").decode()
-            sent, heard = torch.zeros(2, 1, dtype=torch.uint8, device=devices.CPU)
             try:
-                self._swap(sent, peer, heard, peer, _GREETING)
+                self._trade(peer, b"1")
             except RuntimeError as error:
                 problem = f"{self._address} can't connect to {self.connecting_to}."
                 raise InputError(f"{problem}\n{network.CHOOSE_INTERFACE}\ngloo said: {error}") from None
@@ -177,13 +197,32 @@ class Group:
     def end_turn(self) -> None:
         self._turn.release()
 
-    def _swap(self, sent: Tensor, destination: int, received: Tensor, source: int, tag: int = _MESSAGES) -> None:
-        departure = self._gloo.send([sent], destination, tag)
-        _wait(self._gloo.recv([received], source, tag))
-        _wait(departure)
+    def _swap_on_gloo(
+        self, sent: memoryview, destination: int, received: memoryview, source: int, tag: int = _MESSAGES
+    ) -> None:
+        """Send and receive at once. An empty side is left out."""
+        departure = self._gloo.send([torch.frombuffer(sent, dtype=torch.uint8)], destination, tag) if sent else None
+        if received:
+            _wait(self._gloo.recv([torch.frombuffer(received, dtype=torch.uint8)], source, tag))
+        if departure is not None:
+            _wait(departure)
+
+    def _swap(self, sent: memoryview, destination: int, received: memoryview, source: int) -> None:
+        """Make one hop of a handshake, on a Unix socket where there is one."""
+        outward, inward = self._links.get(destination), self._links.get(source)
+        if outward:
+            outward.send(sent)
+        if not (outward and inward):
+            self._swap_on_gloo(sent[:0] if outward else sent, destination, received[:0] if inward else received, source)
+        if inward:
+            inward.receive(received)
+
+    def carry(self, tensors: Sequence[Tensor], is_summand: bool) -> bool:
+        """Send tensors beside the next message, into every rank's `carried`. Only a virtual group can."""
+        return False
 
     def swap_messages(self, call: Call, message: bytes) -> np.ndarray:
-        """Every rank's message, as a row of bytes. Any two of up to `message_size` can meet safely."""
+        """Give every rank's message, as a row of bytes. Any two of up to `message_size` can meet safely."""
         with _Waiting(self, call):
             self.trace.add(self.handshakes, self.waiting_thread)
             if not self.is_connected:
@@ -191,19 +230,19 @@ class Group:
             return self._messages.all_gather(message, self._swap)
 
     def _connect_in_a_handshake(self) -> None:
-        """Only a `Subgroup` connects here, in its first handshake."""
+        """Make the first connections, which only a `Subgroup` leaves until now."""
 
     def all_gather_bytes(self, call: Call, mine: bytes, lengths: list[int]) -> list[memoryview]:
-        """Every rank's bytes, by way of the same few partners as the messages."""
+        """Give every rank's bytes, by way of the same few partners as the messages."""
         with _Waiting(self, call):
-            return all_gather.all_gather_blocks(self.rank, mine, lengths, self._swap)
+            return all_gather.all_gather_blocks(self.rank, mine, lengths, self._swap_on_gloo)
 
     def note_gpu_call(self, call: Call) -> None:
         self.last_on_gpu = call
         self.raw_before_last_on_gpu = self.raw_nccl_launches()
 
     def open_nccl(self, device: torch.device) -> None:
-        """Every rank must call it before the first use, since all must join a communicator's first operation."""
+        """Connect NCCL before its first use. Every rank must call it, since all must join the first operation."""
         if not self._nccl_is_open:
             dist.all_reduce(torch.zeros(1, device=device), group=self._nccl)
             self._nccl_is_open = True

@@ -22,7 +22,6 @@ from trainkit.comm.calls import ONE_THREAD, SAME_ORDER, Call, mismatch_report
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
 from trainkit.comm.trace import hashed
-from trainkit.comm.virtual_group import Message, VirtualGroup
 from trainkit.compat import profiled_as
 from trainkit.device import is_out_of_memory
 from trainkit.errors import Damaged, InputError, RankMismatch, RemoteError, headline_of, rank_table
@@ -33,7 +32,7 @@ T = TypeVar("T")
 class Purpose(enum.IntEnum):
     CALL = 0
     FAILURE = 1  # the payload is a `_Failure`
-    PASSING = 2  # the rank is in no call, and only says what it holds; see `pass_by`
+    PASSING = 2  # the rank is in no call, and only says what it holds; see `join_next_handshake`
     ABANDON = 3  # it goes with any call; see `abandon`
 
 
@@ -65,7 +64,7 @@ class _Failure(NamedTuple):
 
 
 def room(group: Group) -> int:
-    """The bytes of payload that fit in a message."""
+    """Give the bytes of payload that fit in a message."""
     return group.message_size - _HEADER.size
 
 
@@ -81,22 +80,15 @@ class _Round(NamedTuple):
 
 
 def handshake(group: Group, call: Call, payload: bytes = b"", purpose: Purpose = Purpose.CALL) -> list[bytes]:
-    """Every rank's payload. Raises on all ranks if their calls differ or one of them has failed."""
-    if group.size == 1:
+    """Give every rank's payload, or raise on all ranks if their calls differ or one of them has failed."""
+    if not group.needs_handshakes:
         _raise_unless_all_call(group, call, [purpose], [payload])
         return [payload]
-    if isinstance(group, VirtualGroup):
-        if purpose == Purpose.FAILURE:  # no other virtual rank is running, and the monitor tells the real ones
-            raise _shared_error(group, call, {group.rank: pickle.loads(payload)})
-        return [message.payload for message in group.meet(Message(call, payload))]
     return _checked_round(group, call, payload, purpose, lambda met: _payloads(group, call, payload, met))
 
 
 def handshake_rows(group: Group, call: Call, payload: bytes) -> np.ndarray:
-    """As `handshake`, for a payload that fits in a message. Each rank's is a row, as long as this rank's."""
-    if isinstance(group, VirtualGroup):
-        rows = [own[: len(payload)].ljust(len(payload)) for own in handshake(group, call, payload)]
-        return np.frombuffer(bytearray().join(rows), np.uint8).reshape(group.size, -1)
+    """Make a `handshake` whose payload fits in a message, and give each rank's as a row, as long as this rank's."""
     own_part = slice(_HEADER.size, _HEADER.size + len(payload))
     return _checked_round(group, call, payload, Purpose.CALL, lambda met: met.messages[:, own_part].copy())
 
@@ -128,7 +120,7 @@ def _raise_unless_all_call(group: Group, call: Call, purposes: Sequence[int], pa
 
 
 def all_gather_values(group: Group, call: Call, value: T) -> list[T]:
-    """Every rank's small, plain Python value."""
+    """Give every rank's small, plain Python value."""
     return [pickle.loads(payload) for payload in handshake(group, call, pickle.dumps(value))]
 
 
@@ -138,7 +130,7 @@ def abandon(group: Group, reason: object) -> NoReturn:
     raise AssertionError("the handshake raises")
 
 
-def pass_by(group: Group, call: Call) -> None:
+def join_next_handshake(group: Group, call: Call) -> None:
     """Meet the other ranks wherever they are next, to launch what all of them hold. Their calls go on unharmed."""
     _swap(group, call, b"", Purpose.PASSING)
 
@@ -193,7 +185,7 @@ def require_same(group: Group, call: Call, values: Mapping[str, object], remedy:
 
 
 def require_equal(group: Group, call: Call, problem: str, values: Mapping[int, object], remedy: str = "") -> None:
-    """As `require_same`, for values by rank that all ranks hold already."""
+    """Raise unless these values by rank, which all ranks hold already, are equal."""
     first = next(iter(values.values()), None)
     if any(value != first for value in values.values()):
         table = rank_table({group.members[rank]: str(value) for rank, value in values.items()})
@@ -206,7 +198,7 @@ def _signature(what: str, identity: str) -> bytes:
 
 
 def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
-    """One round of messages. Afterwards all ranks launch what all of them hold, so they launch it at the same point."""
+    """Make one round of messages. Then launch what all ranks hold, so that they launch it at the same point."""
     own = Header(
         _signature(call.what, call.identity),
         call.layer_number,
@@ -257,14 +249,14 @@ def _match(headers: list[Header]) -> bool:
 
 
 def unchecked_values(group: Group, call: Call, value: T) -> list[T]:
-    """Every rank's value, in a further round that all have agreed on. A message holds only hashes."""
+    """Give every rank's value, in a further round that all have agreed on. A message holds only hashes."""
     mine = pickle.dumps(value)
     met = _meet(group, call, mine, Purpose.CALL)
     return [pickle.loads(payload) for payload in _payloads(group, call, mine, met)]
 
 
 def _refuse_crossed_threads(group: Group, call: Call) -> None:
-    """Ranks may number their threads differently. But if one rank's caller is a bystander on another, they crossed."""
+    """Raise if one rank's calling thread is a bystander on another. Their names alone may differ harmlessly."""
     caller = threading.current_thread()
     bystanders = [thread.name for thread in threading.enumerate() if thread is not caller]
     callers, everyones_bystanders = zip(*unchecked_values(group, call, (caller.name, bystanders)))
@@ -274,7 +266,7 @@ def _refuse_crossed_threads(group: Group, call: Call) -> None:
 
 
 def _payloads(group: Group, call: Call, mine: bytes, met: _Round) -> list[bytes]:
-    """The payloads in the messages. If one didn't fit, all come in a second round."""
+    """Give the payloads in the messages. If one didn't fit, all come in a second round."""
     lengths = [header.length for header in met.headers()]
     if max(lengths) > room(group):
         return [bytes(payload) for payload in group.all_gather_bytes(call, mine, lengths)]
@@ -282,11 +274,13 @@ def _payloads(group: Group, call: Call, mine: bytes, met: _Round) -> list[bytes]
 
 
 def _report(group: Group, call: Call, failure: _Failure) -> None:
+    if not group.shares_failures:
+        raise _shared_error(group, call, {group.rank: failure})
     handshake(group, call, pickle.dumps(failure), Purpose.FAILURE)
 
 
 def _shared_error(group: Group, call: Call, failures: dict[int, _Failure]) -> Exception:
-    """The error of the first rank that failed, in the name of all that failed alike."""
+    """Give the error of the first rank that failed, in the name of all that failed alike."""
     first = failures[min(failures)]
     ranks = [rank for rank, failure in failures.items() if failure.text == first.text]
     message = f"{call.label} failed on {group.name_ranks(ranks)}: {first.text}"

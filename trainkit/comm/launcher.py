@@ -11,7 +11,7 @@ from trainkit.errors import InputError
 
 
 def srun_tasks() -> int:
-    """How many processes srun started as this one's peers, or 1 where it didn't, or where torchrun came in between."""
+    """Count the processes that srun started with this one. It is 1 without srun, or with torchrun in between."""
     if has_rendezvous() or os.environ.get("WORLD_SIZE") == "1" or "SLURM_PROCID" not in os.environ:
         return 1
     # A batch script and an interactive shell have the variables of task 0, and no other task runs.
@@ -27,7 +27,7 @@ def srun_machines() -> int:
 
 
 def srun_meeting_point() -> tuple[str, str]:
-    """MASTER_ADDR and MASTER_PORT; or else the host of task 0, and a port that all tasks choose alike."""
+    """Give MASTER_ADDR and MASTER_PORT, or else the host of task 0 and a port that all tasks choose alike."""
     hosts = _first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     host = os.environ.get("MASTER_ADDR") or first_host(hosts)
     if not host:
@@ -38,7 +38,7 @@ def srun_meeting_point() -> tuple[str, str]:
 
 
 def first_host(hosts: str) -> str:
-    """`gpu07` of SLURM's `gpu[07-09,12],login1`."""
+    """Take the first host of SLURM's list: `gpu07` of `gpu[07-09,12],login1`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
@@ -53,7 +53,7 @@ def adopt_srun() -> None:
 
 
 def size() -> int:
-    """The number of ranks that were started, known before any of them has joined."""
+    """Give the number of ranks that were started, known before any of them has joined."""
     return int(os.environ.get("WORLD_SIZE") or srun_tasks())
 
 
@@ -68,7 +68,7 @@ def local_rank() -> int | None:
 
 
 def local_size() -> int | None:
-    """The number of ranks on this machine."""
+    """Give the number of ranks on this machine."""
     return int(os.environ["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in os.environ else None
 
 
@@ -77,7 +77,7 @@ def has_rendezvous() -> bool:
 
 
 def unjoined_peers() -> str:
-    """The variable that shows this process to be a rank of several, though no launcher that we know has started it."""
+    """Name the variable that shows this to be a rank of several, though no launcher that we know started it."""
     for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"):
         if name in os.environ:
             return f"{name}={os.environ[name]}" if int(os.environ[name] or 1) > 1 else ""
@@ -85,17 +85,17 @@ def unjoined_peers() -> str:
 
 
 def torchrun_id() -> str | None:
-    """The job's name under torchrun, and else None."""
+    """Give the job's name under torchrun, and else None."""
     return os.environ.get("TORCHELASTIC_RUN_ID")
 
 
 def hosts_the_store() -> bool:
-    """Otherwise rank 0 does, and the store ends with it."""
+    """Tell whether torchrun hosts the store. Otherwise rank 0 does, and the store ends with it."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def torchrun_agent() -> int:
-    """The number of the torchrun that started this rank. There is usually one on each machine."""
+    """Give the number of the torchrun that started this rank. There is usually one on each machine."""
     return int(os.environ.get("GROUP_RANK", 0))
 
 
@@ -131,7 +131,7 @@ def recall(key: str, store: dist.Store | None) -> str | None:
 
 
 def _torchrun_folder() -> Path | None:
-    """Each torchrun has one of its own, which holds attempt_N/LOCAL_RANK/error.json."""
+    """Find this torchrun's own folder, which holds attempt_N/LOCAL_RANK/error.json."""
     attempt = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
     return attempt.parent if attempt.name.startswith("attempt_") and attempt.is_dir() else None
 

@@ -19,7 +19,7 @@ FOREVER = timedelta(days=30)  # the watchdog keeps the time
 
 
 def machine_id() -> str:
-    """Equal for processes that can see each other. Containers and cloned machines may share a host name."""
+    """Identify the processes that can see each other. Containers and cloned machines may share a host name."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         parts += [boot.read().strip(), os.readlink("/proc/self/ns/pid")]
@@ -28,7 +28,7 @@ def machine_id() -> str:
 
 @contextlib.contextmanager
 def batch_scheduled_threads() -> Iterator[None]:
-    """Threads started in here don't preempt others when they wake.
+    """Keep the threads that start in here from preempting others when they wake.
 
     gloo's network thread spins on a lock that the sending thread holds. Where it has taken that thread's
     core, both lose a time slice, which makes a small handshake several times slower on busy cores.
@@ -47,7 +47,7 @@ def batch_scheduled_threads() -> Iterator[None]:
 
 @contextlib.contextmanager
 def lazy_connections() -> Iterator[None]:
-    """A gloo group made in here connects two ranks when they first talk, unless the user has said otherwise."""
+    """Have a gloo group made in here connect two ranks when they first talk, unless the user says otherwise."""
     if "TORCH_GLOO_LAZY_INIT" in os.environ:
         yield
         return
@@ -59,7 +59,7 @@ def lazy_connections() -> Iterator[None]:
 
 
 def listen(store: dist.Store, rank: int, size: int) -> tuple[dist.ProcessGroupGloo, str]:
-    """A gloo group with no connection yet, and the words that say where this rank listens."""
+    """Make a gloo group with no connection yet, and the words that say where this rank listens."""
     host = socket.gethostname()
     before = _listening()
     try:
@@ -72,7 +72,7 @@ def listen(store: dist.Store, rank: int, size: int) -> tuple[dist.ProcessGroupGl
 
 
 def _listening() -> set[str]:
-    """gloo doesn't tell which address it chose, so the process's sockets must."""
+    """List the addresses that this process listens at, since gloo doesn't tell which it chose."""
     import psutil
 
     try:

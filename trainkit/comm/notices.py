@@ -33,7 +33,7 @@ class Notice(NamedTuple):
 
 
 def warn_once(text: str, about: str = "") -> None:
-    """In the job's log if there is one, and else as a Python warning.
+    """Warn in the job's log if there is one, and else as a Python warning.
 
     Texts that are `about` the same thing count as one.
     """
@@ -50,7 +50,7 @@ def warn_once(text: str, about: str = "") -> None:
 
 
 def show(notice: Notice) -> None:
-    """One that came from an outbox, unless rank 0 has met its cause too."""
+    """Show a warning that came from an outbox, unless rank 0 has met its cause too."""
     if notice.job != _job or not _is_first(notice.place):
         return
     if _is_in_a_job:
@@ -65,7 +65,7 @@ def _is_first(place: int) -> bool:
 
 
 def given() -> list[int]:
-    """The places of their flags."""
+    """List the places of the flags of the warnings so far."""
     return [place for place, flag in enumerate(_given[:]) if flag]
 
 
@@ -82,7 +82,7 @@ def forget() -> None:
 
 @contextlib.contextmanager
 def in_a_job() -> Iterator[None]:
-    """Each job gets its own warnings, in its log."""
+    """Give a job warnings of its own, in its log."""
     global _is_in_a_job
     forget()
     _is_in_a_job = True

@@ -31,7 +31,7 @@ class Meeting(NamedTuple):
 
 
 def meet(patience: float) -> Meeting:
-    """Every rank must call it within `patience` seconds. A process that no launcher started meets only itself."""
+    """Find the other ranks within `patience` seconds. A process that no launcher started meets only itself."""
     if not launcher.has_rendezvous():
         return Meeting(0, 1, dist.HashStore(), None)
     store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
@@ -39,7 +39,7 @@ def meet(patience: float) -> Meeting:
 
 
 def _attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
-    """A key prefix that all ranks share and no earlier attempt used.
+    """Agree on a key prefix that no earlier attempt used.
 
     The store keeps stale addresses after a restart, and machines don't agree on the restart count. So each
     rank posts a fresh word, and rank 0 answers every word that it finds with its own.
@@ -66,7 +66,7 @@ def _attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
 
 
 def make_torch_group(meeting: Meeting, device: torch.device, timeout: float) -> None:
-    """On NCCL if every rank has a GPU of its own, and else on gloo."""
+    """Make torch's default group: on NCCL if every rank has a GPU of its own, and else on gloo."""
     rank, size, store, _ = meeting
     store.set(f"gpu/{rank}", devices.identity(device))
     gpus = store.multi_get([f"gpu/{other}" for other in range(size)])
@@ -80,7 +80,7 @@ def make_torch_group(meeting: Meeting, device: torch.device, timeout: float) -> 
 
 @functools.cache
 def allow_groups_of_members_only() -> None:
-    """With a `device_id`, torch splits each new group off the default one, and hangs unless all ranks join in."""
+    """Let some ranks make a group alone. With a `device_id`, torch would split the default one, and hang."""
 
     def new_group(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         everyone: Any = dist.group.WORLD

@@ -26,7 +26,7 @@ class Rows:
     """Making it is the checked handshake. Every rank must then call the same one of its methods."""
 
     def __init__(self, group: Group, call: Call, parts: Sequence[Tensor], count: int, flag: bool) -> None:
-        """The row is the `parts` end to end. They are of one shape, and in float32 or float64."""
+        """Announce a row of the `parts` end to end. They are of one shape, and in float32 or float64."""
         self.group = group
         self.call = call
         self._parts = parts
@@ -53,7 +53,7 @@ class Rows:
             group.open_nccl(first.device)
 
     def stacked(self) -> Sequence[Tensor]:
-        """Each flat part with a row for each rank, and then a column with each rank's share of the total count."""
+        """Give each flat part with a row for each rank, and then a column with each rank's share of the count."""
         first, total = self._parts[0], max(self.total, 1)
         if self._over_nccl:
             own = torch.cat([*self._parts, first.new_full((1,), self._count / total)])
@@ -65,7 +65,7 @@ class Rows:
         return table.split_with_sizes([*[first.numel()] * len(self._parts), 1], 1)
 
     def sum_if_flagged(self) -> Tensor | None:
-        """Of a row of one part, which it may overwrite. All ranks get the same bits, or None if none set its flag."""
+        """Sum a row of one part, perhaps in place, to the same bits on all ranks. It is None if no flag is set."""
         (own,) = self._parts
         if not self.any_flag:
             self.group.owes_tensors = False
@@ -77,7 +77,7 @@ class Rows:
         return total if self._over_nccl else total.to(own.device)
 
     def _own_bytes(self) -> bytes:
-        """`numpy(force=True)` alone would wait for a GPU while it holds the GIL, and the watchdog couldn't run."""
+        """Copy the row to the host. `numpy(force=True)` alone would hold the GIL meanwhile, and stop the watchdog."""
         return b"".join([part.cpu().numpy(force=True).tobytes() for part in self._parts])
 
     def _on_the_host(self) -> np.ndarray:

@@ -29,7 +29,7 @@ class Subgroup(Group):
             self._their_nccl = compat.nccl_backend(torch_group)
 
     def waits(self) -> list[Wait]:
-        """A member that has never called the group has no such channel, so each is named."""
+        """Name each member that must begin this handshake, since one that has never called has no such channel."""
         return [Wait(self.handshakes.name, self.handshakes.length, member) for member in self.members]
 
     def _connect_in_a_handshake(self) -> None:

@@ -54,7 +54,7 @@ class Channel:
         self.recent: deque[tuple[int, int, Record]] = deque(maxlen=KEPT)  # each with the length and digest after it
 
     def contradicts(self, length: int, digest: int) -> bool:
-        """Whether another rank has come less far or as far, by other operations."""
+        """Tell whether another rank has come less far or as far, by other operations."""
         recent = self.recent.copy()  # in one step, while the main thread goes on
         place = length - recent[0][0] if recent else -1
         return 0 <= place < len(recent) and recent[place][1] != digest

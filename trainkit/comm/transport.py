@@ -17,7 +17,6 @@ from torch import Tensor
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group, PeerBuffer
 from trainkit.comm.handshake import handshake, room
-from trainkit.comm.virtual_group import Message, VirtualGroup
 from trainkit.device import CPU
 from trainkit.errors import InputError
 
@@ -43,7 +42,7 @@ class Slot(NamedTuple):
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor is no more than numbers in CPU or GPU memory."""
+    """Tell whether the tensor is no more than numbers in CPU or GPU memory."""
     return (
         tensor.layout == torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
@@ -64,7 +63,7 @@ def needs_gradient(tensor: Tensor) -> bool:
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory for a result. Touching it for the first time takes longer than the transfer, unless its pages are huge."""
+    """Allocate a result. Touching it for the first time takes longer than the transfer, unless its pages are huge."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if tensor.nbytes >= 2**22 and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         to_next_page = -tensor.data_ptr() % mmap.PAGESIZE
@@ -75,7 +74,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The same values, in memory that holds just those, in order."""
+    """Give the same values, in memory that holds just those, in order."""
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     if not tensor.data_ptr():  # autograd's zero tensors have no memory
@@ -106,13 +105,8 @@ class Transfer(Generic[Note]):
         self._own = [dense(tensor) for tensor in tensors]
         if self._gpu:
             group.note_gpu_call(call)
-        self._of_virtual_ranks: list[Message] = []
-        if isinstance(group, VirtualGroup):
-            self._of_virtual_ranks = group.meet(Message(call, self._payload(note, tensors), self._own, is_summand))
-            payloads = [message.payload for message in self._of_virtual_ranks]
-        else:
-            payloads = handshake(group, call, self._payload(note, tensors))
-        for payload in payloads:
+        self._is_carried = group.carry(self._own, is_summand)
+        for payload in handshake(group, call, self._payload(note, tensors)):
             self._read(payload)
         group.owes_tensors = not self.has_arrived
         # Where some ranks have launched more of DDP's buckets than others, one more NCCL call would come in a
@@ -126,7 +120,7 @@ class Transfer(Generic[Note]):
         head = pickle.dumps((note, specs))  # plain tuples, which pickle several times as fast as records
         space = max(room(self.group) - _PREFIX.size - len(head), 0)
         stays_on_gpu = self._gpu is not None and (self.group.has_nccl or self.group.size == 1)
-        goes_beside = stays_on_gpu or isinstance(self.group, VirtualGroup)
+        goes_beside = stays_on_gpu or self._is_carried
         fits = not goes_beside and sum(tensor.nbytes for tensor in self._own) <= space
         pieces = [_PREFIX.pack(len(head), fits), head]
         if fits:
@@ -148,10 +142,10 @@ class Transfer(Generic[Note]):
     @property
     def has_arrived(self) -> bool:
         """Whether all tensors came with the messages."""
-        return self.group.size == 1 or bool(self._of_virtual_ranks) or None not in self._in_message
+        return self.group.size == 1 or self._is_carried or None not in self._in_message
 
     def device(self, on_gpu: bool) -> torch.device:
-        """Where a tensor belongs on this rank."""
+        """Say where a tensor belongs on this rank."""
         if not on_gpu:
             return CPU
         return self._gpu or self.group.arrival_gpu()
@@ -159,13 +153,13 @@ class Transfer(Generic[Note]):
     def receive(
         self, dst: int | None = None, src: int | None = None, into: Mapping[Slot, Tensor] | None = None
     ) -> list[list[Tensor]]:
-        """Each rank's tensors. This rank's own are not copies; ranks other than `dst` get no others.
+        """Give each rank's tensors. This rank's own are not copies; ranks other than `dst` get no others.
 
         `src` says that only that rank has any. `into` offers contiguous memory, which is used where it is on the
         device that the bytes arrive on.
         """
-        if self._of_virtual_ranks:
-            return [[tensor.clone() for tensor in message.tensors] for message in self._of_virtual_ranks]
+        if self._is_carried:
+            return [[tensor.clone() for tensor in tensors] for tensors in self.group.carried]
         received: list[list[Tensor]] = []
         incoming: list[PeerBuffer] = []
         for rank, in_message in enumerate(self._in_message):

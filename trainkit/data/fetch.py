@@ -55,7 +55,7 @@ class Microbatch:
     def copy(self, deep: bool = False) -> "Microbatch":
         """For a pass that isn't the last over it, since the user's code may change its batch in place.
 
-        A `deep` copy also takes in the objects that have a `.to` and no `.clone`, though some can't be copied.
+        A `deep` copy also takes in the objects that have a `.to` and no `.clone`, as far as they can be copied.
         """
         return replace(self, batch=tree.map_leaves(functools.partial(_cloned, deep), self.batch))
 
@@ -68,9 +68,14 @@ def _cloned(deep: bool, leaf: Any) -> Any:
     """Tensors have the method, and so do PyTorch Geometric's batches."""
     if isinstance(leaf, np.ndarray):
         return leaf.copy()
+    if isinstance(leaf, torch.Tensor) and torch.cuda.is_initialized() and leaf.is_pinned():
+        return leaf  # moving it to the GPU copies it
     if callable(getattr(type(leaf), "clone", None)):
         return leaf.clone()
-    return copy.deepcopy(leaf) if deep and callable(getattr(type(leaf), "to", None)) else leaf
+    if deep and callable(getattr(type(leaf), "to", None)):
+        with contextlib.suppress(TypeError, RuntimeError, copy.Error):
+            return copy.deepcopy(leaf)
+    return leaf
 
 
 class LocalBatch(NamedTuple):

@@ -80,9 +80,9 @@ class Generators:
 
 
 @contextlib.contextmanager
-def borrowed() -> Iterator[None]:
+def borrowed(device: torch.device = devices.CPU) -> Iterator[None]:
     """Put the global generators back afterwards, so that loading leaves the model's draws alone."""
-    before = Generators()
+    before = Generators(device)
     try:
         yield
     finally:

@@ -39,7 +39,7 @@ class Accumulator:
         self.entries: list[Entry] = []
 
     @contextlib.contextmanager
-    def collecting_logs(self, samples: list[int]) -> Iterator[None]:
+    def collecting_logs(self, samples: list[int], turn: int = 0) -> Iterator[None]:
         """Take what the block passes to `Recipe.log`. A filler has no samples, and adds nothing."""
         logged: list[tuple[str, Tensor, Tensor | None]] = []
         context.logged = logged
@@ -48,10 +48,7 @@ class Accumulator:
         finally:
             context.logged = None
         if samples:
-            self.entries += [Entry(*each, samples) for each in logged]
-
-    def take(self, other: "Accumulator", turn: int) -> None:
-        self.entries += [entry._replace(turn=turn) for entry in other.entries]
+            self.entries += [Entry(*each, samples, turn) for each in logged]
 
     def tensors(self) -> list[Tensor]:
         return [each for entry in self.entries for each in (entry.value, entry.things) if isinstance(each, Tensor)]

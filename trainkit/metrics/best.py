@@ -114,7 +114,7 @@ class Scores:
         self.last = saved["scores"]
         self.step = saved["evaluated"]
         self.best = Best(**saved["best"]) if saved["best"] else None
-        self.stale = saved.get("stale", 0)
+        self.stale = saved["stale"]
 
     @property
     def followed(self) -> Monitored | None:

@@ -72,7 +72,7 @@ def read(folder: Path) -> Run:
         if "train/loss" not in record:
             scores[steps] = record
 
-    status = stored.get("status") or _status_of_an_earlier_release(folder)
+    status = stored.get("status") or _status_in_the_log(folder)
     if status == "unfinished" and _has_failed_since(folder, folder / STATUS):
         status = "failed"
     monitor = Monitored(*stored["monitor"]) if stored.get("monitor") else None
@@ -96,8 +96,8 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
                     yield record
 
 
-def _status_of_an_earlier_release(folder: Path) -> str:
-    """It wrote no status.json, so the last job's lines in the log must tell."""
+def _status_in_the_log(folder: Path) -> str:
+    """Tell the status of a run without a status.json by its last job's lines."""
     last_job = (_text(folder / "train.log") or _text(folder / "eval.log")).rpartition(" INFO trainkit ")[2]
     if " INFO Done: " in last_job:
         return "finished"

@@ -11,9 +11,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from trainkit import compat
-from trainkit.comm.context import context
-
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
 _RATES_OF_PATH_DROPS = {"StochasticDepth": "p", "DropPath": "drop_prob"}  # torchvision's and timm's
 _CONVERSIONS = {"to", "type", "softmax", "log_softmax", "sum", "mean"}  # they take the dtype to compute in
@@ -74,8 +71,7 @@ class Float64(_Override):
         self.throughout = throughout
 
     def call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_in_the_recipe = context.logged is not None or compat.in_backward()  # and not in the optimiser, say
-        if not is_in_the_recipe or func is torch.autograd.grad or "out" in kwargs:
+        if func is torch.autograd.grad or "out" in kwargs:
             return func(*args, **kwargs)
         if self.throughout and name == "float":
             return args[0].double()

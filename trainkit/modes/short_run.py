@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from trainkit import fingerprint, tree
+from trainkit import compat, fingerprint, tree
 from trainkit.collectives.objects import all_gather_over, broadcast_over
 from trainkit.comm.calls import Call
 from trainkit.comm.handshake import on_main
@@ -35,10 +35,8 @@ from trainkit.train.checks import CHANGED_IN_SCORE, rate_problem
 from trainkit.train.evaluate import predictions
 from trainkit.train.job import Job
 from trainkit.train.recipe import defines
-from trainkit.train.recovery import attempt
 from trainkit.train.replica import Replica
-from trainkit.train.step import Step
-from trainkit.train.virtual_step import VirtualStep, build_step
+from trainkit.train.step.step import Step
 from trainkit.tree import Tree
 
 STEPS = 3
@@ -92,9 +90,9 @@ class ShortRun:
         replica.recipe.run_split = "train"
         phases = replica.build_phases(self.optimizer, self.scheduler, STEPS)
         with contextlib.closing(replica):
-            step = build_step(replica, phases)
-            if isinstance(step, VirtualStep) and replica.group.size == 1:  # as on real ranks, which the run must equal
-                step.may_rescale = False
+            step = Step(replica, phases)
+            for whole_batch in step.whole_batches.values():  # one process stands for real ranks, which never correct
+                whole_batch.may_correct = replica.group.size > 1
             self._train(step, dropout, record, finds_the_draw)
         replica.recipe.global_step = 0
         replica.recipe.run_split = self.val_name
@@ -116,22 +114,30 @@ class ShortRun:
         watched = probes.Watched(self.train)
         has_drawn = False
         first_draw = probes.FirstDraw()
+        layers: probes.Summaries = {}
+        gradients: dict[str, Tree] = {}
+
+        @contextlib.contextmanager
+        def probing_the_passes() -> Iterator[None]:
+            nonlocal has_drawn
+            before = rng.Generators(replica.device)
+            watching = first_draw.watching(before) if finds_the_draw else contextlib.nullcontext()
+            with _probing(replica, dropout, self.widens_all) as found, watching:
+                yield
+            has_drawn |= not replica.settings.virtual_ranks and replica.has_drawn()
+            layers.update({side: summary + layers.get(side, 0) for side, summary in found.items()})
+            gradients.update(whole(replica.group, {name: each.grad for name, each in replica.model.named_parameters()}))
+
+        step.guard = probing_the_passes
         for number in range(1, STEPS + 1):
             batches = [list(itertools.islice(order, self.batch_size)) for _ in range(self.microbatches)]
-            microbatches = _fetch(watched, replica, batches, number if self.has_fillers else 1)
-            step.seed_rank(number, replica.group.rank)
-            seeded = rng.Generators(replica.device)
-            watching = first_draw.watching(seeded) if finds_the_draw else contextlib.nullcontext()
-            with _probing(replica, dropout, self.widens_all) as layers, watching:
-                result = attempt(step, number, microbatches)
+            if replica.group.size == 1 and not _sees_microbatches(replica):
+                batches = [[position for batch in batches for position in batch]]
+            layers.clear()
+            result = step.run(number, _fetch(watched, replica, batches, number if self.has_fillers else 1))
             if result.not_finite:
                 raise InputError(f"{result.not_finite}\n{result.remedy}")
-            has_drawn |= not replica.settings.virtual_ranks and seeded.have_drawn()
-            gradients = {name: parameter.grad for name, parameter in replica.model.named_parameters()}
-            record.steps.append(
-                StepRecord(all_gather_over(replica.group, layers), result.losses, whole(replica.group, gradients))
-            )
-            step.commit(number)
+            record.steps.append(StepRecord(all_gather_over(replica.group, layers), result.losses, dict(gradients)))
             _compare_ranks(replica, record, rate_problem(result.rates))
         record.readings = set().union(*all_gather_over(replica.group, watched.readings))
         record.first_draw = first_draw.line
@@ -157,6 +163,12 @@ def _probing(replica: Replica, dropout: NoDropout, widens_all: bool) -> Iterator
             return
         with dropout, probes.layer_summaries(replica.model) as layers:
             yield layers
+
+
+def _sees_microbatches(replica: Replica) -> bool:
+    """Tell whether the run is meant to depend on them: by BatchNorm's statistics, or by virtual ranks' draws."""
+    norms = [layer for layer in replica.model.modules() if isinstance(layer, compat.BatchNorm)]
+    return bool(replica.settings.virtual_ranks) or any(each.training or each.running_mean is None for each in norms)
 
 
 def _try_to_score(replica: Replica, predicted: Tree) -> None:

@@ -51,7 +51,7 @@ class SyncBatchNorm(BatchNorm):
 
     @uncompiled
     def _synchronised(self, input: Tensor) -> Tensor:
-        group = world.group(self._tag.group)
+        group = world.microbatch_group(self._tag.group)
         if group.size == 1:
             return super().forward(input)
         call = announce(self, self._tag.call(self.num_features))

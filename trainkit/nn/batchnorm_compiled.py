@@ -79,7 +79,7 @@ def _pool(
     graph_tokens.collect()
     keep_backward_on_this_thread()
     tag = Tag.of_handle(handle)
-    group, call = world.group(tag.group), tag.call(local.shape[1], site)
+    group, call = world.microbatch_group(tag.group), tag.call(local.shape[1], site)
     with shared_errors(group, call):
         rows = 0 if context.is_filler() else rows
     own = local if rows else torch.zeros_like(local)
@@ -118,7 +118,7 @@ def _sum(
     if number:
         call = tag.call(own.shape[1], site).backward(int(number))
         copy = own.clone(memory_format=torch.contiguous_format)
-        total = Rows(world.group(tag.group), call, [copy], 0, has_gradient).sum_if_flagged()
+        total = Rows(world.microbatch_group(tag.group), call, [copy], 0, has_gradient).sum_if_flagged()
     if total is None:
         return graph_tokens.new(), own.new_zeros(own.shape)
     return graph_tokens.new(), total.clone()  # inductor needs it aligned, which NumPy's memory needn't be

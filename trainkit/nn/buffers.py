@@ -6,6 +6,7 @@ attributes that go with them, such as the length of a cache, so those are part o
 
 import copy
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -83,6 +84,18 @@ class Buffers:
         fitting = {place: kept for place, kept in other._kept.items() if _shape(kept) == _shape(self._kept.get(place))}
         changed._kept = self._kept | fitting
         return changed
+
+    def without(self, places: Iterable[Place]) -> "Buffers":
+        """Leave those buffers out of the snapshot, with the attributes of their layers."""
+        for layer, name in places:
+            self._kept.pop((layer, name), None)
+            self._attributes.pop(layer, None)
+        return self
+
+    def differing(self) -> list[Place]:
+        """Find the buffers that now have other values."""
+        now = {(layer, name): getattr(layer, name) for layer, name in self._kept}
+        return [place for place, values in self.copies().items() if now[place] is None or not values.equal(now[place])]
 
     def copies(self) -> dict[Place, Tensor]:
         """Of the dense buffers."""

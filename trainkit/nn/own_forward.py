@@ -79,7 +79,8 @@ class OwnForward:
     @uncompiled
     def _synchronised(self, site: str, input: Tensor, operands: Operands, takes_parts: bool) -> Tensor:
         layer = self.layer
-        group, call = world.group(self.tag.group), announce(layer, self.tag.call(layer.num_features, site))
+        group = world.microbatch_group(self.tag.group)
+        call = announce(layer, self.tag.call(layer.num_features, site))
         with shared_errors(group, call):
             if takes_parts:
                 raise InputError(

@@ -13,7 +13,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from trainkit import compat
 from trainkit.parallel.chunks import laid_out_like
 from trainkit.parallel.finite import not_finite
-from trainkit.parallel.fsdp import StateCopier, own_part
+from trainkit.parallel.fsdp import own_part
 
 
 class EMA:
@@ -56,11 +56,11 @@ class EMA:
         for tensor, values in set_aside.items():
             tensor.copy_(values)
 
-    def state_dict(self, copy: StateCopier) -> dict[str, dict[str, Tensor]]:
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
         if self.decay is None:
             return {}
         by_name = {name: self._averages[tensor] for name, tensor in self._live.items() if self._averages}
-        return {"ema": copy(by_name)}
+        return {"ema": by_name}
 
     def load_state_dict(self, saved: Mapping[str, Mapping[str, Tensor]]) -> None:
         for name, average in saved.get("ema", {}).items():

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainkit import tree
+from trainkit import compat, tree
 from trainkit.errors import InputError
 from trainkit.optim.lr_scheduler import SchedulerAdapter
 from trainkit.parallel.chunks import joined, laid_out_like
-from trainkit.parallel.fsdp import is_sharded, own_part
+from trainkit.parallel.fsdp import own_part
 
 OptimizerFactory = Callable[..., Optimizer | Iterable[Optimizer]]
 LEAST_SCALE = 2.0**-14
@@ -83,15 +83,15 @@ class Phase:
         gradient = weight.to(like).expand_as(like) if isinstance(weight, Tensor) else torch.full_like(like, weight)
         return self.scaler.scale(gradient)
 
-    def update(self) -> None:
-        """Apply the gradients."""
+    def update(self, norm: float) -> None:
+        """Clip the gradients, whose `norm` over all ranks is known, and apply them."""
         if all(parameter.grad is None for parameter in self.parameters):
             return
         if self.scaler.is_enabled():  # it sets itself up at its first use, which a filler's rank hasn't had
             self.scaler.scale(torch.ones((), device=self.parameters[0].device))
-        if self.clip_norm:
-            self.scaler.unscale_(self._joined)
-            torch.nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
+        if self.clip_norm and norm + 1e-6 > self.clip_norm:  # as clip_grad_norm_, which would take the norm again
+            gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+            compat.multiply_all(gradients, self.clip_norm / (norm + 1e-6))
         self.scaler.step(self._joined)
         self.scaler.update()
 
@@ -175,11 +175,10 @@ def _load(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         optimizer.state.clear()  # a second copy of this rank's, which it never reads
 
 
-def build_optimizers(factory: OptimizerFactory, given: Any, model: nn.Module, fuses_shards: bool) -> list[Optimizer]:
+def build_optimizers(factory: OptimizerFactory, given: Any, model: nn.Module) -> list[Optimizer]:
     """`given` are some of the model's parameters, or groups of them."""
     parameters = list(model.parameters())
-    may_fuse = fuses_shards or not any(map(is_sharded, parameters))
-    if may_fuse and _leaves_fusing_open(factory) and all(map(_can_fuse, parameters)):
+    if _leaves_fusing_open(factory) and all(map(_can_fuse, parameters)):
         factory = functools.partial(factory, fused=True)
     try:
         built: Any = factory(given)

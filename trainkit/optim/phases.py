@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainkit.optim.optimizer import Phase
-from trainkit.parallel.fsdp import StateCopier
 
 PhaseName = str | None  # None: the only one
 Rates = list[float]  # of all parameter groups
@@ -17,6 +16,7 @@ Rates = list[float]  # of all parameter groups
 class Phases:
     def __init__(self, by_name: dict[PhaseName, Phase]) -> None:
         self.by_name = by_name
+        *_, self.last = by_name.values()
         self.optimizers = [optimizer for phase in by_name.values() for optimizer in phase.optimizers]
         self.schedulers = [scheduler for phase in by_name.values() for scheduler in phase.schedulers]
         self.rate_names = self._name_the_rates()
@@ -51,9 +51,9 @@ class Phases:
         for scheduler in self.schedulers:
             scheduler.after_evaluation(score, sign)
 
-    def state_dict(self, copy: StateCopier, is_storable: Callable[[object], bool]) -> dict[str, Any]:
+    def state_dict(self, is_storable: Callable[[object], bool]) -> dict[str, Any]:
         states = {name: phase.state_dict(is_storable) for name, phase in self.by_name.items()}
-        return copy(states.get(None) or {"phases": states})
+        return states.get(None) or {"phases": states}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         while self._steps < saved["step"]:

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 class Replicated:
     is_whole_on_main = True
+    can_stop_a_pass = True
 
     def __init__(self, group: Group, wrapped: nn.Module, model: nn.Module) -> None:
         self.group = group
@@ -38,7 +39,7 @@ class Replicated:
         self._handshakes_before = 0  # the last forward pass
         self._hooks = contextlib.ExitStack()
         self.seconds_waited = 0.0  # for DDP's all-reduce, after this rank's last gradient
-        self.leaves_equal_gradients = self._ddp is None or not compat.comm_hook(self._ddp)
+        self._will_share = False  # DDP has prepared for that in the last forward pass
 
     def prepare_to_train(self, survives_oom: bool) -> None:
         """Every rank must call it. With `survives_oom`, `recover` will work."""
@@ -71,8 +72,7 @@ class Replicated:
         With that pass made here, a resumed run rounds as the uninterrupted one does.
         """
         if self._waits_for_every_parameter():
-            self.forward(lambda: None)
-            self.backward([], [], is_last=True)
+            self.share_gradients()
             self.used.zero_grad()
 
     def recover(self) -> None:
@@ -87,17 +87,17 @@ class Replicated:
         self._hooks.close()
         self.group.held.clear()
 
-    def microbatch(self, is_last: bool) -> contextlib.AbstractContextManager[object]:
-        """Around a forward and backward pass. Gradients are shared after the step's last one only."""
-        if is_last or self._ddp is None:
-            return contextlib.nullcontext()
-        return self._ddp.no_sync()
-
-    def forward(self, work: Callable[[], T]) -> T:
+    def forward(self, work: Callable[[], T], is_only_pass: bool) -> T:
+        """Run `work` as the wrapper's forward. Of several passes, none knows yet whether it will be the last."""
         self._handshakes_before = self.group.handshakes.length
-        return self.wrapped(work)
+        self._will_share = is_only_pass or self._ddp is None
+        with contextlib.nullcontext() if self._will_share or self._ddp is None else self._ddp.no_sync():
+            return self.wrapped(work)
 
     def backward(self, roots: list[Tensor], gradients: list[Tensor], is_last: bool) -> None:
+        """Go backward. The last pass of a step averages the gradients over the ranks."""
+        if is_last and not self._will_share:
+            roots = self.wrapped(functools.partial(list, roots))
         if self._buckets is not None:
             # One handshake has pooled the losses' counts.
             had_collectives = self.group.handshakes.length > self._handshakes_before + 1
@@ -125,15 +125,16 @@ class Replicated:
                 "train.virtual_ranks needs a DDP without find_unused_parameters or static_graph. Drop these from "
                 "Recipe.wrap; unused parameters work without them."
             )
-        with self._ddp.no_sync():
-            self.forward(lambda: None)
+        self.forward(lambda: None, is_only_pass=False)
         return self._ddp.broadcast_buffers
 
-    def share_next_gradients(self) -> None:
-        """Let the next backward pass be the step's last, though its forward pass was made as an earlier one."""
-        if self._ddp is not None:
-            self._ddp.require_backward_grad_sync = True
-            self.forward(lambda: None)
+    def share_gradients(self) -> None:
+        """Average the gradients over the ranks, where no pass has."""
+        self.forward(lambda: None, is_only_pass=True)
+        self.backward([], [], is_last=True)
+
+    def forget_pass(self) -> None:
+        pass
 
     def infer(self, work: Callable[[], T]) -> T:
         return work()

@@ -39,6 +39,10 @@ NOT_EXACT_UNDER_FSDP = (
     "train.exact doesn't work under FSDP, whose sums depend on the number of ranks. Set train.strategy=ddp, or leave "
     "train.exact out: train.virtual_ranks alone gives the same run to rounding."
 )
+NO_REPLAY_UNDER_FSDP = (
+    "must see all microbatches, so it is replayed, which this torch's FSDP doesn't allow. Upgrade torch to 2.14, or "
+    "set train.accumulate=1 or train.strategy=ddp."
+)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -153,7 +157,6 @@ class _Weight(NamedTuple):
 
 class Sharded:
     is_whole_on_main = False
-    leaves_equal_gradients = False
     seconds_waited = 0.0  # the ranks meet in a handshake before each block
 
     def __init__(self, group: Group, wrapped: nn.Module, model: nn.Module) -> None:
@@ -162,7 +165,8 @@ class Sharded:
         self.used = UsedParameters(model)
         self._units = units_in(wrapped)
         self._device = next(wrapped.parameters()).device
-        self._hooked: set[int] = set()
+        self.can_stop_a_pass = hasattr(self._units[0], "reset_iter_state")
+        self._gathered: dict[int, Tensor] = {}  # by the parameter's number
         self._hooks = contextlib.ExitStack()
         names = {module: name for name, module in model.named_modules()}
         for unit in self._units:
@@ -192,17 +196,14 @@ class Sharded:
     def close(self) -> None:
         self._hooks.close()
 
-    def microbatch(self, is_last: bool) -> contextlib.AbstractContextManager[object]:
-        """Around a forward and backward pass. Each shares its gradients, so that they never lie whole."""
-        return contextlib.nullcontext()
-
-    def forward(self, work: Callable[[], T]) -> T:
+    def forward(self, work: Callable[[], T], is_only_pass: bool) -> T:
         """FSDP hangs its backward pass on the outputs, so there must be one with a graph even for a constant loss."""
         result, token = self.wrapped(lambda: (work(), dummy_input(self._device).clone()))
         context.keep(token)
         return result
 
     def backward(self, roots: list[Tensor], gradients: list[Tensor], is_last: bool) -> None:
+        """Go backward. Each pass averages its gradients over the ranks, so that they never lie whole."""
         if roots:
             torch.autograd.backward(roots, gradients)
         self.used.require_frozen_to_stay_so()
@@ -210,8 +211,15 @@ class Sharded:
     def begin_turns(self) -> bool:
         return False
 
-    def share_next_gradients(self) -> None:
+    def share_gradients(self) -> None:
         pass
+
+    def forget_pass(self) -> None:
+        """Drop what FSDP holds of a pass that was stopped."""
+        if self.can_stop_a_pass:
+            self._units[0].reset_iter_state()
+        for gathered in self._gathered.values():
+            gathered.grad = None
 
     def infer(self, work: Callable[[], T]) -> T:
         return self.wrapped(work)
@@ -270,8 +278,8 @@ class Sharded:
             if gathered is None or is_sharded(gathered):
                 continue
             to_visit.append(gathered)
-            if number not in self._hooked:
-                self._hooked.add(number)
+            if number not in self._gathered:
+                self._gathered[number] = gathered
                 self._hooks.enter_context(gathered.register_hook(functools.partial(self._note, number, gathered)))
         if to_visit:
             context.keep(token_for(to_visit))

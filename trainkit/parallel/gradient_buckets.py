@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainkit import compat
 from trainkit.comm.calls import REACH_LOSS, Call
 from trainkit.comm.group import Group
-from trainkit.comm.handshake import handshake, pass_by
+from trainkit.comm.handshake import handshake, join_next_handshake
 
 _BUCKET = Call("a bucket of DDP's gradients")
 _END = Call("the end of the backward pass", remedy=REACH_LOSS)
@@ -69,7 +69,7 @@ class Buckets:
         if bucket.is_last():
             compat.after_backward(self._finish)  # DDP adds its own wait for the results just after this
         elif self.must_agree:
-            pass_by(self.group, _BUCKET)
+            join_next_handshake(self.group, _BUCKET)
         return result
 
     def _launch(self, gradients: Tensor, result: torch.futures.Future[Tensor]) -> None:

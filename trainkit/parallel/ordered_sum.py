@@ -57,10 +57,6 @@ class OrderedSum:
             self.kinds[parameter.dtype, parameter.device].append(parameter)
         self.trees = {kind: _Tree(virtual_ranks) for kind in self.kinds}
 
-    def clear(self) -> None:
-        for tree in self.trees.values():
-            tree.nodes.clear()
-
     def take(self, virtual_rank: int) -> None:
         """Move that rank's gradients here from `.grad`."""
         for kind, parameters in self.kinds.items():

@@ -26,17 +26,15 @@ _NORMS = (compat.NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
 class Precision:
-    def __init__(self, name: PrecisionName, device: torch.device, is_legacy: bool = False) -> None:
-        """A run that `is_legacy` began in a release without master weights, and keeps that release's arithmetic."""
+    def __init__(self, name: PrecisionName, device: torch.device) -> None:
         self.name = name
         self.device = device
-        self.is_legacy = is_legacy
         self.has_converted = False
 
     @property
     def gathered_dtype(self) -> torch.dtype | None:
         """In which FSDP gathers the weights. None: their own."""
-        return None if self.is_legacy else _AUTOCAST.get(self.name)
+        return _AUTOCAST.get(self.name)
 
     def convert(self, model: nn.Module) -> None:
         """Buffers keep their dtype, since a rotary embedding's frequencies or a running mean need their digits."""
@@ -70,8 +68,6 @@ class Precision:
             )
         elif _trainable_in_half(model):
             remedy = "Build the model in float32, or set train.precision=bf16, which keeps float32 master weights."
-            if self.is_legacy and self.name in _AUTOCAST:
-                remedy = "This run began without float32 master weights, and goes on so. A new run gets them."
             warn_once(f"The model has trainable weights in half precision, which small updates don't change. {remedy}")
 
     def match_weights_to_inputs(self, model: nn.Module, is_sharded: bool, undo: contextlib.ExitStack) -> None:

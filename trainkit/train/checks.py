@@ -21,7 +21,7 @@ from trainkit.optim.phases import Phases, Rates
 from trainkit.parallel.finite import not_finite
 from trainkit.parallel.replica_check import compare_replicas
 from trainkit.train.replica import Replica
-from trainkit.train.step_result import StepResult
+from trainkit.train.step.result import StepResult
 
 EVERY = 50  # steps
 _CALL = Call("comparing the replicas")
@@ -32,14 +32,14 @@ CHANGED_IN_SCORE = (
 
 
 def stop_or_warn(problem: str, strict: bool) -> None:
-    """For weights or data that differ between the ranks."""
+    """Stop because weights or data differ between the ranks, or else warn once."""
     if strict:
         raise RankMismatch(f"{problem}\nIf this is meant, train.strict=false makes it a warning.")
     warn_once(problem, about=problem.partition(":")[0])
 
 
 def rate_problem(rates: list[Rates]) -> str:
-    """From each rank's learning rates."""
+    """Say how the ranks' learning rates differ, if they do."""
     for rank, own in enumerate(rates):
         for mains, rate in zip(rates[0], own):
             if not math.isclose(rate, mains, rel_tol=1e-9):
@@ -70,7 +70,7 @@ class Checks:
             self._check(step, cause, is_at_this_step=bool(cause) or result.has_huge_gradient)
 
     def require_sound(self, step: int) -> None:
-        """Before the weights are evaluated or saved."""
+        """Check the weights unless that is done, before they are evaluated or saved."""
         if step > self._checked:
             self._check(step)
 
@@ -88,7 +88,7 @@ class Checks:
         self._checked = step
 
     def own_numbers_problem(self, step: int, is_at_this_step: bool = False, on_cpu: bool = False) -> str:
-        """Whether this rank holds a number that mustn't be saved. It doesn't communicate."""
+        """Tell whether this rank holds a number that mustn't be saved. It doesn't communicate."""
         tensors = dict(self._weights()) | dict(self._optimizer_state())
         if on_cpu:
             tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}

@@ -101,7 +101,7 @@ class Features:
 def config_of_a_call(
     mode: str, recipe: object, settings: Settings, factories: Mapping[str, Callable[..., object]]
 ) -> dict[str, Any]:
-    """What `fit` and its like can record in place of a command's config. It has no `_target_`, so it builds nothing.
+    """Describe a call of `fit` or its like as a command's config. It has no `_target_`, so it builds nothing.
 
     The recipe's arguments are known only where it keeps them as attributes of the same names.
     """

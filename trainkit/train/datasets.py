@@ -57,7 +57,7 @@ class Data:
         self._clean_up = clean_up
 
     def read(self, split: str, required: bool) -> dict[SetName, AnyDataset]:
-        """The split's data sets that have samples."""
+        """Give the split's data sets that have samples."""
         rng.seed_alike(self.device, self.settings.seed, "dataset", split)  # so that all ranks split at random alike
         given = self.recipe.dataset(split)
         is_named = isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
@@ -93,7 +93,7 @@ class Data:
         return sets
 
     def batches(self, dataset: AnyDataset, split: str, training: bool) -> Batches:
-        """Outside training, a batch is as large as a training microbatch. A training step seeds itself anyway."""
+        """Make a data set's batches. Outside training, a batch is as large as a training microbatch."""
         settings, recipe = self.settings, self.recipe
         cost = recipe.cost(split)
         if isinstance(cost, Mapping):
@@ -130,7 +130,7 @@ class Data:
         return batches
 
     def compare(self, sets: DataSets) -> None:
-        """Whether the ranks would read the same samples."""
+        """Check that the ranks would read the same samples."""
         for name, batches in sets.by_name.items():
             problem = data_problem(self.group, batches, name or sets.split)
             if problem:

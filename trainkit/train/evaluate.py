@@ -24,7 +24,9 @@ from trainkit.data.fetch import Microbatch
 from trainkit.errors import InputError
 from trainkit.metrics.accumulator import ONCE, Accumulator, means
 from trainkit.train.datasets import DataSets
-from trainkit.train.loss import (
+from trainkit.train.recipe import defines, in_phase, parameters_by_phase
+from trainkit.train.replica import Method, Replica
+from trainkit.train.step.loss import (
     END_OF_LOSS,
     LossCounts,
     Term,
@@ -34,8 +36,6 @@ from trainkit.train.loss import (
     terms_of,
     warn_of_wrong_weights,
 )
-from trainkit.train.recipe import defines, in_phase, parameters_by_phase
-from trainkit.train.replica import Method, Replica
 from trainkit.tree import Tree
 
 _NEXT_BATCH = Call("the next batch of the evaluation")
@@ -47,7 +47,7 @@ _AFTER_EVAL = Call("the end of Recipe.after_eval")
 def evaluate(
     replica: Replica, sets: DataSets, is_interrupted: Callable[[], bool] = lambda: False
 ) -> dict[str, float] | None:
-    """The scores, such as `val/accuracy`, on every rank; None if some rank `is_interrupted`."""
+    """Give every rank the scores, such as `val/accuracy`, or None if some rank `is_interrupted`."""
     scores: dict[str, float] = {}
     with replica.evaluating():
         for name, batches in sets.by_name.items():
@@ -63,7 +63,7 @@ def evaluate(
 def call_after_eval(
     replica: Replica, split: str, scores: dict[str, float], eval_weights: EvalWeights = contextlib.nullcontext
 ) -> dict[str, float]:
-    """It returns what the method has logged. Outside training, the model has no other weights to evaluate."""
+    """Call the hook, and return what it has logged. Outside training, the model has no other eval weights."""
     if not defines(replica.recipe, "after_eval"):
         return {}
     rng.seed_alike(replica.device, replica.settings.seed, "after evaluation", replica.recipe.global_step)
@@ -103,17 +103,17 @@ def _evaluate_one(replica: Replica, batches: Batches, is_interrupted: Callable[[
 
 
 def _infer(replica: Replica, method: Method, local_batches: list[Microbatch], logged: Accumulator) -> dict[int, Tree]:
-    """The method's result for each of this rank's turns."""
+    """Give the method's result for each of this rank's turns."""
 
     def work(turn: int) -> tuple[Tree, Accumulator]:
         own = Accumulator()
-        with own.collecting_logs(local_batches[turn].index):
+        with own.collecting_logs(local_batches[turn].index, turn):
             return replica.infer(method, local_batches[turn]), own
 
     results = {}
     for turn, (result, own) in replica.in_turn(work).items():
         results[turn] = result
-        logged.take(own, turn)
+        logged.entries += own.entries
     return results
 
 
@@ -143,7 +143,7 @@ def _terms_of(result: Tree) -> dict[str, Term]:
 
 
 def _mean_losses(counts: LossCounts, values: Accumulator) -> dict[str, float]:
-    """A mean of nothing would be 0, and so the best of all losses."""
+    """Pool the losses, and leave out a mean of nothing, which would be 0 and so the best of all."""
     sums = values.pool(counts.group, _END)
     uncounted = counts.without_count()
     for key in uncounted:
@@ -155,13 +155,13 @@ def _mean_losses(counts: LossCounts, values: Accumulator) -> dict[str, float]:
 
 
 def predictions(replica: Replica, local_batches: list[Microbatch], logged: Accumulator) -> Tree:
-    """One global batch's predictions on rank 0's CPU, in data set order."""
+    """Gather one global batch's predictions on rank 0's CPU, in data set order."""
     own = _infer(replica, replica.recipe.predict, local_batches, logged)
     return rows_on_main(replica, own, local_batches, "Recipe.predict must give one row or list entry per sample")
 
 
 def rows_on_main(replica: Replica, own: dict[int, Tree], local_batches: list[Microbatch], rule: str) -> Tree:
-    """`own` has each turn's rows. `rule` is what the user's code has broken if they can't be joined."""
+    """Join each turn's rows on rank 0. `rule` is what the user's code has broken if they can't be joined."""
 
     def join(turn: int) -> Tree:
         local = local_batches[turn]

@@ -94,7 +94,7 @@ class Job:
         return f"Run again with out={str(self.out)!r} to resume."
 
     def show_all_warnings(self) -> None:
-        """Also those that are still on their way from other ranks."""
+        """Show the warnings that are still on their way from other ranks."""
         monitor = world.monitor()
         assert monitor
         monitor.relay.pass_on()
@@ -118,7 +118,7 @@ class Job:
         self.folder = run_folder.folder_of(self.mode, self.out, self._holds_training)
         on_main(self.group, "opening the folder", lambda: run_folder.occupy(self.folder, self.mode, self._clean_up))
         if self.mode == "train":
-            self.blind = run_folder.check_shared(self.group, self.out)  # the ranks that can't see it
+            self.ranks_without_folder = run_folder.check_shared(self.group, self.out)
         if not self._holds_training:  # a run that is there already gets no report of a job that it refuses
             world.report_failures_to(self.folder)
 
@@ -192,7 +192,7 @@ class Job:
             self.tracker.close(status)
 
     def read_weights(self, required: bool = False) -> Weights | None:
-        """It restores the recipe's state, so it comes before the data and the model."""
+        """Read the job's weights and restore the recipe's state with them, before the data and the model."""
         if self.given_weights is not None:
             source = Path(self.given_weights).expanduser()
         elif not required:
@@ -212,14 +212,14 @@ class Job:
             run_config.point_out_changes(weights.source, self.config["recipe"])
         return weights
 
-    def build_replica(self, group: Group | None = None, is_legacy: bool = False) -> Replica:
-        """It is yet to be distributed, over the job's ranks or else over `group`."""
-        replica = Replica(self.recipe, self.settings, group or self.group, self.device, is_legacy)
+    def build_replica(self, group: Group | None = None) -> Replica:
+        """Build the model for the job's ranks, or else for `group`. It is yet to be distributed."""
+        replica = Replica(self.recipe, self.settings, group or self.group, self.device)
         self._clean_up.callback(replica.close)
         return replica
 
 
 def _shares(count: int, ranks: int, kind: str = "") -> str:
-    """`3 on rank 0; 2 on ranks 1-2`"""
+    """Word how the ranks share something: `3 on rank 0; 2 on ranks 1-2`."""
     sizes = group_ranks({rank: str(len(range(count)[split_slice(count, rank, ranks)])) for rank in range(ranks)})
     return "; ".join(f"{size} on {kind}{name_ranks(those)}" for size, those in sizes.items())

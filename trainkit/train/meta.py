@@ -48,7 +48,7 @@ def is_on_meta(model: nn.Module) -> bool:
 
 
 def _children_first(model: nn.Module) -> dict[nn.Module, str]:
-    """Each layer's name, in the order of `Module.apply`."""
+    """Give each layer's name, in the order of `Module.apply`."""
     names = {layer: name for name, layer in model.named_modules()}
     layers: list[nn.Module] = []
     model.apply(layers.append)
@@ -56,7 +56,7 @@ def _children_first(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def _places(layers: dict[nn.Module, str]) -> Iterator[_Place]:
-    """Of parameters, buffers and plain tensors."""
+    """Find the places of parameters, buffers and plain tensors."""
     for layer, name in layers.items():
         parameters = compat.own_parameters(layer)
         for attribute, value in _held_by(layer).items():
@@ -104,7 +104,7 @@ class MetaModel:
             raise _nothing_fills([place for place in self._on_meta if place.tensor in unfilled], weights)
 
     def _allocate(self, device: torch.device) -> None:
-        """As `to_empty`, which would untie tied weights, and wipe the tensors that have values."""
+        """Give the tensors memory. `to_empty` would untie tied weights, and wipe the tensors that have values."""
         if not all(place.tensor.is_meta for place in self._on_meta):
             raise InputError("Recipe.wrap must leave the model on the meta device. trainkit fills it afterwards.")
         allocated: dict[Tensor, Tensor] = {}
@@ -118,7 +118,7 @@ class MetaModel:
             self.model.to(device)
 
     def _initial_values(self, name: str, layer: nn.Module, stand_ins: "_StandIns") -> dict[Tensor, Tensor]:
-        """The whole values of each tensor that `init_weights` leaves full.
+        """Give the whole values of each tensor that `init_weights` leaves full.
 
         An unfilled float starts as NaN. No integer can show that, so with those it runs twice, from 0 and from 1.
         """
@@ -146,7 +146,7 @@ class MetaModel:
 
     @contextlib.contextmanager
     def materialising_for_ddp(self, device: torch.device, weights: Weights | None) -> Iterator[None]:
-        """Around `Recipe.wrap`. FSDP must get the model on the meta device, but DDP needs its values."""
+        """Fill the model if `Recipe.wrap` builds DDP, which needs its values. FSDP gets it on the meta device."""
         original = DistributedDataParallel.__init__
 
         def construct(*args: Any, **kwargs: Any) -> None:
@@ -197,7 +197,7 @@ def _has_nan(dtype: torch.dtype) -> bool:
 
 
 def _like(old: Tensor, values: Tensor) -> Tensor:
-    """A parameter if `old` is one. Libraries leave marks on parameters, such as one against weight decay."""
+    """Make a parameter if `old` is one, with the marks that libraries leave, such as one against weight decay."""
     if not isinstance(old, nn.Parameter):
         return values
     parameter = nn.Parameter(values, old.requires_grad)

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from trainkit import world
+from trainkit.checkpoint.manager import CheckpointManager
+from trainkit.checkpoint.state import Part
 from trainkit.collectives.gather import gather_over
 from trainkit.collectives.objects import broadcast_over
 from trainkit.comm.notices import warn_once
@@ -18,8 +20,12 @@ from trainkit.device import CPU
 from trainkit.train.replica import Replica
 
 
-def state_dict(replica: Replica) -> dict[str, Any]:
-    """By virtual rank, the buffers that differ from rank 0's. Every rank must call it."""
+def part(replica: Replica, checkpoints: CheckpointManager) -> Part:
+    return Part(lambda: {} if checkpoints.is_alone else _save(replica), lambda saved: _load(replica, saved))
+
+
+def _save(replica: Replica) -> dict[str, Any]:
+    """Collect each virtual rank's buffers that differ from rank 0's. Every rank must call it."""
     assert replica.virtual is not None
     replica.virtual.begin()
     model = replica.model
@@ -34,7 +40,7 @@ def state_dict(replica: Replica) -> dict[str, Any]:
     return {"own_buffers": gather_over(replica.group, own, index=None, dst=0)}
 
 
-def load_state_dict(replica: Replica, saved: Mapping[str, Any]) -> None:
+def _load(replica: Replica, saved: Mapping[str, Any]) -> None:
     if "own_buffers" not in saved:
         warn_once(
             "This checkpoint was saved after a failure or without train.exact, so it holds only rank 0's buffers. "

@@ -53,7 +53,7 @@ class Preemption:
             self.received = self.received or number
 
     def agree_on_the_end(self, group: Group) -> None:
-        """After the run is saved. Every rank must call it.
+        """Decide how the saved job ends. Every rank must call it.
 
         torchrun passes its own SIGTERM on to all of its ranks. If only some machines are taken away so, the other
         torchruns would take an exit code of 0 for the job's end, but they restart their ranks after a failure.
@@ -69,7 +69,7 @@ class Preemption:
             self._exit_code = 0 if group.rank in leaving else TRY_AGAIN
 
     def end(self) -> NoReturn:
-        """Outside `catching`. An interruption now takes the course that it would have taken at once."""
+        """End the process, outside `catching`. An interruption takes the course that it would have taken at once."""
         if self._interruption is None:
             if self.requeues and not self._is_elastic:
                 requeue()
@@ -80,7 +80,7 @@ class Preemption:
 
 @contextlib.contextmanager
 def _listening(note: Callable[[int], None]) -> Iterator[None]:
-    """A thread listens too, since Python's handlers don't run while the main thread is in a collective or a kernel.
+    """Hear signals in a thread too, since Python's handlers don't run during a collective or a kernel.
 
     It ends the process at a second Ctrl-C.
     """

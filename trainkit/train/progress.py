@@ -52,18 +52,18 @@ class Progress:
         return self.is_interrupted or (stop_at is not None and self.step >= stop_at and not self.is_finished)
 
     def save_is_overdue(self) -> bool:
-        """By this rank's own clock."""
+        """Tell whether the last save is too long ago, by this rank's own clock."""
         return self.settings.checkpoint_every is None and time.monotonic() - self.checkpoints.saved_at > SAVE_SECONDS
 
     def due_after_step(self, save_requested: bool = False) -> Due:
-        """After the last step nothing is, since the end of the run evaluates and saves anyway."""
+        """Say what is due. After the last step nothing is, since the end of the run evaluates and saves anyway."""
         if self.is_finished:
             return Due()
         evaluation = self._is_multiple_of(self.settings.eval_every) and not self.is_interrupted
         return Due(evaluation, checkpoint=save_requested or self._is_multiple_of(self.settings.checkpoint_every))
 
     def due_on_resuming(self) -> Due:
-        """The last job may have been saved before an evaluation, and ended in it."""
+        """Say whether an evaluation is due, since the last job may have been saved before one and ended in it."""
         is_between_epochs = self.step > 0 and self.batches.step == 0
         return Due(self.due_after_step().evaluation or (is_between_epochs and self.settings.eval_every is None))
 
@@ -74,7 +74,7 @@ class Progress:
         self.batches.seek(self.batches.epoch + 1)
 
     def due_after_epoch(self) -> Due:
-        """Every rank must call it, since rank 0's clock decides."""
+        """Say what is due after an epoch. Every rank must call it, since rank 0's clock decides."""
         checkpoint = False
         if self.settings.checkpoint_every is None:
             checkpoint = on_main(self.checkpoints.group, "planning a checkpoint", self._saving_is_cheap)

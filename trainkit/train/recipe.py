@@ -6,7 +6,7 @@ A recipe says what one process would do with one batch. Ranks, wrappers and chec
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -38,15 +38,18 @@ class Recipe:
     run_split: str = "val"  # the data in hand: its split, or its name in a dict of data sets
     run_phase: str | None = None  # the update in hand, where `parameters` gives a dict
 
+    # What the command line must know of the constructor's arguments, under "model", "data", "paths" and "output".
+    config_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
     def dataset(self, split: str) -> AnyDataset:
-        """The data set of "train", "val" or "test", the same on every rank; None where there is none.
+        """Give the data set of "train", "val" or "test", the same on every rank; None where there is none.
 
         For evaluation it may be a dict of data sets, whose scores are `val/NAME/SCORE`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define dataset(self, split)")
 
     def model(self) -> nn.Module:
-        """Its tensors may be on the meta device. They are then sharded first, and filled afterwards."""
+        """Build the model. Its tensors may be on the meta device, and are then sharded first and filled afterwards."""
         raise NotImplementedError(f"{type(self).__name__} must define model(self)")
 
     def init_weights(self, module: nn.Module) -> None:
@@ -56,30 +59,30 @@ class Recipe:
             reset_parameters()
 
     def loss(self, model: Any, batch: Tree) -> Tree:
-        """A `Mean`, a tensor (the mean over this rank's samples), or a dict of these, which are summed."""
+        """Return a `Mean`, a tensor (the mean over this rank's samples), or a dict of these, which are summed."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, model, batch)")
 
     def collate(self, samples: list[Tree]) -> Tree:
         return collate(samples)
 
     def cost(self, split: str) -> Costs | None:
-        """A number per sample, by which each global batch is dealt out; None for equal counts."""
+        """Give a number per sample, by which each global batch is dealt out; None for equal counts."""
         return None
 
     def sample_weights(self, split: str) -> Costs | None:
-        """A number per training sample. An epoch then draws as many as there are, with replacement."""
+        """Give a number per training sample. An epoch then draws as many as there are, with replacement."""
         return None
 
     def predict(self, model: Any, batch: Tree) -> Tree:
-        """A tree with one row or list entry per sample. Without it and `score`, evaluation reports the loss."""
+        """Return one row or list entry per sample. Without it and `score`, evaluation reports the loss."""
         raise NotImplementedError(f"{type(self).__name__} must define predict(self, model, batch)")
 
     def score(self, predictions: Tree) -> dict[str, float]:
-        """Called on rank 0 with all of "val" once, in data set order, on the CPU."""
+        """Score the predictions of all of "val". It runs on rank 0, and gets them in data set order on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} must define score(self, predictions)")
 
     def parameters(self, model: Any) -> Any:
-        """The optimiser's parameters, or groups of them. A dict of these gives one update per name, in order."""
+        """Give the optimizer's parameters, or groups of them. A dict of these gives one update per name, in order."""
         return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def log(self, /, **values: object) -> None:
@@ -87,17 +90,17 @@ class Recipe:
         accumulator.log(values)
 
     def after_step(self, model: Any) -> None:
-        """Called on every rank after each step's updates, without gradients: for a teacher's update, or a clamp."""
+        """Change the model after each step's updates, as for a teacher. It runs on every rank, without gradients."""
 
     def after_eval(self, model: Any, scores: dict[str, float]) -> None:
-        """Called on every rank after each evaluation: in eval mode, without gradients and with the training weights."""
+        """Act on each evaluation. It runs on every rank: in eval mode, without gradients, with the training weights."""
 
     def on_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """Called on rank 0 alone, with each record for metrics.jsonl as it is made. Training waits for it."""
+        """Take each record for metrics.jsonl as it is made. It runs on rank 0 alone, and training waits for it."""
 
     @contextlib.contextmanager
     def eval_weights(self) -> Iterator[None]:
-        """In `after_step` and `after_eval`: the model has the weights that are evaluated, such as `train.ema`'s."""
+        """Put the evaluated weights, such as `train.ema`'s, into the model, in `after_step` or `after_eval`."""
         use_them = context.eval_weights
         if use_them is None:
             raise InputError("self.eval_weights() works only in Recipe.after_step and Recipe.after_eval.")
@@ -105,7 +108,7 @@ class Recipe:
             yield
 
     def export(self, model: Any, folder: Path) -> None:
-        """`mode=export`: write the model's files. Called on rank 0, with the whole model on the CPU in eval mode."""
+        """Write the model's files, for `mode=export`. It runs on rank 0, with the whole model on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} must define export(self, model, folder)")
 
     def wrap(self, module: nn.Module) -> nn.Module:
@@ -113,15 +116,15 @@ class Recipe:
         return strategy.wrap(module)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data and tensors, such as a class mapping. It is saved beside model.pt and restored with it."""
+        """Give plain data and tensors, such as a class mapping, to be saved beside model.pt and restored with it."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called before `dataset` and `model`."""
+        """Take that state back, before `dataset` and `model` are called."""
 
 
 def defines(recipe: Recipe, method: str) -> bool:
-    """Whether the recipe has a method of its own in place of the base class's. It may use the name for data."""
+    """Tell whether the recipe overrides a method of the base class's. It may use the name for data."""
     own = getattr(recipe, method)
     return callable(own) and getattr(own, "__func__", None) is not getattr(Recipe, method)
 

@@ -6,16 +6,18 @@ or FSDP around it, and calls it on the right device and in the run's precision.
 
 import contextlib
 import copy
+import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from trainkit import device as devices
 from trainkit import fingerprint
 from trainkit.checkpoint.fill import fill
 from trainkit.checkpoint.weights import Weights
-from trainkit.collectives.replay import Pass
+from trainkit.collectives.replay import Pass, Replay
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
@@ -26,15 +28,15 @@ from trainkit.data.fetch import Microbatch
 from trainkit.errors import InputError
 from trainkit.metrics.accumulator import ONCE
 from trainkit.nn.batchnorm import sync_batchnorm_over
-from trainkit.nn.inference import Inference
 from trainkit.optim.lr_scheduler import SchedulerFactory, build_scheduler
 from trainkit.optim.optimizer import OptimizerFactory, Phase, build_optimizers, is_torchs
 from trainkit.optim.phases import Phases
-from trainkit.parallel.fsdp import NOT_EXACT_UNDER_FSDP, Sharded
+from trainkit.parallel.fsdp import NO_REPLAY_UNDER_FSDP, NOT_EXACT_UNDER_FSDP, Sharded
 from trainkit.parallel.precision import Precision
 from trainkit.parallel.replica_check import copy_from_main
 from trainkit.parallel.strategy import Outer, Parallel, Wrapping, adopt, ranks_that_shard
 from trainkit.train.config import Settings
+from trainkit.train.inference import Inference
 from trainkit.train.meta import MetaModel, is_on_meta
 from trainkit.train.recipe import Recipe, defines, in_phase, parameters_by_phase
 from trainkit.train.virtual_ranks import VirtualRanks, turns_of
@@ -55,16 +57,16 @@ def build_model(recipe: Recipe, device: torch.device, seed: int) -> nn.Module:
 class Replica:
     """Build it, and then `distribute` it. Every rank must do both."""
 
-    def __init__(self, recipe: Recipe, settings: Settings, group: Group, device: torch.device, is_legacy: bool) -> None:
-        """For `is_legacy`, see `Precision`."""
+    def __init__(self, recipe: Recipe, settings: Settings, group: Group, device: torch.device) -> None:
         self.recipe = recipe
         self.settings = settings
         self.group = group
         self.device = device
-        self.precision = Precision(settings.precision, self.device, is_legacy)
+        self.precision = Precision(settings.precision, self.device)
         self._clean_up = contextlib.ExitStack()
-        self._inference = Inference()
+        self._inference = Inference(self.recipe, self.device)
         self.virtual: VirtualRanks | None = None
+        self._seeded_for: tuple[Any, ...] = ()
         # The samples of what is logged outside the loss. The mean of the ranks' equal values could round.
         self.once = [] if settings.exact and not group.is_main else ONCE
 
@@ -99,6 +101,7 @@ class Replica:
 
         self.parallel: Parallel = adopt(self.group, wrapped, self.model)
         self._clean_up.callback(self.parallel.close)
+        self._modules = list(self.model.modules())
         is_sharded = isinstance(self.parallel, Sharded)
         self.precision.match_weights_to_inputs(self.model, is_sharded, self._clean_up)
         if is_sharded and self.settings.exact:
@@ -108,7 +111,7 @@ class Replica:
             self.virtual = VirtualRanks(turns, self.settings, self.group, self.model, self.device, is_sharded)
 
     def _wrapped(self, wrap: bool, reuses_gradients: bool) -> nn.Module:
-        """It first makes the ranks' models equal, as far as they have values."""
+        """Broadcast rank 0's weights, then wrap the model in DDP or FSDP."""
         self._require_one_layout()
         named = [*self.model.named_parameters(), *self.model.named_buffers()]
         copy_from_main(self.group, {name: tensor for name, tensor in named if not tensor.is_meta})
@@ -121,19 +124,19 @@ class Replica:
         return self.recipe.wrap(outer) if wrap else outer
 
     def build_phases(self, optimizer: OptimizerFactory, scheduler: SchedulerFactory, steps: int | None) -> Phases:
-        """The optimisers and schedulers for a run of so many steps. It also readies the wrapper for training."""
+        """Build the optimizers and schedulers for a run of so many steps, and ready the wrapper for training."""
         self.parallel.prepare_to_train(survives_oom=self.settings.accumulate == "auto")
         by_name = {}
         for name, given in parameters_by_phase(self.recipe, self.model).items():
             with in_phase(self.recipe, name):
-                optimizers = build_optimizers(optimizer, given, self.model, not self.precision.is_legacy)
+                optimizers = build_optimizers(optimizer, given, self.model)
                 schedulers = [build_scheduler(scheduler, each, steps) for each in optimizers]
             clipped = self.parallel.used.parameters if name is None else None  # a named phase clips only its own
             by_name[name] = Phase(optimizers, schedulers, self.precision.scaler(), self.settings.clip_norm, clipped)
         return Phases(by_name)
 
     def warn_of_layers_left_in_eval_mode(self) -> None:
-        """`from_pretrained` gives a model in eval mode, and whatever is built around it is in training mode.
+        """Warn of a trainable block in eval mode, as `from_pretrained` gives it, inside a model in training mode.
 
         Blocks that are frozen, or in which the mode changes nothing but BatchNorm, are taken to be meant so.
         """
@@ -169,7 +172,7 @@ class Replica:
                 return method(self.model, batch)
 
     def infer(self, method: Method, microbatch: Microbatch) -> Tree:
-        """As `call`, inside `evaluating`."""
+        """Call a method of the recipe's inside `evaluating`."""
 
         def call() -> Tree:
             if context.logged:  # by a try that has failed
@@ -180,7 +183,7 @@ class Replica:
             return self.parallel.infer(lambda: self._inference.run(call))
 
     def in_turn(self, work: Callable[[int], T], runs_the_model: bool = True) -> dict[int, T]:
-        """Outside a step: `work(turn)` as each of this rank's virtual ranks, or else once. It may run again."""
+        """Call `work(turn)` outside a step, as each of this rank's virtual ranks or else once. It may run again."""
         if self.virtual is None:
             return {0: work(0)}
         results = {}
@@ -190,15 +193,73 @@ class Replica:
             self._inference = copy.copy(inference)  # what one pass learns mustn't change the course of another
             results[this.turn] = work(this.turn)
 
-        self.virtual.run(self.virtual.replay(runs_the_model), run_pass)
+        self.replay_passes(self.virtual.replay(runs_the_model), run_pass)
         return {turn: results[turn] for turn, rank in enumerate(self.virtual.turns.ranks) if rank is not None}
+
+    def new_replay(self) -> Replay:
+        """Make what runs this rank's passes over one microbatch of a training step."""
+        if self.virtual is not None:
+            return self.virtual.replay()
+        refusal = "" if self.parallel.can_stop_a_pass else NO_REPLAY_UNDER_FSDP
+        return Replay(
+            self.group, self.group.size, {0: self.group.rank}, is_exact=False, refusal=refusal, is_virtual=False
+        )
+
+    def replay_passes(self, replay: Replay, run_pass: Callable[[Pass], None], pooled: Call | None = None) -> None:
+        """Do `Replay.run`. A pass may be stopped between the lines that switch something off and on again."""
+        modes = [module.training for module in self._modules]
+
+        def restoring(this: Pass) -> None:
+            try:
+                run_pass(this)
+            finally:
+                if this.is_stopped:
+                    for module, is_training in zip(self._modules, modes):
+                        module.training = is_training
+                    for parameter in self.parallel.used.parameters:
+                        parameter.requires_grad = True
+
+        began = time.perf_counter()
+        if self.virtual is None:
+            replay.run(restoring, pooled)
+            return
+        self.virtual.run(replay, restoring, pooled)
+        if pooled and self.recipe.run_mode == "train":
+            self.virtual.tell_the_cost(replay, time.perf_counter() - began)
+
+    def seed_step(self, number: int, *part: object) -> None:
+        """Seed the generators for a step, or for a `part` of it, so that a resume needs no generator's state.
+
+        torch's draws differ by rank, as dropout needs. Python's and NumPy's don't, so ranks agree on a batch's choices.
+        """
+
+        def seed(rank: int) -> None:
+            common = rng.derive(self.settings.seed, "step", number - 1)
+            own = (rng.derive(common, *part) if part else common) + rank
+            rng.seed_cpu(common, torch_seed=own % 2**64)
+            devices.seed(self.device, own % 2**64)
+
+        self._seeded_for = (number, *part)
+        if self.virtual is None:
+            seed(self.group.rank)
+            return
+        self.virtual.begin(seed)
+        if not part:
+            self.virtual.remember()
+
+    def has_drawn(self) -> bool:
+        """Tell whether this rank has drawn random numbers since `seed_step`."""
+        with rng.borrowed(self.device):
+            self.seed_step(*self._seeded_for)
+            seeded = rng.Generators(self.device)
+        return seeded.have_drawn()
 
     def take_buffers_from_main(self) -> None:
         with self.virtual.sharing_buffers() if self.virtual else contextlib.nullcontext():
             copy_from_main(self.group, dict(self.model.named_buffers()))
 
     def seed_alike(self, *key: object) -> None:
-        """The same draws on every rank, real or virtual."""
+        """Seed the same draws on every rank, real or virtual."""
         rng.seed_alike(self.device, self.settings.seed, *key)
         if self.virtual is not None:
             self.virtual.begin()
@@ -208,7 +269,7 @@ class Replica:
         was_training = {module: module.training for module in self.model.modules()}
         self.model.eval()
         self.take_buffers_from_main()  # so that it scores what model.pt holds
-        self._inference = Inference()
+        self._inference = Inference(self.recipe, self.device)
         try:
             with torch.no_grad():
                 yield
@@ -220,7 +281,7 @@ class Replica:
 
 
 def _has_dropout_or_checkpointing(layer: nn.Module) -> bool:
-    """Whether it has dropout or gradient checkpointing, by the names that torch, timm and Hugging Face use."""
+    """Tell whether it has dropout or gradient checkpointing, by the names that torch, timm and Hugging Face use."""
     names = ["gradient_checkpointing", "dropout", "attention_dropout", "drop_prob"]
     if "Dropout" in type(layer).__name__:
         names.append("p")

@@ -18,7 +18,7 @@ def check(has_a_folder_of_its_own: bool) -> None:
 
 
 def requeue() -> None:
-    """On rank 0, as the last thing that the job does. One that was cancelled has had SIGTERM too, and must stay so."""
+    """Requeue the job, from rank 0 and as its last act. One that was cancelled has had SIGTERM too, and stays so."""
     job = os.environ.get("SLURM_JOB_ID")
     if job is None:
         return

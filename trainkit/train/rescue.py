@@ -16,6 +16,7 @@ from trainkit import tree, world
 from trainkit.checkpoint.emergency import NOT_SAVED, EmergencyCheckpoint
 from trainkit.checkpoint.listing import State
 from trainkit.checkpoint.manager import CheckpointManager
+from trainkit.checkpoint.state import RunState
 from trainkit.comm import launcher
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
@@ -24,7 +25,7 @@ from trainkit.errors import InputError, RemoteError, headline_of
 from trainkit.optim.optimizer import is_zero, own_state
 from trainkit.parallel.fsdp import own_part
 from trainkit.train.checks import Checks
-from trainkit.train.step import Step
+from trainkit.train.step.step import Step
 
 log = logging.getLogger("trainkit")
 SETTLING = 5.0  # seconds for a model that is still running to come to rest, after a failure
@@ -39,7 +40,7 @@ class Rescue:
         step: Step,
         checks: Checks,
         checkpoints: CheckpointManager,
-        state_dict: Callable[..., State],
+        state: RunState,
         is_saved: Callable[[], bool],
         how_to_resume: str,
     ) -> None:
@@ -48,7 +49,7 @@ class Rescue:
         self.checks = checks
         self.checkpoints = checkpoints
         self.emergency = EmergencyCheckpoint(self._save_alone if self.group.is_main else None, checkpoints)
-        self._state_dict = state_dict
+        self.state = state
         self._is_saved = is_saved
         self._how_to_resume = how_to_resume
         self._is_sharded = not step.parallel.is_whole_on_main or any(map(is_zero, step.phases.optimizers))
@@ -113,16 +114,16 @@ class Rescue:
         world.note_error(None)
         raise failure or RemoteError(f"a hook of the recipe failed on rank {rank}.", headline)
 
-    def _state_before(self, alone: bool) -> State:
+    def _state_before(self) -> State:
         self.step.restore_training_weights()
         self.step.rollback.undo()
-        return self._state_dict(alone) | self._before
+        return self.state.state_dict() | self._before
 
     def _save_together(self) -> None:
         self.step.parallel.end_inference()
         self.checkpoints.finish()
         if not self._is_saved():
-            state = self._state_before(alone=False)
+            state = self._state_before()
             self.checks.require_sound(state["step"])
             self.checkpoints.save(lambda: state)
             self.checkpoints.finish()
@@ -133,16 +134,16 @@ class Rescue:
         self.checkpoints.wait()
         if self._is_sharded or (self._is_saved() and self.checkpoints.draft is None):
             return
-        rollback = self.step.rollback
+        rollback, self.checkpoints.is_alone = self.step.rollback, True
         # A GPU may be stuck in the attempt's collectives, so this goes round them on a stream of its own. It mustn't
         # allocate there: on a full GPU that frees the cache, which waits for the stuck stream.
         with rollback.updating, rollback.settled.side_stream(patience=SETTLING):
             deadline = time.monotonic() + SETTLING
-            state = self._state_before(alone=True)
+            state = self._state_before()
             while not rollback.is_undone():
                 if time.monotonic() > deadline:
                     raise TimeoutError("the model is still running")
-                state = self._state_before(alone=True)
+                state = self._state_before()
             problem = self.checks.own_numbers_problem(state["step"], on_cpu=True)
         if problem:
             raise InputError(problem)

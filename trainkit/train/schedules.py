@@ -17,7 +17,7 @@ adamw = functools.partial(AdamW, lr=1e-3, weight_decay=0.01)
 
 
 def cosine(optimizer: Optimizer, steps: int | None, warmup: float = 0.05, final: float = 0.0) -> LambdaLR:
-    """A linear rise, then half a cosine down to `final` times the rate.
+    """Raise the rate linearly, then lower it along half a cosine to `final` times the rate.
 
     `warmup` is a share of the run where it is below 1, and else a number of steps.
     """

@@ -34,7 +34,7 @@ _WANTED = {
 
 
 def checked(kind: Callable[..., T], values: Mapping[str, object], section: str) -> T:
-    """The settings of one section, such as "train"."""
+    """Check and build the settings of one section, such as "train"."""
     check_arguments(kind, values, section)
     return kind(**{key: without_numpy(value) for key, value in values.items()})
 

@@ -1,23 +1,25 @@
 """`fit` and the `Trainer` behind it: how a run starts, its loop over steps, and what its checkpoints hold.
 
-Each turn of the loop takes the next global batch and attempts a step on it (step.py). All ranks get the same result,
-and commit the step, or else roll it back and recover (recovery.py). Between steps the run is checked, evaluated and
-saved.
+Each turn of the loop makes a step on the next global batch (step/step.py). Between steps the run is checked, evaluated
+and saved.
 """
 
 import contextlib
 import logging
 import os
 import time
+from collections.abc import Iterator
 
+from trainkit import device as devices
 from trainkit import tree, world
 from trainkit.checkpoint import io, sharded
 from trainkit.checkpoint.listing import State, is_sharded_run
 from trainkit.checkpoint.manager import CheckpointManager
 from trainkit.checkpoint.resume import Ranks, ResumeCheck, facts_of_the_command, facts_once_built
 from trainkit.checkpoint.run_folder import require_shared
+from trainkit.checkpoint.state import Part, RunState
 from trainkit.checkpoint.weights import Weights
-from trainkit.comm.handshake import on_each, on_main
+from trainkit.comm.handshake import Abandoned, on_each, on_main
 from trainkit.compat import profiled_as
 from trainkit.data.fetch import Microbatch
 from trainkit.errors import InputError
@@ -35,11 +37,11 @@ from trainkit.train.job import Job
 from trainkit.train.preemption import Preemption
 from trainkit.train.progress import Due, Progress
 from trainkit.train.recipe import Recipe, defines
-from trainkit.train.recovery import Skipping, Splitting, attempt
 from trainkit.train.rescue import Rescue
 from trainkit.train.signatures import checked
-from trainkit.train.step_result import Requests, StepResult
-from trainkit.train.virtual_step import build_step
+from trainkit.train.step.recovery import Skipping, Splitting
+from trainkit.train.step.result import Requests, StepResult
+from trainkit.train.step.step import Step
 
 log = logging.getLogger("trainkit")
 
@@ -65,7 +67,7 @@ def fit(
 
 
 def run_train(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactory) -> dict[str, float]:
-    """`mode=train`."""
+    """Train, for `mode=train` and `fit`, and return the last scores."""
     # After an error, the signals stay caught while the job cleans up. torchrun's SIGTERM would otherwise end this rank
     # without a word, and it would be reported as one that had died.
     with contextlib.ExitStack() as signals, job.running():
@@ -97,104 +99,98 @@ class Trainer:
         # 1. Look for a checkpoint, and refuse it if the command has changed. The recipe gets its own state first.
         self.checkpoints = CheckpointManager(job.group, job.out, settings.keep_checkpoints)
         if on_main(job.group, "looking for checkpoints", lambda: is_sharded_run(job.out)):
-            require_shared(job.out, job.blind)
+            require_shared(job.out, job.ranks_without_folder)
         newest = self.checkpoints.read_newest()
         saved = newest.state if newest else None
-        self.is_resuming = saved is not None
+        self.state = RunState(saved)
         self.resume_check = ResumeCheck(job.out, saved and saved["identity"])
         arguments = (job.config or {}).get("recipe", {})
         self.resume_check.add(facts_of_the_command(vars(settings), type(recipe), arguments, optimizer, scheduler))
         self.ranks = Ranks(job.out, saved, job.group.size, settings.virtual_ranks)
         weights = Weights(newest.state["model"], {}, newest.path) if newest else job.read_weights()
-        if saved and saved["recipe"]:
-            recipe.global_step = saved["step"]  # by which load_state_dict can tell a resume from weights
-            recipe.load_state_dict(saved["recipe"])
-            recipe.global_step = 0
+        self.state.add("recipe", Part(lambda: {"recipe": recipe.state_dict()}, self._load_recipe))
 
         # 2. Open the data at the run's position, and check that all ranks have the same.
-        self.batches = job.data.for_training()
+        batches = self.batches = job.data.for_training()
         self.validation = job.data.for_evaluation("val", required=False)
-        if saved:
-            self.batches.load_state_dict(saved["data"])
-        job.data.compare(DataSets("train", {None: self.batches}))
+        self.state.add("data", Part.under("data", batches))
+        job.data.compare(DataSets("train", {None: batches}))
         job.data.compare(self.validation)
-        self.progress = Progress(settings, self.batches, self.checkpoints)
+        self.progress = Progress(settings, batches, self.checkpoints)
 
         # 3. Build the model, spread it over the ranks, and give it its weights.
-        self.replica = job.build_replica(is_legacy=saved is not None and not saved.get("master_weights"))
+        self.replica = job.build_replica()
         is_sharded = self._saves_sharded(saved)
         self.replica.warn_of_layers_left_in_eval_mode()
         self.replica.precision.explain(self.replica.model)
         self.replica.distribute(weights, optimizer=optimizer)
 
-        # 4. Build the optimisers, which need the sharded parameters, and the rest of the step.
+        # 4. Build the optimizers, which need the sharded parameters, and the rest of the step.
         self.phases = self.replica.build_phases(optimizer, scheduler, self.progress.total)
-        self.resume_check.add(facts_once_built(self.batches, self.phases))
+        self.resume_check.add(facts_once_built(batches, self.phases))
         self._require_scores_where_needed()
         self._require_storable_states()
-        self.step = build_step(self.replica, self.phases, self._requests)
+        self.step = Step(self.replica, self.phases, self._requests)
         self.scores = Scores(settings.monitor, settings.patience, self.validation.by_name)
         self.skipping = Skipping(job.group, job.out, settings.skip)
-        self.splitting = Splitting(settings, self.batches, self.validation)
-        if saved:
-            self.progress.load_state_dict(saved)  # it refuses a run that has been made shorter
+        self.splitting = Splitting(settings, batches, self.validation)
+        self.state.add("progress", Part.of(self.progress))  # it refuses a run that has been made shorter
 
         # 5. Restore all of that. The job can no longer be refused, and begins to write to its folder.
         self.checkpoints.open(self.replica.model, is_sharded, saved)
-        if saved:
-            for part in (self.phases, self.step.ema, self.scores, self.skipping.skips, self.splitting):
-                part.load_state_dict(saved)
-            if settings.exact:
-                own_buffers.load_state_dict(self.replica, saved)
-            job.reporter.load_state_dict(saved["reports"])
+        for name, part in self._other_parts().items():
+            self.state.add(name, part)
         self.progress.is_out_of_patience = self.scores.is_out_of_patience
         recipe.global_step = self.progress.step
-        self._is_saved = self.is_resuming  # whether the newest checkpoint holds the run as it stands
+        self._is_saved = saved is not None  # whether the newest checkpoint holds the run as it stands
         self._has_on_metrics = defines(recipe, "on_metrics")
 
         # 6. Set up what watches over the run.
         self.checks = Checks(self.replica, self.phases, self.progress.step)
         self.preemption = Preemption(requeues=settings.requeue and job.group.is_main)
         self.rescue = Rescue(
-            self.step, self.checks, self.checkpoints, self.state_dict, self._has_nothing_to_save, job.how_to_resume
+            self.step, self.checks, self.checkpoints, self.state, self._has_nothing_to_save, job.how_to_resume
         )
+        self.step.guard = self._guarding_the_passes
         self.timing = Timing(ranks_are_alike=(settings.virtual_ranks or 0) % job.group.size == 0)
         job.monitored = self.scores.followed
         job.open_reports(self.progress.step, optimizer=optimizer, scheduler=scheduler)
         self.skipping.write()
 
+    def _other_parts(self) -> dict[str, Part]:
+        """List the rest of a checkpoint (docs/checkpoints.md). A new part needs one line here, and no other."""
+        checkpoints, copy, step = self.checkpoints, self.checkpoints.copy, self.step
+        parts = {
+            "identity": Part(lambda: {"identity": self.resume_check.facts, "ranks": vars(self.ranks).copy()}),
+            "model": Part(lambda: {"model": checkpoints.copy_model(self.replica.model)}),
+            "optimizers": Part(lambda: copy(self.phases.state_dict(io.is_storable)), self.phases.load_state_dict),
+            "ema": Part(lambda: copy(step.ema.state_dict()), step.ema.load_state_dict),
+            "eval weights": Part(lambda: step.schedule_free.state_dict(copy)),
+            "scores": Part.of(self.scores),
+            "skips": Part.of(self.skipping.skips),
+            "microbatches": Part.of(self.splitting),
+            "keep": Part.of(checkpoints),
+            "reports": Part.under("reports", self.job.reporter),
+        }
+        if self.job.settings.exact:
+            parts["own buffers"] = own_buffers.part(self.replica, checkpoints)
+        return parts
+
+    def _load_recipe(self, saved: State) -> None:
+        recipe = self.job.recipe
+        if saved["recipe"]:
+            recipe.global_step = saved["step"]  # by which load_state_dict can tell a resume from weights
+            recipe.load_state_dict(saved["recipe"])
+            recipe.global_step = 0
+
     def _saves_sharded(self, saved: State | None) -> bool:
-        """Unless the settings say otherwise, a run keeps its format."""
+        """Choose the checkpoints' format. Unless the settings say otherwise, a run keeps its own."""
         is_sharded = self.job.settings.sharded_checkpoints
         if is_sharded is None:
             is_sharded = saved["format"] == sharded.FORMAT if saved else self.replica.is_built_on_meta
         if is_sharded:
-            require_shared(self.job.out, self.job.blind)
+            require_shared(self.job.out, self.job.ranks_without_folder)
         return is_sharded
-
-    def state_dict(self, alone: bool = False) -> State:
-        """What a checkpoint holds (docs/checkpoints.md). Unless something is sharded, rank 0 may call it `alone`."""
-        copy = self.checkpoints.copy
-        return {
-            "identity": self.resume_check.facts,
-            "recipe": self.job.recipe.state_dict(),
-            "data": self.batches.state_dict(),
-            "model": self.checkpoints.copy_model(self.replica.model, alone),
-            "master_weights": not self.replica.precision.is_legacy,
-            **self.ranks.state_dict(),
-            **self.checkpoints.state_dict(),
-            **self.progress.state_dict(),
-            **self.phases.state_dict(copy, io.is_storable),
-            **self.step.ema.state_dict(copy),
-            **self.step.schedule_free.state_dict(copy),
-            **self.scores.state_dict(),
-            **self.skipping.skips.state_dict(),
-            **self.splitting.state_dict(),
-            "reports": self.job.reporter.state_dict(),
-        }
-
-    def _state_of_all_ranks(self) -> State:
-        return self.state_dict() | (own_buffers.state_dict(self.replica) if self.job.settings.exact else {})
 
     def _require_storable_states(self) -> None:
         io.require_storable(self.job.recipe.state_dict(), "Recipe.state_dict")
@@ -215,10 +211,10 @@ class Trainer:
     def run(self) -> None:
         progress, batches, step = self.progress, self.batches, self.step
         self._first_step = progress.step
-        announce.start(self.job, progress, self.replica.model, self.is_resuming)
+        announce.start(self.job, progress, self.replica.model, self.state.saved is not None)
         started = self.checkpoints.saved_at = time.monotonic()
         self.job.reporter.start(progress.step, progress.total)
-        self._do(progress.due_on_resuming())
+        self._evaluate_and_save(progress.due_on_resuming())
 
         while not (progress.is_finished or progress.is_stopping):
             number = progress.step + 1  # of the step in hand
@@ -226,27 +222,15 @@ class Trainer:
             if microbatches is None:
                 progress.next_epoch()
                 self.phases.begin_epoch(batches.epoch)
-                self._do(progress.due_after_epoch())
+                self._evaluate_and_save(progress.due_after_epoch())
                 continue
             self._stop_if_refused(self.skipping.leave_out_samples(number, batches.bad))
 
-            guards_after_step = step.has_after_step and self.rescue.has_room()
-            if guards_after_step:
-                self.rescue.hold()
-            with self._saving_on_failure():
-                result = attempt(step, number, microbatches)  # the same on every rank
-            self._look_for_draws(number)
-            if result.out_of_memory:
-                step.roll_back()
-                self._stop_if_refused(self.splitting.split_finer(number, result.out_of_memory))
+            result = self._attempt(number, microbatches)  # the same on every rank
+            if result is None:
                 continue
             if result.not_finite:
-                step.roll_back()
                 self._leave_out_step(number, microbatches, result)
-            else:
-                with profiled_as("trainkit: update"):
-                    result.logged |= step.commit(number, self.rescue.changing_hook if guards_after_step else None)
-            self.rescue.release()
             batches.advance()
             step.reducer.clock.stop()
             self._record(number, result)
@@ -256,9 +240,9 @@ class Trainer:
             if step.compiler:
                 step.compiler.after_step(number - self._first_step, progress.is_finished or progress.is_stopping)
             self.checkpoints.commit_if_written()
-            self._do(progress.due_after_step(result.requests.save))
+            self._evaluate_and_save(progress.due_after_step(result.requests.save))
 
-        self._do(Due(evaluation=not progress.is_stopping, checkpoint=True))
+        self._evaluate_and_save(Due(evaluation=not progress.is_stopping, checkpoint=True))
         self.checkpoints.finish()
         self.job.reporter.close()
         if self.skipping.summary():
@@ -276,20 +260,46 @@ class Trainer:
             self.step.reducer.clock.has_data()
         return microbatches
 
+    def _attempt(self, number: int, microbatches: list[Microbatch]) -> StepResult | None:
+        """Make the step. If a rank runs out of memory, cut the batch finer and return None."""
+        step = self.step
+        if step.has_after_step and self.rescue.has_room():
+            step.after_step_guard = self.rescue.changing_hook
+            self.rescue.hold()
+        try:
+            result = step.run(number, microbatches)
+            self.rescue.release()
+            return result
+        except Abandoned as abandoned:
+            out_of_memory = abandoned.reasons
+        # Only now is the exception gone, with the activations that its frames held.
+        step.used.zero_grad()
+        devices.free_memory(self.replica.device)
+        step.parallel.recover()
+        step.roll_back()
+        self._stop_if_refused(self.splitting.split_finer(number, out_of_memory))
+        return None
+
+    @contextlib.contextmanager
+    def _guarding_the_passes(self) -> Iterator[None]:
+        with self._saving_on_failure():
+            yield
+        self._look_for_draws(self.progress.step + 1)
+
     def _look_for_draws(self, number: int) -> None:
-        """Now and then, so that a resume on other ranks can offer virtual ones."""
+        """Record now and then whether the model draws random numbers, so that a resume can offer virtual ranks."""
         is_due = number == self._first_step + 1 or number % checks.EVERY == 0
         if is_due and not (self.ranks.has_drawn or self.ranks.virtual):
-            self.ranks.has_drawn = self.step.has_drawn(number)
+            self.ranks.has_drawn = self.replica.has_drawn()
 
     def _requests(self) -> Requests:
-        """What this rank asks of all. It travels with the step's result, so they all act after the same step."""
+        """Say what this rank asks of all. It travels with the step's report, so all act after the same step."""
         has_failed = self.job.reporter.failure is not None or self.checkpoints.has_failed()  # saving raises that
         must_save = has_failed or self.progress.save_is_overdue()
         return Requests(stop=self.preemption.received is not None, save=must_save)
 
     def _leave_out_step(self, number: int, microbatches: list[Microbatch], result: StepResult) -> None:
-        """It still counts as a step of the run and of its schedule."""
+        """Pass over a step that isn't finite. It still counts as a step of the run and of its schedule."""
         self.checks.require_sound(number - 1)  # the last update may be to blame
         self._stop_if_refused(self.skipping.leave_out_step(number, microbatches, result.not_finite, result.remedy))
         self.phases.advance_schedules()
@@ -308,8 +318,9 @@ class Trainer:
     def _step_record(self, number: int, result: StepResult) -> dict[str, float]:
         rates = result.rates[0]
         named_rates = dict(zip(["lr", *self.phases.rate_names], [*rates[:1], *rates]))
-        values = result.losses | {name: value for name, value in result.logged.items() if name not in result.losses}
-        values |= {name: norm for name, norm in result.norms.items() if name not in values}
+        values = result.losses
+        for others in (result.logged, result.norms):
+            values = values | {name: value for name, value in others.items() if name not in values}
         if result.skipped_updates and not result.not_finite:
             values["skipped_updates"] = result.skipped_updates
             log.info(f"Step {number} skips an update, since its gradients overflow in fp16. The loss scale is halved.")
@@ -322,7 +333,7 @@ class Trainer:
     # ---- When the run can't go on ----
 
     def _stop_if_refused(self, refusal: str) -> None:
-        """All ranks have the same refusal, or none, so they can still save together."""
+        """Save and raise if there is a refusal. All ranks have the same one, so they can still save together."""
         if refusal:
             if self.progress.step:
                 self._save()
@@ -331,7 +342,7 @@ class Trainer:
             raise InputError(refusal)
 
     def _saving_on_failure(self) -> contextlib.AbstractContextManager[None]:
-        """Around the user's code. If it fails, on this rank or another, rank 0 saves the last commit."""
+        """Have rank 0 save the last finished step if the block's code fails, on this rank or another."""
         return self.rescue.emergency.user_code(self.batches.blame_a_dead_worker)
 
     def _has_nothing_to_save(self) -> bool:
@@ -339,7 +350,7 @@ class Trainer:
 
     # ---- Between steps ----
 
-    def _do(self, due: Due) -> None:
+    def _evaluate_and_save(self, due: Due) -> None:
         if due.evaluation:
             with profiled_as("trainkit: evaluation"):
                 self._evaluate()
@@ -380,7 +391,7 @@ class Trainer:
         self._report(step, logged | scores)
 
     def _after_eval(self, scores: dict[str, float], scores_before: State) -> dict[str, float]:
-        """If the hook fails, the run is saved as it was before the evaluation, which a resume then makes again."""
+        """Call the hook. If it fails, save the run as it was before the evaluation, which a resume makes again."""
         self.rescue.hold(**scores_before)
         self.step.rollback.remember()
         with self.rescue.changing_hook() if self.rescue.has_room() else contextlib.nullcontext():
@@ -395,5 +406,5 @@ class Trainer:
             on_main(self.job.group, "writing the metrics", self.job.reporter.flush)
             if self.checkpoints.sharded:  # the gradients have been applied, and the state's copy needs their room
                 self.step.used.zero_grad()
-            self.checkpoints.save(self._state_of_all_ranks)
+            self.checkpoints.save(self.state.state_dict)
             self._is_saved = True

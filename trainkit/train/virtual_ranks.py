@@ -7,6 +7,7 @@ put into the process for its pass, and kept when that has finished. Between pass
 
 import contextlib
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -28,11 +29,13 @@ from trainkit.monitor import records
 from trainkit.nn.buffers import Buffers, layers_with_buffers
 from trainkit.train.config import Settings
 
+log = logging.getLogger("trainkit")
+MANY_COLLECTIVES = 4  # of a forward and backward pass together, from which the log says what replay costs
 _HOOK = hashed("trainkit's virtual ranks")
 
 
 def turns_of(settings: Settings, group: Group) -> Turns | None:
-    """None where the real ranks are all that is needed."""
+    """Give this rank's virtual ranks, or None where the real ranks are all that is needed."""
     if settings.virtual_ranks is None or (settings.virtual_ranks == group.size and not settings.exact):
         return None
     return Turns.of(settings.virtual_ranks, group.rank, group.size)
@@ -67,14 +70,14 @@ class VirtualRanks:
         self.group = group
         self.device = device
         self.is_sharded = is_sharded
-        self._modules, self._parameters = list(model.modules()), list(model.parameters())
+        self._costly_replays = 0
         # With one turn, no pass is ever stopped, and the model can simply keep its buffers.
         self._layers = layers_with_buffers(model) if len(turns.ranks) > 1 else []
         self._in_model = Buffers(self._layers)
         self.states = [_State(Generators(device), self._in_model)] * len(turns.ranks)  # by turn
 
     def begin(self, seed: Callable[[int], None] = lambda rank: None) -> None:
-        """Before a step or an evaluation. `seed` seeds the generators for a virtual rank."""
+        """Ready the virtual ranks for a step or an evaluation. `seed` seeds the generators for one."""
         self._catch_up()
         states = []
         for rank, state in zip(self.turns.ranks, self.states):
@@ -82,54 +85,53 @@ class VirtualRanks:
             states.append(state._replace(generators=Generators(self.device)))
         self.states = states
 
+    def remember(self) -> None:
+        """Keep the virtual ranks' states for `roll_back`."""
+        self._remembered = self.states
+
+    def roll_back(self) -> None:
+        self.states = self._remembered
+
     @contextlib.contextmanager
     def sharing_buffers(self) -> Iterator[None]:
-        """All virtual ranks get the values that the model's buffers have after the block."""
+        """Give all virtual ranks the values that the model's buffers have after the block."""
         self._catch_up()
         yield
         shared = self._look_at_the_model()
         self.states = [state._replace(buffers=state.buffers.with_values_of(shared)) for state in self.states]
 
     def _catch_up(self) -> None:
-        """Whatever has changed in the model since the last pass, as in `Recipe.after_step`, has changed for all."""
+        """Give all virtual ranks whatever has changed in the model since the last pass, as in `after_step`."""
         before = self._in_model = self.states[0].buffers
         after = self._look_at_the_model()
         self.states = [state._replace(buffers=state.buffers.with_changes(before, after)) for state in self.states]
 
     def replay(self, runs_the_model: bool = True) -> Replay:
-        """For one microbatch, to be given to `run`."""
+        """Make the replay of one microbatch, to be given to `run`."""
         needs_spares = self.is_sharded and runs_the_model  # FSDP's ranks must all make equally many passes
         turns = {turn: rank for turn, rank in enumerate(self.turns.ranks) if rank is not None or needs_spares}
         refusal = self._refusal() if runs_the_model else ""
-        return Replay(self.group, self.turns.size, turns, is_exact=self.settings.exact, refusal=refusal)
+        return Replay(
+            self.group, self.turns.size, turns, is_exact=self.settings.exact, refusal=refusal, is_virtual=True
+        )
 
     def run(self, replay: Replay, run_pass: Callable[[Pass], None], pooled: Call | None = None) -> None:
-        """As `Replay.run`, with the process as each pass's virtual rank. Only a pass that finishes leaves a trace."""
+        """Do `Replay.run` with the process as each pass's virtual rank. Only each one's last pass leaves a trace."""
         after = list(self.states)
 
         def play(this: Pass) -> None:
-            self._become(self.states[this.turn])
-            modes = [module.training for module in self._modules]
-            trainable = [parameter.requires_grad for parameter in self._parameters]
-            try:
-                with _inside(replay.group_of(this)):
-                    run_pass(this)
-                if this.is_stopped:  # a bare `except` has caught that
-                    raise Stopped
-            except Stopped:  # perhaps between the lines that switch something off and on again
-                for module, is_training in zip(self._modules, modes):
-                    module.training = is_training
-                for parameter, requires_grad in zip(self._parameters, trainable):
-                    parameter.requires_grad = requires_grad
-                self._look_at_the_model()
-                raise
+            self._load_rank_state(self.states[this.turn])
+            with contextlib.suppress(Stopped), _inside(replay.group_of(this)):
+                run_pass(this)
             after[this.turn] = _State(Generators(self.device), self._look_at_the_model())
+            if this.is_stopped:  # also if a bare `except` has caught that
+                raise Stopped
 
         replay.run(play, pooled)
         self.states = after
-        self._become(self.states[0])
+        self._load_rank_state(self.states[0])
 
-    def _become(self, state: _State) -> None:
+    def _load_rank_state(self, state: _State) -> None:
         state.generators.restore()
         state.buffers.restore(over=self._in_model)
         self._in_model = state.buffers
@@ -138,8 +140,22 @@ class VirtualRanks:
         self._in_model = Buffers(self._layers, like=self._in_model)
         return self._in_model
 
+    def tell_the_cost(self, replay: Replay, seconds: float) -> None:
+        """Log what replay costs, at the second microbatch with many collectives. The first is slow anyway."""
+        collectives = [call for call in replay.calls if call.site]
+        if len(collectives) < MANY_COLLECTIVES or not replay.seconds_stopped or replay.is_postponed:
+            return
+        self._costly_replays += 1
+        if self._costly_replays == 2:
+            log.info(
+                f"The virtual ranks' replay of {len(collectives)} collectives, forward and backward, such as "
+                f"{collectives[0].label}, makes a step {seconds / (seconds - replay.seconds_stopped):.1f} times as "
+                f"long. Running on {replay.size} ranks avoids that. So does a model with fewer collectives: for "
+                "BatchNorm, set train.sync_bn=false."
+            )
+
     def check_after_step(self) -> None:
-        """`Recipe.after_step` has seen only the first virtual rank's buffers. Warn if that may matter."""
+        """Warn if it may matter that `Recipe.after_step` has seen only the first virtual rank's buffers."""
         first = self.states[0].buffers.copies()
         others = [state.buffers.copies() for rank, state in zip(self.turns.ranks, self.states) if rank is not None]
         now = self._look_at_the_model().copies()
@@ -157,7 +173,7 @@ class VirtualRanks:
                 return
 
     def _refusal(self) -> str:
-        """Why the model's collectives can't be replayed, if they can't."""
+        """Say why the model's collectives can't be replayed, if they can't."""
         problem = f"must see all {self.turns.size} virtual ranks, so it is replayed, which"
         on_real_ranks = f"or run on {self.turns.size} ranks without train.exact"
         if self.is_sharded:
@@ -173,7 +189,7 @@ class VirtualRanks:
 
     @contextlib.contextmanager
     def refusing_raw_collectives(self) -> Iterator[None]:
-        """Around the recipe's code. A collective of torch.distributed's own would see only the real ranks."""
+        """Refuse torch.distributed's own collectives in the recipe's code, since they see only the real ranks."""
         theirs: list[Any] = [each for each in compat.process_groups() if not self.group.owns(each)]
         if not compat.has_collective_hooks():  # an older torch only counts them, with FSDP's
             before = sum(map(compat.raw_collectives, theirs))

@@ -1,6 +1,5 @@
-"""Weighs the losses that `Recipe.loss` returns on each rank and microbatch, so that they add up to one process's loss.
+"""Takes apart what `Recipe.loss` returns, and pools each loss's count over all ranks and passes.
 
-Each loss is a sum over some things, such as samples or tokens, and must be divided by their count in the whole step.
 The backward pass needs only those counts, so the ranks pool them first. The values follow at the end of the step, so
 that a GPU isn't waited for in between.
 """
@@ -9,7 +8,6 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,9 +23,7 @@ from trainkit.errors import InputError, abbreviate
 from trainkit.metrics.accumulator import Accumulator, Entry, Sums
 from trainkit.optim.phases import PhaseName
 
-Note = TypeVar("Note")
-# Of one local batch: its samples, each term's count, and the keys that have a total though their count is 0.
-LocalCounts = tuple[int, dict[str, float | None], list[str]]
+LocalCounts = tuple[int, dict[str, float | None]]  # of one local batch: its samples, and each term's count
 END_OF_LOSS = Call("the end of Recipe.loss")
 _COUNTS = Call("pooling the losses' counts")
 
@@ -42,7 +38,7 @@ class Term:
 
 
 def terms_of(result: object, reads_counts: bool = True) -> dict[str, Term]:
-    """A constant 0, None or a missing key is no term: this rank has nothing to add."""
+    """Take the loss's result apart. A constant 0, None or a missing key is no term: this rank has nothing to add."""
     named = result if isinstance(result, Mapping) else {"loss": result}
     terms = {}
     for key, loss in named.items():
@@ -71,7 +67,7 @@ def _term(key: object, loss: object, reads_counts: bool) -> Term:
 
 
 def warn_of_wrong_weights(terms: dict[str, Term], microbatch: Microbatch) -> None:
-    """A plain loss is weighted by its number of samples, which is wrong if it is a mean over fewer rows."""
+    """Warn of a plain loss that is a mean over fewer rows than the samples by which it is weighted."""
     if microbatch.lacks_rows and any(term.count is None for term in terms.values()):
         warn_once(
             f"The batch of the samples {abbreviate(microbatch.index, limit=8)} has fewer rows than samples, as when "
@@ -82,70 +78,56 @@ def warn_of_wrong_weights(terms: dict[str, Term], microbatch: Microbatch) -> Non
 
 
 def enter_values(values: Accumulator, terms: dict[str, Term], samples: list[int], turn: int = 0) -> None:
-    """`LossCounts.means` turns their sums into losses."""
+    """Add the terms' values to `values`, whose sums `LossCounts.means` turns into losses."""
     for key, term in terms.items():
         is_plain = term.count is None
         values.entries.append(Entry((key, is_plain), term.value.detach(), None if is_plain else 0.0, samples, turn))
 
 
-def local_counts(terms: dict[str, Term], samples: int, is_followed: bool = False) -> LocalCounts:
-    """If the microbatch `is_followed` by another, its counts must have been read."""
-    counts = {key: term.count for key, term in terms.items()}
-    uncounted = [key for key, term in terms.items() if is_followed and term.count == 0 and term.value.item() != 0]
-    return samples, counts, uncounted
+def local_counts(terms: dict[str, Term], samples: int) -> LocalCounts:
+    return samples, {key: term.count for key, term in terms.items()}
 
 
 class LossCounts:
-    """What each loss is divided by, in one step or one evaluation, over all ranks and all microbatches so far."""
+    """What each loss is divided by, in one step or one evaluation, over all ranks and all passes so far."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.samples = 0
         self.counts: dict[str, float] = {}  # of the keys that are a Mean; the others count samples
         self.unread: dict[str, Tensor] = {}  # counts over all ranks that are still on the GPU
-        self.correction = 1.0
-        self.uneven: set[str] = set()  # keys whose counts weren't in proportion from microbatch to microbatch
         self._keys: set[str] = set()
-        self._uncounted: set[str] = set()  # keys that had a total though their count was 0
 
     def _count(self, key: str) -> float:
         return self.counts.get(key, self.samples) or 1
 
-    def add(self, terms: dict[str, Term], local_samples: int, note: Note, is_followed: bool = False) -> list[Note]:
-        """Pool a microbatch's counts and `enter` them. Every rank must call it, and gets every rank's `note`."""
+    def divisor(self, key: str) -> float | Tensor:
+        """Give that loss's count, or 1 in place of 0."""
+        return self.unread[key].masked_fill(self.unread[key] == 0, 1) if key in self.unread else self._count(key)
+
+    def common_count(self) -> float | None:
+        """Give the count that all losses are divided by, or None where theirs differ."""
+        counts = {self._count(key) for key in self._keys} or {1.0}
+        return counts.pop() if len(counts) == 1 else None
+
+    def largest(self) -> float:
+        return max(map(self._count, self._keys), default=1)
+
+    def pool(self, terms: dict[str, Term], samples: int) -> None:
+        """Enter all ranks' counts of one pass, without waiting for those on a GPU. Every rank must call it."""
         own_unread = [key for key, term in terms.items() if term.unread_count is not None]
-        own = (local_counts(terms, local_samples, is_followed), own_unread, note)
-        counts, unread_keys, notes = zip(*all_gather_values(self.group, END_OF_LOSS, own))
+        counts, unread = zip(*all_gather_values(self.group, END_OF_LOSS, (local_counts(terms, samples), own_unread)))
         self.enter(counts)
-        if any(unread_keys):
-            self._pool_on_the_gpu(sorted({key for keys in unread_keys for key in keys}), terms)
-        return list(notes)
+        if any(unread):
+            self._pool_on_the_gpu(sorted({key for keys in unread for key in keys}), terms)
 
-    def enter(self, microbatch: Iterable[LocalCounts]) -> None:
-        """All ranks' counts of one microbatch.
-
-        The gradients of earlier microbatches were divided by the counts until then, and `correction` is the factor that
-        mends them. One serves all keys if the counts keep their proportions; more would take gradients for each key.
-        """
-        with_gradients = [key for key in sorted(self._keys) if self.counts.get(key) != 0 or key in self._uncounted]
-        counts_before = {key: self._count(key) for key in with_gradients}
-        for samples, counts, uncounted in microbatch:
+    def enter(self, local_batches: Iterable[LocalCounts]) -> None:
+        for samples, counts in local_batches:
             self.samples += samples
             self._keys.update(counts)
-            self._uncounted.update(uncounted)
             for key, count in counts.items():
                 if count is not None:
                     self.counts[key] = self.counts.get(key, 0.0) + count
-
-        factors = {key: before / self._count(key) for key, before in counts_before.items()}
-        self.correction = next(iter(factors.values()), 1.0)
-        if any(not math.isclose(factor, self.correction, rel_tol=1e-9) for factor in factors.values()):
-            self.uneven.update(factors)
-
-    def common_count(self) -> float | None:
-        """The one that all losses are divided by, or None where theirs differ."""
-        counts = {self._count(key) for key in self._keys} or {1.0}
-        return counts.pop() if len(counts) == 1 else None
 
     def _pool_on_the_gpu(self, keys: list[str], terms: dict[str, Term]) -> None:
         own = torch.zeros(len(keys), dtype=torch.float64, device=self.group.arrival_gpu())
@@ -157,25 +139,17 @@ class LossCounts:
         self.unread = {key: total + self.counts[key] for key, total in zip(keys, totals)}
 
     def enter_unread(self, numbers: list[float]) -> None:
-        """The values of `unread`."""
+        """Enter the values of `unread`, once they have been read."""
         for key, count in zip(self.unread, numbers):
             if not 0 <= count < math.inf:
                 raise InputError(f"the count of a Mean must be finite and not negative, not {count}.")
             self.counts[key] = count
 
-    def weight(self, key: str, term: Term, local_samples: int) -> float | Tensor:
-        """The factor of this rank's term in the loss so far."""
-        if term.count is None:
-            return local_samples / self._count(key)
-        if key in self.unread:
-            return 1 / self.unread[key].masked_fill(self.unread[key] == 0, 1)
-        return 1 / self._count(key)
-
     def without_count(self) -> list[str]:
         return [key for key, count in self.counts.items() if count == 0]
 
     def means(self, sums: Sums) -> dict[str, float]:
-        """From all ranks' `enter_values`: the sum of all terms as "loss", then each term unless it is the only one."""
+        """Turn all ranks' values into their sum as "loss", and then each term unless it is the only one."""
         totals: dict[str, float] = {}
         for (key, is_plain), (total, _) in sums.items():
             if is_plain and total != 0 and key in self.counts:  # a plain 0 goes with anything
@@ -192,7 +166,7 @@ class LossCounts:
 
 
 def joined_losses(by_phase: Mapping[PhaseName, dict[str, float]]) -> dict[str, float]:
-    """The sum over the phases as "loss", and then each one's losses under its name."""
+    """Give the sum over the phases as "loss", and then each one's losses under its name."""
     if None in by_phase:
         return by_phase[None]
     named = {f"{name}/{key}": value for name, losses in by_phase.items() for key, value in losses.items()}

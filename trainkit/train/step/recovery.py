@@ -1,14 +1,14 @@
 """What a run does when an attempt at a step fails in a way that it can survive.
 
 All ranks take the same way out. After running out of memory they cut the batch into more microbatches
-(`train.accumulate=auto`). After calling BatchNorm layers in a wrong order they try again (`train.sync_bn=skippable`). A
-sample that can't be read, or a step that isn't finite, is left out (`train.skip`).
+(`train.accumulate=auto`). A sample that can't be read, or a step that isn't finite, is left out (`train.skip`).
 """
 
+import contextlib
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,58 +16,41 @@ from trainkit import device as devices
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
-from trainkit.comm.handshake import Abandoned, abandon, all_gather_values, on_main
+from trainkit.comm.handshake import abandon, all_gather_values, on_main
 from trainkit.data.batches import Batches
 from trainkit.data.fetch import Microbatch
 from trainkit.data.skips import BadSample, Skip, Skips
 from trainkit.errors import InputError, RemoteError, abbreviate, add_note, name_ranks
 from trainkit.train.config import Settings
 from trainkit.train.datasets import DataSets
-from trainkit.train.step import Step
-from trainkit.train.step_result import StepResult
+from trainkit.train.replica import Replica
 
 log = logging.getLogger("trainkit")
 
 
-def attempt(step: Step, number: int, microbatches: list[Microbatch]) -> StepResult:
-    """`Step.forward_backward`, whose result also tells all ranks if one of them ran out of memory."""
-    survives = step.replica.settings.accumulate == "auto"
-    context.retries_without_memory = survives
+class Again(BaseException):
+    """Has all ranks make another attempt at the step, with what this one has shown. It is no failure."""
+
+
+@contextlib.contextmanager
+def abandoning_without_memory(replica: Replica, samples: Callable[[], list[int]]) -> Iterator[None]:
+    """Raise `Abandoned` on all ranks if one runs out of memory with its `samples`, under `train.accumulate=auto`."""
+    group = replica.group
+    survives = context.retries_without_memory = replica.settings.accumulate == "auto"
     try:
-        try:
-            return _in_the_right_order(step, number, microbatches)
-        except Exception as error:
-            if isinstance(error, RemoteError) or not devices.is_out_of_memory(error):
-                raise
-            if not survives:
-                add_note(error, "train.accumulate=auto would cut the batch into more microbatches, and go on.")
-                raise
-            if step.group.owes_tensors:
-                add_note(error, "That was inside a collective, which can't be taken back. Set train.accumulate higher.")
-                raise
-        abandon(step.group, step.running)
-    except Abandoned as abandoned:
-        out_of_memory = abandoned.reasons
+        yield
+    except Exception as error:
+        if isinstance(error, RemoteError) or not devices.is_out_of_memory(error):
+            raise
+        if not survives:
+            add_note(error, "train.accumulate=auto would cut the batch into more microbatches, and go on.")
+            raise
+        if group.owes_tensors:
+            add_note(error, "That was inside a collective, which can't be taken back. Set train.accumulate higher.")
+            raise
+        abandon(group, samples())
     finally:
         context.retries_without_memory = False
-
-    # Only now is the exception gone, with the activations that its frames held.
-    step.used.zero_grad()
-    devices.free_memory(step.replica.device)
-    step.parallel.recover()
-    return StepResult(out_of_memory=out_of_memory)
-
-
-def _in_the_right_order(step: Step, number: int, microbatches: list[Microbatch]) -> StepResult:
-    """Where ranks skip BatchNorm layers, it may take a try to learn in which order the layers come."""
-    if step.conditional is None:
-        return step.forward_backward(number, microbatches)
-    step.conditional.begin_step()
-    while True:
-        result = step.forward_backward(number, [microbatch.copy() for microbatch in microbatches])
-        if step.conditional.was_in_order():
-            return result
-        step.roll_back()
 
 
 class Splitting:
@@ -79,7 +62,7 @@ class Splitting:
         self.validation = validation
 
     def split_finer(self, step: int, out_of_memory: dict[int, list[int]]) -> str:
-        """From the samples that each such rank was running. It returns words where no cut can help."""
+        """Double the microbatches, or say why no cut can help the samples that each such rank was running."""
         for rank, samples in out_of_memory.items():
             if len(samples) == 1 or self.batches.parts >= self.settings.batch_size:
                 what = f"sample {abbreviate(samples, limit=8)} alone" if samples else "a filler of one sample"
@@ -110,7 +93,7 @@ class Splitting:
 
 
 class Skipping:
-    """Every rank must call it alike. A method that returns words has found no room, and these are the stop's."""
+    """Leaves out samples and steps, on every rank alike. Past the limit, a method returns the reason to stop."""
 
     def __init__(self, group: Group, out: Path, limit: int) -> None:
         self.group = group
@@ -144,7 +127,7 @@ class Skipping:
         return ""
 
     def write(self) -> None:
-        """Whole, so that a resume also takes back what came after its checkpoint."""
+        """Write skipped.jsonl whole, so that a resume also takes back what came after its checkpoint."""
         on_main(self.group, "writing skipped.jsonl", self._write)
 
     def _write(self) -> None:

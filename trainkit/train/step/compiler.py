@@ -39,7 +39,7 @@ class Compiler:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Around the forward and backward passes, since activation checkpointing calls a block in both."""
+        """Compile the forward and backward passes in here. Activation checkpointing calls a block in both."""
         with contextlib.ExitStack() as undo:
             undo.enter_context(compat.compiler_settings(GRAPHS_OF_A_BLOCK * len(self._blocks)))
             for block, forward in self._blocks.items():
@@ -47,7 +47,7 @@ class Compiler:
             yield
 
     def after_step(self, steps_made: int, is_last: bool) -> None:
-        """Every rank must call it, while the gradients are still there."""
+        """Report on the graphs now and then. Every rank must call it, while the gradients are still there."""
         if steps_made in (1, LATER) or is_last:
             self._tell_graphs(steps_made)
         if steps_made == LATER:
@@ -68,7 +68,7 @@ class Compiler:
             )
 
     def _warn_of_zero_gradients(self) -> None:
-        """A graph's backward pass gives zeros for what the loss didn't use, and nothing tells them from true ones."""
+        """Warn of gradients of 0. A graph gives those for what the loss didn't use, like true ones."""
         gradients = {name: each.grad for name, each in self.model.named_parameters() if each.grad is not None}
         norms = devices.read(finite.norms(gradients.values()))
         own = [name for name, norm in zip(gradients, norms) if norm == 0]

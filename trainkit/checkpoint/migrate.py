@@ -1,0 +1,28 @@
+"""Brings a checkpoint of any release up to date, so that nothing else needs to know of old ones."""
+
+from pathlib import Path
+from typing import Any
+
+from trainkit.checkpoint.listing import paths_in
+from trainkit.checkpoint.run_config import settings_beside
+
+# What held for every run from before these could be chosen.
+_FIRST_FACTS = {
+    "train.drop_last": False,
+    "train.ema": None,
+    "the list of phases": [None],
+    "the number of optimisers": 1,
+    "the sampling weights' hash": None,
+}
+_UNKNOWN_RANKS = {"began_on": None, "virtual": None, "has_drawn": False, "has_moved": False}
+
+
+def migrate(state: dict[str, Any], out: Path) -> dict[str, Any]:
+    """Give the keys that a checkpoint of the run in `out` lacks, with the values that its release went by."""
+    added: dict[str, Any] = {"identity": _FIRST_FACTS | state["identity"]}
+    added["ranks"] = _UNKNOWN_RANKS | state.get("ranks", {})
+    added["stale"] = state.get("stale", 0)
+    if "keep" not in state:
+        told = settings_beside(out).get("keep_checkpoints", 2)
+        added["keep"] = {"newest": told and max(told, len(paths_in(out))), "until": -1}
+    return added

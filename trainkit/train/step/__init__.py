@@ -1,0 +1,1 @@
+"""One training step over all ranks. Begin with step.py."""
