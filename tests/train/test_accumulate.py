@@ -1,6 +1,10 @@
 """`train.accumulate` gives the whole batch's answer, against a loop that is written in plain torch."""
 
+import contextlib
 import functools
+import math
+import random
+from unittest import mock
 
 import pytest
 import torch
@@ -318,6 +322,79 @@ def test_what_microbatches_cannot_give_stops_the_first_step(tmp_path, loss, erro
     with pytest.raises(error, match=words):
         trainkit.fit(OneWeight(loss, [1.0, 2.0, 4.0, 9.0], 1.0), tmp_path / "cut", batch_size=4, accumulate=2)
     trainkit.fit(OneWeight(loss, [1.0, 2.0, 4.0, 9.0], 1.0), tmp_path / "uncut", batch_size=4)
+
+
+class Matching(Cut):
+    """Each output must match its own row among the gathered ones, as in CLIP."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.generator = kind, torch.Generator()
+
+    def loss(self, model, x):
+        output = normalize(self.output(model, x))
+        if self.kind == "own generator":
+            output = output + torch.rand(output.shape, generator=self.generator)
+        if self.kind == "first call only" and self.calls > 1:
+            return output.mean()
+        rows = trainkit.gather(output)
+        rank = torch.distributed.get_rank() if self.kind == "real rank" else trainkit.init().rank
+        if self.kind == "neighbours":
+            return (rows * rows.roll(1, 0)).mean()
+        if self.kind == "drawn negatives":
+            return (output * rows[torch.randint(len(rows), (len(output),))]).mean()
+        return cross_entropy(5 * output @ rows.T, torch.arange(len(output)) + rank * len(output))
+
+
+@pytest.mark.parametrize(
+    ("kind", "refusal"),
+    [
+        ("real rank", r"order of the microbatches in gather \(test_accumulate.py:\d+.*trainkit.init\(\) inside"),
+        ("own generator", r"gather \(test_accumulate.py:\d+.*got other values.*global generators"),
+        ("first call only", r"end of the pass, where it had come to gather \(test_accumulate.py:\d+"),
+        ("live rank", None),
+        ("neighbours", None),
+        ("drawn negatives", None),
+    ],
+    ids=lambda value: str(value)[:15],
+)
+@on_ranks(1, 2)
+def test_a_loss_that_replay_would_get_wrong_is_stopped(tmp_path, kind, refusal):
+    settings = {"batch_size": 8, "drop_last": True, "precision": "fp64"}
+    trainkit.fit(Matching(kind), tmp_path / "uncut", **settings)
+    with pytest.raises(InputError, match=refusal) if refusal else contextlib.nullcontext():
+        trainkit.fit(Matching(kind), tmp_path / "cut", accumulate=2, **settings)
+    if kind in ("live rank", "neighbours"):
+        assert dict(metrics(tmp_path / "cut")) == pytest.approx(dict(metrics(tmp_path / "uncut")))
+    assert (tmp_path / "cut/model.pt").exists() == (refusal is None)
+
+
+class Eventful(Centred):
+    """Its second step isn't finite, and both of its phases make a choice for the whole batch."""
+
+    passes = 0
+
+    def parameters(self, model):
+        return {"first": model.first.parameters(), "second": model.second.parameters()}
+
+    def loss(self, model, x):
+        return super().loss(model, x * (math.nan if self.global_step == 1 else random.random()))
+
+
+@on_ranks(1, 2)
+def test_a_shared_buffer_and_pythons_draws_follow_the_whole_batch_through_phases_and_a_skipped_step(tmp_path):
+    for accumulate in (1, 2):
+        out = tmp_path / str(accumulate)
+        trainkit.fit(Eventful(), out, SGD, batch_size=8, epochs=2, precision="fp64", skip=1, accumulate=accumulate)
+    torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in "12"), rtol=0, atol=1e-9)
+
+
+@on_ranks(1)
+def test_a_large_buffer_is_replayed_too(tmp_path):
+    recipe = Centred()
+    recipe.passes = 0
+    with mock.patch("trainkit.checkpoint.rollback.LARGE", 16):
+        check(tmp_path, recipe)
 
 
 def of_each_microbatch(w, x):

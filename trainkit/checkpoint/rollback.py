@@ -36,8 +36,8 @@ class Rollback:
         self._weights: dict[Tensor, Tensor] = {}  # the earliest copy of each
 
     def copy_on_all_ranks(self) -> None:
-        """Have each rank keep its own buffers from here on, since attempts are made again in this run."""
-        self.is_on_all_ranks = True
+        """Have each rank keep all its own buffers from here on, since attempts are made again in this run."""
+        self.is_on_all_ranks, self._largest = True, math.inf
 
     def remember(self) -> None:
         """Copy the buffers, before an attempt or a hook."""

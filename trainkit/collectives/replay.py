@@ -26,9 +26,9 @@ from trainkit.errors import InputError, RankMismatch
 LARGE = 2**16  # bytes from which summands are added up before they travel
 _EXCHANGE = Call("the virtual ranks' next collective")
 _END = Call("the end of the pass", remedy=REACH_LOSS)
-_REPEATABLE = (
+REPEATABLE = (
     "Under train.virtual_ranks or train.accumulate, a loss with collectives runs several times for one batch, and must "
-    "do the same each time. Draw from the global generators, and keep state in buffers or change it in after_step."
+    "do the same each time. Draw from the global generators, and change weights and other state in after_step."
 )
 
 
@@ -233,4 +233,4 @@ def signature(call: Call) -> tuple[str, str]:
 
 def require_same_course(before: Call, now: Call) -> None:
     if signature(now) != signature(before):
-        raise InputError(f"a pass came to {now.label}, where it had come to {before.label} before. {_REPEATABLE}")
+        raise InputError(f"a pass came to {now.label}, where it had come to {before.label} before. {REPEATABLE}")

@@ -36,10 +36,10 @@ def of_samples(seed: int, epoch: int, draw_ids: list[int]) -> tuple[int, ...]:
     return struct.unpack(f"<{len(draw_ids)}Q", b"".join(map(hashlib.blake2b.digest, hashes)))
 
 
-def seed_cpu(seed: int, torch_seed: int | None = None) -> None:
+def seed_cpu(seed: int) -> None:
     """Seed Python's, NumPy's and torch's global generators, each differently, since they share an algorithm."""
     _seed_python_and_numpy(seed)
-    torch.default_generator.manual_seed(seed if torch_seed is None else torch_seed)
+    torch.default_generator.manual_seed(seed)
 
 
 def _seed_python_and_numpy(seed: int) -> None:

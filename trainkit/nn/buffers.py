@@ -93,9 +93,8 @@ class Buffers:
         return self
 
     def differing(self) -> list[Place]:
-        """Find the buffers that now have other values."""
-        now = {(layer, name): getattr(layer, name) for layer, name in self._kept}
-        return [place for place, values in self.copies().items() if now[place] is None or not values.equal(now[place])]
+        """Find the buffers that now have other bits."""
+        return [place for place, values in self.copies().items() if not _has_the_bits(getattr(*place), values)]
 
     def copies(self) -> dict[Place, Tensor]:
         """Of the dense buffers."""
@@ -123,7 +122,11 @@ def _is_unchanged(kept: _Kept) -> Tensor:
     buffer, version, values = kept
     if buffer is None or values is None or not is_plain(buffer):
         return torch.tensor(buffer is None or compat.version(buffer) == version)
-    if (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
+    return _has_the_bits(buffer, values)
+
+
+def _has_the_bits(buffer: Tensor | None, values: Tensor) -> Tensor:
+    if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
         return torch.tensor(False)
     return (as_bytes(dense(buffer)) == as_bytes(dense(values))).all()
 

@@ -227,17 +227,22 @@ class Replica:
         if pooled and self.recipe.run_mode == "train":
             self.virtual.tell_the_cost(replay, time.perf_counter() - began)
 
-    def seed_step(self, number: int, *part: object) -> None:
+    def seed_step(self, number: int, *part: object, common: rng.Generators | None = None) -> None:
         """Seed the generators for a step, or for a `part` of it, so that a resume needs no generator's state.
 
         torch's draws differ by rank, as dropout needs. Python's and NumPy's don't, so ranks agree on a batch's choices.
+        A part takes those two from `common`.
         """
 
         def seed(rank: int) -> None:
-            common = rng.derive(self.settings.seed, "step", number - 1)
-            own = (rng.derive(common, *part) if part else common) + rank
-            rng.seed_cpu(common, torch_seed=own % 2**64)
-            devices.seed(self.device, own % 2**64)
+            of_step = rng.derive(self.settings.seed, "step", number - 1)
+            own = ((rng.derive(of_step, *part) if part else of_step) + rank) % 2**64
+            if common is None:
+                rng.seed_cpu(of_step)
+            else:
+                common.restore()
+            torch.default_generator.manual_seed(own)
+            devices.seed(self.device, own)
 
         self._seeded_for = (number, *part)
         if self.virtual is None:

@@ -97,7 +97,8 @@ class SeveralPasses:
             replica.replay_passes(self._replay, lambda this: self._try(run_pass, this, logs), END_OF_LOSS)
             if not batch.end_microbatch(self._replay):
                 break
-        if (self._conditional and not self._conditional.was_in_order()) or not batch.end_attempt(self.counts):
+        is_in_order = self._conditional is None or self._conditional.was_in_order()
+        if not (is_in_order and batch.end_attempt(self.counts, self.losses)):
             raise Again
         if self._ordered_sum is not None:
             self._ordered_sum.finish()

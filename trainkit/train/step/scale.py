@@ -41,5 +41,7 @@ class Scale:
 
     def correction(self) -> float:
         """Give the factor of the gradient after the last pass."""
-        count = self.stand_in and self.counts.common_count()
-        return (self.stand_in / count if self.stand_in and count else 1) * (self._averaged / self._ranks)
+        factor = self._averaged / self._ranks
+        if self.stand_in is None:
+            return factor
+        return self.stand_in / (self.counts.common_count() or self.stand_in) * factor

@@ -70,7 +70,7 @@ class Step:
         """Make step `number`, which counts from 1. If the result says that it has failed, it is rolled back."""
         context.step = number
         for whole_batch in self.whole_batches.values():
-            whole_batch.forget_answers()
+            whole_batch.begin_step()
         if self.conditional:
             self.conditional.begin_step()
         while True:

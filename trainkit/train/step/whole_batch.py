@@ -17,11 +17,14 @@ from trainkit.comm.calls import Call, mismatch_report
 from trainkit.comm.context import context
 from trainkit.comm.handshake import all_gather_values
 from trainkit.comm.virtual_group import Message, VirtualGroup
+from trainkit.data.rng import Generators
 from trainkit.errors import RankMismatch
+from trainkit.metrics.accumulator import Accumulator
 from trainkit.nn.buffers import Buffers, layers_with_buffers
 from trainkit.optim.phases import PhaseName
 from trainkit.train.replica import Replica
 from trainkit.train.step.loss import END_OF_LOSS, LossCounts
+from trainkit.train.step.replay_checks import OrderCheck, require_same_values
 
 _END = Call("the end of the pass")
 _BUFFERS = Call("comparing the microbatches' buffers")
@@ -38,12 +41,13 @@ class WholeBatch:
         self.waits_for_counts = False
         self._has_collectives = False
         self._shared_buffers = _SharedBuffers(replica)
-        self.forget_answers()
+        self._order_check = OrderCheck(replica)
 
-    def forget_answers(self) -> None:
-        """Begin a step."""
+    def begin_step(self) -> None:
+        self._order_check.begin_step()
         self.counts: LossCounts | None = None  # of the whole batch, once an attempt has found them
         self._answers: list[list[Message]] = []  # by collective
+        self._calls: list[Call] = []  # of the collectives that any attempt has come to
 
     def begin_attempt(self, microbatches: int) -> None:
         self._size = microbatches
@@ -67,11 +71,13 @@ class WholeBatch:
         self.microbatch = microbatch
         self._met: list[Message] | None = None
         self._asked = 0
+        self._place = (microbatch + self._order_check.shift) % self._size  # in a collective's answer
         if microbatch == 0 and self._has_collectives:
             self._shared_buffers.remember()
+            self._generators = Generators()
         elif microbatch and self._is_replaying:  # it mustn't depend on how far the one before has come
             self._shared_buffers.restore()
-            self.replica.seed_step(context.step or 0, self.phase, microbatch)
+            self.replica.seed_step(context.step or 0, self.phase, microbatch, common=self._generators)
         replay = self.replica.new_replay()
         replay.ask_whole_batch = self._answer
         return replay
@@ -83,25 +89,29 @@ class WholeBatch:
     @contextlib.contextmanager
     def seen_from(self, replay: Replay, this: Pass) -> Iterator[None]:
         """Give the pass its place among all microbatches' ranks. A loss without collectives keeps the usual one."""
-        if self._size > 1:
-            rank, size = replay.turns[this.turn] or 0, replay.size
-            if self._has_collectives:
-                rank, size = self.microbatch * size + rank, self._size * size
-            answer = functools.partial(replay.collective, this, is_of_whole_batch=True)
-            context.whole_batch = VirtualGroup(rank, size, self.replica.group.device, answer)
-        try:
-            yield
-        finally:
-            context.whole_batch = None
+        rank, size = replay.turns[this.turn] or 0, replay.size
+        if self._has_collectives:
+            rank, size = self._place * size + rank, self._size * size
+        with self._order_check.watching(functools.partial(replay.collective, this, is_of_whole_batch=True)) as answer:
+            if self._size > 1:
+                context.whole_batch = VirtualGroup(rank, size, self.replica.group.device, answer)
+            try:
+                yield
+            finally:
+                context.whole_batch = None
 
     def _answer(self, messages: list[Message]) -> list[Message] | None:
         """Take all ranks' messages of this microbatch, and give those of all microbatches if they are there yet."""
         self._asked += 1
+        if self._asked > len(self._calls):
+            self._calls.append(messages[0].call)
         if self._asked > len(self._answers):
             self._met = messages
             return None
         answer = self._answers[self._asked - 1]
         require_same_course(answer[0].call, messages[0].call)
+        if not messages[0].call.is_backward:
+            require_same_values(self.replica, answer[self._place * len(messages) :], messages)
         return answer
 
     def end_microbatch(self, replay: Replay) -> bool:
@@ -114,7 +124,7 @@ class WholeBatch:
             self._starts_over = True
         return not self._starts_over
 
-    def end_attempt(self, counts: LossCounts) -> bool:
+    def end_attempt(self, counts: LossCounts, losses: Accumulator) -> bool:
         """Keep what the microbatches are waiting for, and return whether they have finished."""
         if self._starts_over:
             return False
@@ -127,7 +137,14 @@ class WholeBatch:
         if calls[0] == END_OF_LOSS:
             self.counts = counts
         elif calls[0] != _END:
-            self._answers.append([message for messages in self._stops for message in messages])
+            shift = self._order_check.shift
+            in_their_places = self._stops[-shift:] + self._stops[:-shift]
+            self._answers.append([message for messages in in_their_places for message in messages])
+        elif self._asked < len(self._calls):
+            require_same_course(self._calls[self._asked], _END)
+        elif self._calls and not self._order_check.is_done:
+            self._answers, self.counts = [], None
+            return self._order_check.finish(losses, self._calls[0])
         return calls[0] == _END
 
 
