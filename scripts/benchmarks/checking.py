@@ -35,7 +35,7 @@ def checks() -> Iterator[Row]:
         with (
             tempfile.TemporaryDirectory() as folder,
             mock.patch.object(Checks, "after_step", _clocked(Checks.after_step, calls)),
-            mock.patch.object(finite, "norms", _clocked(checks.norms, calls)),
+            mock.patch.object(finite, "norms", _clocked(finite.norms, calls)),
         ):
             loops.with_trainkit(work, loops.WARM_UP + periods * EVERY, Path(trainkit.broadcast(folder)))
         start, end = work.stamps[loops.WARM_UP - 1], work.stamps[-1]

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 import trainkit
 from trainkit.comm.all_gather import hops
+from trainkit.comm.unix_socket import Link
 
 from .measure import Row, compare, in_turn, judged, peak_bytes, shown
 
@@ -50,12 +52,15 @@ def gather() -> Iterator[Row]:
 
 
 def sent() -> Iterator[Row]:
-    """All that the process writes, gloo's own headers included."""
+    """Count the bytes that go into the Unix socket, with those that the process writes for gloo."""
     tensor, calls = torch.ones(8), 1000
     before = psutil.Process().io_counters().write_chars
-    for _ in range(calls):
-        trainkit.all_reduce(tensor)
-    each = max(trainkit.all_gather_object(psutil.Process().io_counters().write_chars - before)) / calls
+    with mock.patch.object(Link, "send", autospec=True, side_effect=Link.send) as send:
+        for _ in range(calls):
+            trainkit.all_reduce(tensor)
+    written = psutil.Process().io_counters().write_chars - before
+    written += sum(8 + len(call.args[1]) for call in send.call_args_list)  # each message has its number
+    each = max(trainkit.all_gather_object(written)) / calls
     yield Row("an all-reduce of 32 bytes", "what a rank sends", f"{each:,.0f} bytes", "", judged(each, most=2000))
 
 

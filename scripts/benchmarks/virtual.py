@@ -39,7 +39,8 @@ class Bert(trainkit.Recipe):
     def loss(self, model: Any, batch: Any) -> Any:
         embeddings = normalize(model(batch).pooler_output)
         keys = trainkit.gather(embeddings) if self.gathers else embeddings
-        return cross_entropy(embeddings @ keys.T, torch.arange(len(batch)))
+        first = len(batch) * trainkit.init().rank if self.gathers else 0
+        return cross_entropy(embeddings @ keys.T, first + torch.arange(len(batch)))
 
     def after_step(self, model: Any) -> None:
         self.stamps.append(time.perf_counter())

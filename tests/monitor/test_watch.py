@@ -74,7 +74,9 @@ def test_a_slow_rank_gets_a_notice_and_the_weights_are_as_without_watch(tmp_path
     for job in slow.values():
         job.until(lambda job=job: "FAULT" in job.output, 180)
     for script, job in slow.items():
-        bare = torchrun(tmp_path, 2, HERE / f"{script}.py", "none", name=f"bare {script}", gpus=gpus).finish()
+        ordered = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}  # as importing trainkit has it, and the simulator demands
+        bare = torchrun(tmp_path, 2, HERE / f"{script}.py", "none", name=f"bare {script}", gpus=gpus, env=ordered)
+        bare.finish()
         assert weights(job.finish()) == weights(bare) and len(weights(bare)) == 2
         assert re.search(with_lines(r"waited 10 s for rank 1(?s:.*)rank 1 +sleeping.*{sleep}", script), job.output)
         assert "warning: the replicas" not in job.output
