@@ -166,3 +166,26 @@ def test_counts_that_stay_on_the_gpu_give_one_cpu_processs_weights(tmp_path):
     run_on(3, fit_counted, tmp_path / "gpus", device="cuda")
     assert_same_weights(tmp_path / "cpu", tmp_path / "gpus", 1e-8)
     assert dict(metrics(tmp_path / "gpus")) == pytest.approx(dict(metrics(tmp_path / "cpu")))
+
+
+class Blocks(trainkit.Recipe):
+    def dataset(self, split):
+        return torch.randn(4, 256) if split == "train" else None
+
+    def model(self):
+        self.before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(8)))
+
+    def parameters(self, model):
+        self.blocks_at_most = (torch.cuda.max_memory_allocated() - self.before) / (4 * 256**2)
+        return model.parameters()
+
+    def loss(self, model, batch):
+        return model(batch).mean()
+
+
+@on_ranks(2, device="cuda")
+def test_fsdp_moves_a_model_to_the_gpu_a_block_at_a_time(tmp_path):
+    trainkit.fit(recipe := Blocks(), tmp_path, strategy="fsdp")
+    assert recipe.blocks_at_most < 6  # its half of the eight, and one more

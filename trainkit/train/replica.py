@@ -112,9 +112,7 @@ class Replica:
 
     def _wrapped(self, wrap: bool, reuses_gradients: bool) -> nn.Module:
         """Broadcast rank 0's weights, then wrap the model in DDP or FSDP."""
-        self._require_one_layout()
-        named = [*self.model.named_parameters(), *self.model.named_buffers()]
-        copy_from_main(self.group, {name: tensor for name, tensor in named if not tensor.is_meta})
+        self._copy_rank_0s_model()
         settings = self.settings
         shard_ranks = ranks_that_shard(self.group, settings.strategy, settings.shard_ranks) if wrap else 1
         wrapping = Wrapping(
@@ -155,13 +153,15 @@ class Replica:
         """Take our hooks off the model."""
         self._clean_up.close()
 
-    def _require_one_layout(self) -> None:
+    def _copy_rank_0s_model(self) -> None:
+        """Check the layout, and broadcast the values. A reference that outlived this would keep FSDP's blocks whole."""
         named = [*self.model.named_parameters(), *self.model.named_buffers()]
         if any(nn.parameter.is_lazy(tensor) for _, tensor in named):
             raise InputError("the model has lazy layers. Run it once in Recipe.model, so that they get their sizes.")
         layout = fingerprint.digest([(name, str(tensor.shape), tensor.requires_grad) for name, tensor in named])
         summary = f"{sum(tensor.numel() for _, tensor in named):,} values, layout {layout}"
         require_same(self.group, Call("Recipe.model"), {"the ranks built different models": summary})
+        copy_from_main(self.group, {name: tensor for name, tensor in named if not tensor.is_meta})
 
     def call(self, method: Method, microbatch: Microbatch) -> Tree:
         batch = self.precision.place_batch(microbatch.batch)
