@@ -45,7 +45,7 @@ def test_examples_run_on_two_ranks(tmp_path, name):
 
 
 def test_every_key_and_name_is_in_the_manual():
-    keys = (ROOT / "docs/config.md").read_text()
+    keys = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("config", "built-in-recipes"))
     for recipe in (ROOT / "configs/recipe").glob("*.yaml"):
         settings = configure(f"+recipe={recipe.stem}")
         for section in ("train", "features", "optimizer", "scheduler", "recipe"):
@@ -54,3 +54,17 @@ def test_every_key_and_name_is_in_the_manual():
     assert [name for name in trainkit.__all__ if not re.search(rf"`(with )?{name}\b", api)] == []
     recipes = (ROOT / "docs/recipes.md").read_text()
     assert [name for name in trainkit_recipes.__all__ if not re.search(rf"`{name}\b", recipes)] == []
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for path, anchor in re.findall(
+            r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
+        ):
+            target = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.*)$", target.read_text(), re.M) if anchor and target.exists() else []
+            anchors = ["", *(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)]
+            if not target.exists() or anchor not in anchors:
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []

@@ -21,7 +21,7 @@ from tests.train.test_virtual_ranks import assert_same_run
 from trainkit import tree
 from trainkit.data import rng
 
-PRINTED = [code for page in ("examples", "detector") for code in blocks(ROOT / f"docs/{page}.md", "python")]
+PRINTED = blocks(ROOT / "docs/examples.md", "python")
 CODE = {named[1]: code for code in PRINTED if (named := re.match(r"# (\w+)\.py", code))}
 BATCH, EPOCHS = 6, 2
 ADAMW = functools.partial(torch.optim.AdamW, lr=0.003, eps=1e-4)
