@@ -6,6 +6,7 @@ import functools
 import os
 import shutil
 import subprocess
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -100,7 +101,7 @@ def test_a_file_system_without_locks(tmp_path, number):
 
 @on_ranks(2)
 def test_each_save_has_a_folder_of_its_own(tmp_path):
-    with mock.patch("os.mkdir", wraps=os.mkdir) as mkdir:
+    with mock.patch.object(Path, "mkdir", autospec=True, side_effect=Path.mkdir) as mkdir:
         fit(tmp_path, steps=2, eval_every=1, checkpoint_every=1, sharded_checkpoints=True)
     names = {os.path.basename(call.args[0]) for call in mkdir.call_args_list}
     assert len([name for name in names if name.startswith("step-00000001")]) == 2 * trainkit.init().is_main
