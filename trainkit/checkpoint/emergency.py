@@ -64,7 +64,7 @@ class EmergencyCheckpoint:
             if self._save is None:
                 return
             deadline = self._deadline()
-            saver = threading.Thread(target=_try, args=(self._save,), name="trainkit-emergency", daemon=True)
+            saver = threading.Thread(target=try_saving, args=(self._save,), name="trainkit-emergency", daemon=True)
             saver.start()
             saver.join(deadline)
             self._save = None
@@ -72,7 +72,7 @@ class EmergencyCheckpoint:
                 log.warning(f"{NOT_SAVED}: the save took longer than {deadline:.0f} s.")
 
 
-def _try(save: Callable[[], None]) -> None:
+def try_saving(save: Callable[[], None]) -> None:
     try:
         save()
     except Exception as error:  # the first failure must stay the headline

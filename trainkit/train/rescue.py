@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from trainkit import device as devices
 from trainkit import tree, world
-from trainkit.checkpoint.emergency import NOT_SAVED, EmergencyCheckpoint
+from trainkit.checkpoint.emergency import EmergencyCheckpoint, try_saving
 from trainkit.checkpoint.listing import State
 from trainkit.checkpoint.manager import CheckpointManager
 from trainkit.checkpoint.state import RunState
@@ -107,10 +107,7 @@ class Rescue:
             abandon(self.group, headline_of(failure, self.group.rank, context.step))
         except Abandoned as abandoned:
             rank, headline = min(abandoned.reasons.items())
-        try:
-            self._save_together()
-        except Exception as error:  # the first failure must stay the headline
-            log.warning(f"{NOT_SAVED}: {error}")
+        try_saving(self._save_together)
         world.note_error(None)
         raise failure or RemoteError(f"a hook of the recipe failed on rank {rank}.", headline)
 
