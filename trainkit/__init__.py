@@ -18,6 +18,7 @@ from trainkit.nn.batchnorm import SyncBatchNorm, sync_batchnorm
 from trainkit.nn.capture import Extractor, capture, layer_names
 from trainkit.parallel.replica_check import check_replicas
 from trainkit.train.recipe import Recipe
+from trainkit.train.step.loss import Local
 from trainkit.train.trainer import fit
 from trainkit.world import World, init
 
@@ -25,6 +26,7 @@ __all__ = [
     "Extractor",
     "InputError",
     "Loader",
+    "Local",
     "Mean",
     "RankMismatch",
     "RankSampler",

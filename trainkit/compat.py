@@ -24,6 +24,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -195,8 +196,14 @@ def keeps_the_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def gradient_hooks(tensor: Tensor) -> int:
-    return len(tensor._backward_hooks or ())
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
+
+
+def has_spectral_norm(layer: nn.Module) -> bool:
+    """Tell whether each call of the layer in training mode takes a step of the power iteration."""
+    has_hook = any(isinstance(hook, SpectralNorm) for hook in layer._forward_pre_hooks.values())
+    return has_hook or isinstance(layer, nn.utils.parametrizations._SpectralNorm)
 
 
 def backward_pass_id() -> int:
@@ -214,6 +221,11 @@ def current_node() -> object:
 
 
 # ---- torch.compile. Its public decorators would import it, which adds a second to `import trainkit` ----
+
+
+def eager() -> contextlib.AbstractContextManager[object]:
+    """Have compiled parts of a model run uncompiled in the block."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def traced_with_its_caller(function: F) -> F:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.utils import deterministic as determinism
@@ -98,6 +99,21 @@ def deterministic() -> Iterator[None]:
             undo.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, False)
         yield
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Have a GPU multiply float32 with all its digits in the block."""
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as undo:
+        for kernels in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+            undo.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+            kernels.fp32_precision = "ieee"
+        yield
+
+
+def tf32_rounding(device: torch.device) -> float:
+    return 2**-10 if is_gpu(device) else 0.0
 
 
 def move(batch: tree.Tree, device: torch.device) -> tree.Tree:

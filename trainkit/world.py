@@ -215,14 +215,20 @@ def _subgroup(membership: _Membership, given: dist.ProcessGroup) -> Group:
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
-    """In here, this rank is a world of one."""
+def alone(with_torch: bool = False) -> Iterator[None]:
+    """In here, this rank is a world of one. `with_torch`, it is so to torch too, and every rank must enter."""
     global _is_alone
-    before, _is_alone = _is_alone, True
-    try:
-        yield
-    finally:
-        _is_alone = before
+    with contextlib.ExitStack() as undo:
+        if with_torch and dist.get_world_size() > 1:
+            own: Any = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+            undo.callback(dist.destroy_process_group, own)
+            undo.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
+            dist.group.WORLD = own
+        before, _is_alone = _is_alone, True
+        try:
+            yield
+        finally:
+            _is_alone = before
 
 
 def handshakes_so_far() -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainkit.checkpoint.listing import paths_in
 from trainkit.checkpoint.run_config import settings_beside
+from trainkit.data.fetch import ODDITIES
 
 # What held for every run from before these could be chosen.
 _FIRST_FACTS = {
@@ -22,6 +23,11 @@ def migrate(state: dict[str, Any], out: Path) -> dict[str, Any]:
     added: dict[str, Any] = {"identity": _FIRST_FACTS | state["identity"]}
     added["ranks"] = _UNKNOWN_RANKS | state.get("ranks", {})
     added["stale"] = state.get("stale", 0)
+    if "verified" not in state:  # it isn't stopped for a cut that it has been making all along
+        ranks = added["ranks"]["virtual"] or added["ranks"]["began_on"]
+        cuts = {"ranks": ranks, "microbatches": state["identity"].get("train.accumulate", 1)}
+        made = [name for name, parts in cuts.items() if parts != 1]
+        added["verified"] = made and [*made, *ODDITIES]
     if "keep" not in state:
         told = settings_beside(out).get("keep_checkpoints", 2)
         added["keep"] = {"newest": told and max(told, len(paths_in(out))), "until": -1}

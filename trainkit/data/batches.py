@@ -29,6 +29,7 @@ from trainkit.data.fetch import (
     MapFetcher,
     Microbatch,
     Request,
+    SampleKeeper,
     unwrap,
 )
 from trainkit.data.sampler import Costs, RankSampler, Turns, cut, global_batches, local_batch, require_count, steps_in
@@ -48,6 +49,7 @@ class Batches:
     A global batch is cut into `parts` microbatches at most. With `keep_draws`, reading leaves the global generators
     as they were. `on_difference` hears if the ranks read different items from a stream.
     With `skips`, samples that raise are left out and listed in `bad`, and a step may be left with no microbatch.
+    With `keeps_samples`, a few microbatches also hold their samples, for `train.verify`.
     With `virtual`, a step has a local batch of each microbatch for each of those turns.
     `get_group` is called only where the ranks must talk, and `members` are that group's, unless it has all ranks.
     The other arguments are `Loader`'s.
@@ -74,6 +76,7 @@ class Batches:
         virtual: Turns | None = None,
         keep_draws: bool = True,
         skips: bool = False,
+        keeps_samples: bool = False,
         bad_sample_remedy: str = "",
         on_difference: Callable[[str], None] = uneven_inputs.refuse,
         options: Mapping[str, Any] | None = None,
@@ -119,6 +122,7 @@ class Batches:
         self.bad: list[BadSample] = []  # all ranks', of the step that was read last
         self._worker_status = WorkerStatus(workers, ITEM if self.is_stream else SAMPLE)
         self._fetcher = MapFetcher(dataset, collate, seed, self._worker_status, keep_draws, skips, bad_sample_remedy)
+        self._fetcher.keeper = SampleKeeper() if keeps_samples else None
         self._device = device
         self._options = dict(options or {})
         self._requests = _Requests()
@@ -268,6 +272,7 @@ class Batches:
             self.step,
             self._worker_status,
             self._stream_state,
+            self._fetcher.keeper,
         )
         options: dict[str, Any] = self._options | {"persistent_workers": False}  # each pass has its own fetcher
         steps = self._watched(iter(Workers(fetcher, self.workers, self._device, options)))

@@ -9,7 +9,9 @@ import hashlib
 import itertools
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch.distributed as dist
@@ -29,7 +31,9 @@ from trainkit.data.workers import Workers
 from trainkit.device import CPU
 from trainkit.errors import RankMismatch
 from trainkit.fingerprint import Fingerprint, differing
+from trainkit.tree import Tree
 
+T = TypeVar("T")
 PATIENCE = 1.0  # seconds for the others to begin the same pass, so that all can raise together
 SAME_PLAN = (
     "Each rank takes its part of the same global batches, so all need the whole data set and the same arguments: "
@@ -144,30 +148,38 @@ def data_problem(group: Group, batches: Batches, split: str) -> str:
 
 def _positions(batches: Batches) -> list[int]:
     """For training, the samples that are about to be read anyway. Others may be sorted by class."""
-    sampler = batches.sampler
-    if sampler.shuffle:
-        coming = itertools.chain.from_iterable(global_batches(sampler, batches.epoch, batches.step))
-        return [draw_id % sampler.n for draw_id in itertools.islice(coming, SAMPLES)]
-    return np.unique(np.linspace(0, sampler.n - 1, SAMPLES).astype(int)).tolist()
+    if batches.sampler.shuffle:
+        return coming_positions(batches, SAMPLES)
+    return np.unique(np.linspace(0, batches.sampler.n - 1, SAMPLES).astype(int)).tolist()
 
 
-class _Fingerprinter(Dataset):
-    def __init__(self, dataset: AnyDataset, seed: int, epoch: int) -> None:
-        self.dataset = dataset
-        self.seed = seed
-        self.epoch = epoch
+def coming_positions(batches: Batches, count: int) -> list[int]:
+    coming = itertools.chain.from_iterable(global_batches(batches.sampler, batches.epoch, batches.step))
+    return [draw_id % batches.sampler.n for draw_id in itertools.islice(coming, count)]
 
-    def __getitem__(self, position: int) -> Fingerprint:
-        """Nothing for a sample that can't be read, which is for the step that needs it to report."""
+
+@dataclass
+class _Reader(Dataset):
+    dataset: AnyDataset
+    seed: int
+    epoch: int
+    describe: Callable[[Tree], object]
+
+    def __getitem__(self, position: int) -> object:
+        """Give None for a sample that can't be read, which is for the step that needs it to report."""
         with rng.borrowed():
             rng.seed_cpu(rng.derive(self.seed, self.epoch, position))
             try:
-                return fingerprint.of(self.dataset[position])
+                return self.describe(self.dataset[position])
             except Exception:
-                return {}
+                return None
+
+
+def read_apart(batches: Batches, positions: Sequence[int], describe: Callable[[Tree], T]) -> list[T | None]:
+    """Read in a worker, if the run has any: a data set may open files on first use, which a fork mustn't share."""
+    reader = _Reader(batches.dataset, batches.sampler.seed, batches.epoch, describe)
+    return list(Workers(reader, min(batches.workers, 1), CPU, {}, positions))
 
 
 def _read(batches: Batches, positions: Sequence[int]) -> list[Fingerprint]:
-    """In a worker, if the run has any: a data set may open files on its first reading, which a fork mustn't share."""
-    fingerprinter = _Fingerprinter(batches.dataset, batches.sampler.seed, batches.epoch)
-    return list(Workers(fingerprinter, min(batches.workers, 1), CPU, {}, positions))
+    return [found or {} for found in read_apart(batches, positions, fingerprint.of)]

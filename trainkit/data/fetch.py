@@ -7,6 +7,7 @@ InputError and doesn't raise it, since DataLoader would put a traceback into its
 import contextlib
 import copy
 import functools
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -29,6 +30,7 @@ from trainkit.tree import Tree
 
 AnyDataset: TypeAlias = Any  # with __len__ and __getitem__, or an IterableDataset
 SAMPLE, ITEM = "dataset[{}]", "item {} of the stream"
+ODDITIES = ("None", "rows")
 COMPARED = 4  # samples of `__getitems__` that are also read singly, once
 SECOND_LOOKS = 8  # samples that a worker reads twice, to see whether the data set has a generator of its own
 # Seeding would take longer than reading a sample from these.
@@ -45,7 +47,10 @@ class Microbatch:
     spare: Tree = None  # of a sharded stream: a sample to lend to a rank that has run out
     bad: tuple[BadSample, ...] = ()  # those that were left out of it
     is_empty: bool = False  # none was left, so there is no batch
-    lacks_rows: bool = False  # the batch has fewer than there are samples, so the collate has dropped or packed some
+    dropped: int = 0  # samples that are None, and that the collate has left out
+    oddity: str = ""  # see `oddity_of`
+    samples: Sequence[bytes] = ()  # pickled, now and then; see `SampleKeeper`
+    first_samples: Sequence[bytes] = ()  # of a stream's first global batch, pickled
     stream_state: StreamState | None = None  # of a stream with a state: after the step that this one begins
 
     @property
@@ -156,6 +161,7 @@ class MapFetcher(Dataset):
     keep_draws: bool = True  # leave the global generators as they were
     skips: bool = False  # leave out a sample that raises
     remedy: str = ""  # for one that is not left out
+    keeper: "SampleKeeper | None" = None
     second_looks: int = 0
     batched_reader: BatchedReader = field(default_factory=BatchedReader)
     seeding: LazySeeding = field(default_factory=LazySeeding)
@@ -190,8 +196,9 @@ class MapFetcher(Dataset):
         batch = collated(self.collate, samples, positions, SAMPLE)
         if draws and self.second_looks:
             self._look_for_own_generator(epoch, positions)
-        index = [] if local.is_filler else positions
-        return Microbatch(batch, index, bad=reported, lacks_rows=lacks_rows(batch, samples))
+        microbatch = Microbatch(batch, [] if local.is_filler else positions, bad=reported)
+        microbatch.dropped = dropped_from(batch, samples)
+        return self.keeper.note(microbatch, samples) if self.keeper else microbatch
 
     def _one_by_one(
         self, positions: list[int], seeds: Sequence[int], seed: Seeder | None
@@ -248,28 +255,49 @@ def collated(collate: Collate, samples: list[Tree], positions: list[int], name: 
         raise InputError("\n".join([str(error), *lines])) from None
 
 
-def lacks_rows(batch: Tree, samples: list[Tree]) -> bool:
-    """Whether the batch has tensors, and none has a row for each sample. Sequences may have those in dimension 1."""
-    dimensions = 1 if _has_none(samples) else 2
-    has_tensors = False
-    for _, leaf in tree.leaves(batch):
-        if isinstance(leaf, torch.Tensor) and leaf.dim() and not leaf.is_nested:
-            if leaf.shape[0] >= len(samples) or len(samples) in leaf.shape[:dimensions]:
-                return False
-            has_tensors = True
-    return has_tensors and not _has_an_entry_each(batch, samples)
+def oddity_of(batch: Tree, samples: list[Tree]) -> str:
+    """Name a sign that the collate may have dropped or added rows, which is a reason to verify the loss."""
+    if type(None) in map(type, samples):
+        return "None"
+    return "" if _rows_of(batch) in (None, len(samples)) else "rows"
 
 
-def _has_none(samples: list[Tree]) -> bool:
-    return type(None) in map(type, samples)
+def _rows_of(batch: Tree) -> int | None:
+    """Give the length of the batch's first array, or else of its first list."""
+    while fields := tree.fields(batch):
+        batch = next(filter(_is_an_array, fields.values()), next(iter(fields.values())))
+    return len(batch) if isinstance(batch, list) or _is_an_array(batch) else None
 
 
-def _has_an_entry_each(batch: Tree, samples: list[Tree]) -> bool:
-    """Whether it is or has a list or tuple of that length, as a detector's images are."""
-    if _has_none(samples):  # then it is more likely one of fields
-        return False
-    nodes = [batch, *(batch if isinstance(batch, list) else (tree.fields(batch) or {}).values())]
-    return any(isinstance(node, (list, tuple)) and len(node) == len(samples) for node in nodes)
+def _is_an_array(value: object) -> bool:
+    return isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim > 0 and not getattr(value, "is_nested", False)
+
+
+def dropped_from(batch: Tree, samples: list[Tree]) -> int:
+    """Count the samples that are None, if the batch has a row for each of the others."""
+    nones = list(map(type, samples)).count(type(None))
+    return nones if nones and _rows_of(batch) == len(samples) - nones else 0
+
+
+def pickled(sample: Tree) -> bytes:
+    """Give nothing for one that can't be pickled. A view is cloned, since pickle would take all of its base."""
+    with contextlib.suppress(Exception):
+        return pickle.dumps(tree.map_tensors(torch.clone, sample))
+    return b""
+
+
+class SampleKeeper:
+    """Gives `train.verify` the samples of the first local batch that shows each oddity."""
+
+    def __init__(self) -> None:
+        self._seen = {""}
+
+    def note(self, local: Microbatch, samples: list[Tree]) -> Microbatch:
+        local.oddity = "" if local.is_filler else oddity_of(local.batch, samples)
+        if local.oddity not in self._seen:
+            self._seen.add(local.oddity)
+            local.samples = list(filter(None, map(pickled, samples)))
+        return local
 
 
 def _naming_the_sample(error: Exception, position: int, remedy: str) -> Exception:

@@ -72,11 +72,14 @@ class Generators:
 
     def have_drawn(self) -> bool:
         """Whether any of them has moved on from here."""
-        now = Generators(self._device)
-        if now._on_device is not None and self._on_device is not None and not now._on_device.equal(self._on_device):
+        is_numpy_still = all(map(np.array_equal, np.random.get_state(), self._numpy))
+        return not (random.getstate() == self._python and is_numpy_still) or self.torch_has_drawn()
+
+    def torch_has_drawn(self) -> bool:
+        on_device = devices.random_state(self._device)
+        if on_device is not None and self._on_device is not None and not on_device.equal(self._on_device):
             return True
-        is_numpy_still = all(map(np.array_equal, now._numpy, self._numpy))
-        return not (now._python == self._python and is_numpy_still and now._torch.equal(self._torch))
+        return not torch.default_generator.get_state().equal(self._torch)
 
 
 @contextlib.contextmanager

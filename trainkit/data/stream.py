@@ -18,12 +18,14 @@ from trainkit import compat, fingerprint
 from trainkit.data import rng
 from trainkit.data import stream_state as stream_states
 from trainkit.data.collate import Collate
-from trainkit.data.fetch import ITEM, Fetched, Microbatch, collated, lacks_rows
+from trainkit.data.fetch import ITEM, Fetched, Microbatch, SampleKeeper, collated, dropped_from, pickled
 from trainkit.data.sampler import RankSampler, Turns, cut, split_slice
 from trainkit.data.stream_state import StreamState
 from trainkit.data.workers import WorkerStatus
 from trainkit.errors import InputError
 from trainkit.tree import Tree
+
+KEPT = 32  # samples of the first step, for `train.verify`, since a stream may not bear being read twice
 
 
 class _Item(NamedTuple):
@@ -48,6 +50,7 @@ class StreamFetcher(IterableDataset):
     start: int
     worker_status: WorkerStatus
     stream_state: StreamState | None  # at `start`
+    keeper: SampleKeeper | None
 
     def __iter__(self) -> Iterator[Fetched]:
         try:
@@ -76,7 +79,9 @@ class StreamFetcher(IterableDataset):
                     return
                 if step < self.start or (step - self.start) % workers != turn:
                     continue
+                kept = [pickled(item.sample) for item in batch[:KEPT]] if self.keeper and step == self.start else []
                 microbatches = self._local_batches(cut(batch, self.parts))
+                microbatches[0].first_samples = list(filter(None, kept))
                 if keeps_state and len(batch) == wanted and (state := stream_states.plain_state(stream)) is not None:
                     ahead = list(itertools.islice(items, 1))
                     next_item = stream_states.hash_of([item.sample for item in ahead])
@@ -132,7 +137,9 @@ class StreamFetcher(IterableDataset):
         samples, positions = [item.sample for item in items], [item.position for item in items]
         spare = samples[0] if self.is_sharded else None
         batch = collated(self.collate, samples, positions, ITEM)
-        return Microbatch(batch, [] if is_filler else positions, digest, spare, lacks_rows=lacks_rows(batch, samples))
+        microbatch = Microbatch(batch, [] if is_filler else positions, digest, spare)
+        microbatch.dropped = dropped_from(batch, samples)
+        return self.keeper.note(microbatch, samples) if self.keeper else microbatch
 
 
 def _digest(items: list[_Item]) -> str:

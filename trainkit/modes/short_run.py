@@ -25,7 +25,6 @@ from trainkit.data.workers import WorkerStatus
 from trainkit.errors import InputError
 from trainkit.metrics.accumulator import Accumulator
 from trainkit.modes import probes
-from trainkit.modes.overrides import Float64, NoDropout
 from trainkit.modes.verdict import Record, StepRecord
 from trainkit.optim.lr_scheduler import SchedulerFactory
 from trainkit.optim.optimizer import OptimizerFactory
@@ -37,6 +36,7 @@ from trainkit.train.job import Job
 from trainkit.train.recipe import defines
 from trainkit.train.replica import Replica
 from trainkit.train.step.step import Step
+from trainkit.train.verify.overrides import Float64, NoDropout
 from trainkit.tree import Tree
 
 STEPS = 3

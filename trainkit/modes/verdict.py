@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from trainkit import fingerprint
 from trainkit.modes.probes import Reading, Side, Summaries
 from trainkit.nn.batchnorm import is_local_batchnorm
+from trainkit.train.verify.evidence import LOCAL_COUNT, LOST_GRADIENT
 
 PASSED, FAILED, INCONCLUSIVE = 0, 1, 2
 TOLERANCE = 1e-8  # relative to the largest value of its kind; float64 rounding stays far below it
@@ -179,17 +180,10 @@ def _cause_in_step(many: StepRecord, one: StepRecord, model: nn.Module, number: 
         return cause
     gap = _largest_gap(many.losses, one.losses)
     if gap.matters:
-        return (
-            f"They part in the loss ({gap.where} at step {number}), while the layers agree. A loss divided by this "
-            "rank's own count of tokens, boxes or points must return trainkit.Mean(total, count). One that compares "
-            "samples must take them from trainkit.gather."
-        )
+        return f"They part in the loss ({gap.where} at step {number}), while the layers agree. {LOCAL_COUNT}"
     gap = _largest_gap(many.gradients, one.gradients)
     if gap.matters:
-        return (
-            f"They part in the gradient of {gap.where} at step {number}, while the losses agree. Values from other "
-            "ranks must keep their gradients: use trainkit.gather and all_reduce in place of torch.distributed's."
-        )
+        return f"They part in the gradient of {gap.where} at step {number}, while the losses agree. {LOST_GRADIENT}"
     return ""
 
 

@@ -5,21 +5,17 @@ float64 steps on the job's ranks, with unequal and empty local batches, and agai
 the two. With `train.virtual_ranks`, both runs play those ranks, and so keep their random draws.
 """
 
-import contextlib
-import copy
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import torch.distributed as dist
+from typing import cast
 
 from trainkit import world
 from trainkit.checkpoint.weights import Weights
+from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
-from trainkit.comm.handshake import on_main
+from trainkit.comm.handshake import all_gather_values, shared_errors
 from trainkit.modes.short_run import STEPS, ShortRun
 from trainkit.modes.verdict import FAILED, INCONCLUSIVE, PASSED, Verdict, verdict
 from trainkit.optim.lr_scheduler import SchedulerFactory
@@ -30,8 +26,10 @@ from trainkit.train.config import Settings
 from trainkit.train.job import Job
 from trainkit.train.recipe import Recipe
 from trainkit.train.signatures import checked
+from trainkit.train.verify.snapshot import Snapshot
 
 log = logging.getLogger("trainkit")
+_ALONE = Call("the one-process run")
 ONE_RANK = (
     "INCONCLUSIVE: one rank has nothing to be compared with. Run the same arguments on two:\n"
     "  torchrun --nproc-per-node=2 -m trainkit.run mode=verify ...\n"
@@ -114,31 +112,22 @@ def _compare(job: Job, run: ShortRun, weights: Weights | None) -> Verdict:
 
 def _compare_once(job: Job, run: ShortRun, weights: Weights | None) -> Verdict:
     """Make the run on all ranks, and then on rank 0 alone."""
-    recipe_state = copy.deepcopy(job.recipe.state_dict())
-
-    def reset_the_recipe() -> None:
-        if recipe_state:
-            job.recipe.load_state_dict(copy.deepcopy(recipe_state))
-
-    replica = job.build_replica()
-    replica.distribute(weights)
-    start = Weights(whole(job.group, replica.model.state_dict()), {}, Path("the start"))
-    many = run.make(replica)
-    reset_the_recipe()
+    snapshot = Snapshot([job.recipe], leave_out=[run.train, run.val])
+    with snapshot.restoring():
+        replica = job.build_replica()
+        replica.distribute(weights)
+        start = Weights(whole(job.group, replica.model.state_dict()), {}, Path("the start"))
+        many = run.make(replica)
     job.show_all_warnings()
-    of_rank_0 = dist.new_group([0])
 
-    def run_alone() -> Verdict:
-        with world.alone(), _as_default_group(of_rank_0):
+    found = None
+    with shared_errors(job.group, _ALONE), world.alone(with_torch=True), snapshot.restoring():
+        if job.group.is_main:
             reference = job.build_replica(Group(device=job.device))
             reference.distribute(start, wrap=False)
             one = run.make(reference, finds_the_draw=many.has_drawn)
-        reset_the_recipe()
-        return verdict(many, one, reference.model, job.group.size, job.settings.virtual_ranks)
-
-    found = on_main(job.group, "the one-process run", run_alone)
-    dist.destroy_process_group(of_rank_0)
-    return found
+            found = verdict(many, one, reference.model, job.group.size, job.settings.virtual_ranks)
+    return cast(Verdict, all_gather_values(job.group, _ALONE, found)[0])
 
 
 def _look_at_the_cut(job: Job, run: ShortRun, weights: Weights | None) -> None:
@@ -155,13 +144,3 @@ def _look_at_the_cut(job: Job, run: ShortRun, weights: Weights | None) -> None:
         log.info("Without virtual ranks and dropout, the ranks equal one process too.")
     else:
         log.info("The model draws more than dropout, so it isn't checked whether the batch's cut changes the loss.")
-
-
-@contextlib.contextmanager
-def _as_default_group(torch_group: Any) -> Iterator[None]:
-    """A model that calls torch.distributed itself then finds a world of one too."""
-    before, dist.group.WORLD = dist.group.WORLD, torch_group
-    try:
-        yield
-    finally:
-        dist.group.WORLD = before

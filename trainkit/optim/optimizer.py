@@ -4,6 +4,7 @@ Most recipes have one phase in a step, and a GAN has two. A phase can take a sna
 which fails later on can be rolled back.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -73,6 +74,11 @@ class Phase:
     @property
     def groups(self) -> list[dict[str, Any]]:
         return _groups_of(self.optimizers)
+
+    def without_scaler(self) -> "Phase":
+        unscaled = copy.copy(self)
+        unscaled.scaler = torch.amp.GradScaler(enabled=False)
+        return unscaled
 
     def expects_overflows(self) -> bool:
         """The scaler skips such a step and halves its scale. Once that is tiny, the scale isn't the cause."""

@@ -165,4 +165,4 @@ class Replicated:
         """DDP insists on a sparse one where a layer gives such, and a hook of the user's expects a tensor."""
         if id(parameter) in self._sparse:
             return torch.zeros_like(parameter).to_sparse(1)
-        return torch.zeros_like(parameter) if compat.gradient_hooks(parameter) > 1 else None  # one is ours
+        return torch.zeros_like(parameter) if len(compat.gradient_hooks(parameter)) > 1 else None  # one is ours

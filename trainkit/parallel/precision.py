@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from trainkit import compat, tree
 from trainkit import device as devices
 from trainkit.comm.notices import warn_once
+from trainkit.parallel import fsdp
 from trainkit.tree import Tree
 
 log = logging.getLogger("trainkit")
@@ -79,6 +80,17 @@ class Precision:
                 undo.enter_context(layer.register_forward_pre_hook(_cast_weights))
                 undo.enter_context(layer.register_forward_hook(_drop_cast_weights, always_call=True))
 
+    def widen(self, model: nn.Module) -> None:
+        """Add hooks with which layers that have half-precision weights compute in float32, from copies of those."""
+        size = sum(each.numel() for each in model.parameters() if each.dtype in _HALVES or fsdp.is_sharded(each))
+        if 8 * size > devices.spare_memory(self.device):
+            raise MemoryError("there is no room for the weights in float32")
+        for layer in model.modules():
+            if size and compat.own_parameters(layer) and not isinstance(layer, torch.jit.ScriptModule):
+                layer.register_forward_pre_hook(_cast_weights)
+                layer.register_forward_hook(_drop_cast_weights, always_call=True)
+                layer.register_forward_hook(_widened_output)
+
     def place_batch(self, batch: Tree) -> Tree:
         batch = devices.move(batch, self.device)
         return tree.map_leaves(_doubled, batch) if self.name == "fp64" else batch
@@ -120,6 +132,10 @@ def _cast_weights(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
 def _drop_cast_weights(layer: nn.Module, _inputs: object, _output: object) -> None:
     for name in compat.own_parameters(layer):
         vars(layer).pop(name, None)
+
+
+def _widened_output(_layer: nn.Module, _inputs: object, output: object) -> object:
+    return output.float() if isinstance(output, Tensor) and output.dtype in _HALVES else output
 
 
 def _doubled(leaf: Any) -> Any:

@@ -45,6 +45,7 @@ class Settings:
     sync_bn: bool | Literal["skippable"] = True
     skip: Whole = 0
     strict: bool = True
+    verify: bool = True
     eval_every: Whole | None = None
     monitor: str | None = None
     checkpoint_every: Whole | None = None

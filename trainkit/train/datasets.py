@@ -122,6 +122,9 @@ class Data:
             max_cost=settings.max_cost if training or cost is not None else None,
             sharded=_shards_itself(dataset),
             device=self.device,
+            keeps_samples=training
+            and settings.verify
+            and (defines(recipe, "collate") or isinstance(dataset, IterableDataset)),
             skips=training and settings.skip > 0,
             bad_sample_remedy=_SKIP_REMEDY if training else f"Leaving out a {split} sample would change the result.",
             on_difference=self._on_different_stream,

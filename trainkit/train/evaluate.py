@@ -34,7 +34,6 @@ from trainkit.train.step.loss import (
     joined_losses,
     local_counts,
     terms_of,
-    warn_of_wrong_weights,
 )
 from trainkit.tree import Tree
 
@@ -126,9 +125,9 @@ def _add_loss(
         terms = _terms_of(result)
         if local.is_filler:
             terms = {}
-        warn_of_wrong_weights(terms, local)
-        enter_values(values, terms, local.index, turn)
-        own_counts.append(local_counts(terms, len(local.index)))
+        rows = local.index[local.dropped :]  # by whose number a plain loss is weighted
+        enter_values(values, terms, rows, turn)
+        own_counts.append(local_counts(terms, len(rows)))
     counts.enter(itertools.chain.from_iterable(all_gather_values(replica.group, END_OF_LOSS, own_counts)))
 
 

@@ -106,9 +106,22 @@ class Replica:
         self.precision.match_weights_to_inputs(self.model, is_sharded, self._clean_up)
         if is_sharded and self.settings.exact:
             raise InputError(NOT_EXACT_UNDER_FSDP)
-        turns = turns_of(self.settings, self.group)
-        if turns is not None:
-            self.virtual = VirtualRanks(turns, self.settings, self.group, self.model, self.device, is_sharded)
+        self.virtual = self._virtual_ranks()
+
+    def _virtual_ranks(self) -> VirtualRanks | None:
+        turns, is_sharded = turns_of(self.settings, self.group), isinstance(self.parallel, Sharded)
+        return turns and VirtualRanks(turns, self.settings, self.group, self.model, self.device, is_sharded)
+
+    def reconfigure(self, settings: Settings, group: Group) -> None:
+        """Have a shallow copy of a replica run the same model with other settings and ranks, and without DDP."""
+        self.settings, self.group, self._clean_up = settings, group, contextlib.ExitStack()
+        self.precision = Precision(settings.precision, self.device)
+        if not isinstance(self.parallel, Sharded):
+            outer = next(each for each in self.parallel.wrapped.modules() if isinstance(each, Outer))
+            self.parallel = adopt(Group(device=self.device), outer, self.model)
+            self.parallel.prepare_to_train(survives_oom=False)
+            self._clean_up.callback(self.parallel.close)
+        self.virtual = self._virtual_ranks()
 
     def _wrapped(self, wrap: bool, reuses_gradients: bool) -> nn.Module:
         """Broadcast rank 0's weights, then wrap the model in DDP or FSDP."""

@@ -42,6 +42,7 @@ from trainkit.train.signatures import checked
 from trainkit.train.step.recovery import Skipping, Splitting
 from trainkit.train.step.result import Requests, StepResult
 from trainkit.train.step.step import Step
+from trainkit.train.verify.cut_check import CutCheck
 
 log = logging.getLogger("trainkit")
 
@@ -134,6 +135,7 @@ class Trainer:
         self.scores = Scores(settings.monitor, settings.patience, self.validation.by_name)
         self.skipping = Skipping(job.group, job.out, settings.skip)
         self.splitting = Splitting(settings, batches, self.validation)
+        self.cut_check = CutCheck(self.replica, self.phases, batches)
         self.state.add("progress", Part.of(self.progress))  # it refuses a run that has been made shorter
 
         # 5. Restore all of that. The job can no longer be refused, and begins to write to its folder.
@@ -169,6 +171,7 @@ class Trainer:
             "scores": Part.of(self.scores),
             "skips": Part.of(self.skipping.skips),
             "microbatches": Part.of(self.splitting),
+            "cut check": Part.of(self.cut_check),
             "keep": Part.of(checkpoints),
             "reports": Part.under("reports", self.job.reporter),
         }
@@ -225,6 +228,9 @@ class Trainer:
                 self._evaluate_and_save(progress.due_after_epoch())
                 continue
             self._stop_if_refused(self.skipping.leave_out_samples(number, batches.bad))
+            if self.cut_check.is_due(microbatches):
+                self._stop_if_refused(self.cut_check.run(number, microbatches))
+                step.reducer.clock.timing()  # which drops the time that the check took
 
             result = self._attempt(number, microbatches)  # the same on every rank
             if result is None:

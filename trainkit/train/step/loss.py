@@ -17,9 +17,7 @@ from trainkit.collectives.reduce import Mean, unpack_mean
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values
-from trainkit.comm.notices import warn_once
-from trainkit.data.fetch import Microbatch
-from trainkit.errors import InputError, abbreviate
+from trainkit.errors import InputError
 from trainkit.metrics.accumulator import Accumulator, Entry, Sums
 from trainkit.optim.phases import PhaseName
 
@@ -37,11 +35,25 @@ class Term:
     unread_count: Tensor | None = None  # one that is still on the GPU. `count` is 0 until it is read
 
 
-def terms_of(result: object, reads_counts: bool = True) -> dict[str, Term]:
+class Local:
+    """Marks a loss that is meant to depend on the local batch: a tensor, a `Mean` or a dict of them.
+
+    It trains as the bare loss would, and `train.verify` and `mode=verify` pass over it.
+    """
+
+    def __init__(self, loss: Tensor | Mean | Mapping[str, Tensor | Mean]) -> None:
+        self.loss = loss
+
+
+def terms_of(result: object, reads_counts: bool = True, with_local: bool = True) -> dict[str, Term]:
     """Take the loss's result apart. A constant 0, None or a missing key is no term: this rank has nothing to add."""
+    if isinstance(result, Local):
+        result = result.loss if with_local else None
     named = result if isinstance(result, Mapping) else {"loss": result}
     terms = {}
     for key, loss in named.items():
+        if isinstance(loss, Local):
+            loss = loss.loss if with_local else None
         if loss is None:
             continue
         term = _term(key, loss, reads_counts)
@@ -64,17 +76,6 @@ def _term(key: object, loss: object, reads_counts: bool) -> Term:
         return Term(loss, count, unread)
     found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
     raise InputError(f"Recipe.loss gave {found} for {key!r}. Return one number, a Mean, or a dict of these.")
-
-
-def warn_of_wrong_weights(terms: dict[str, Term], microbatch: Microbatch) -> None:
-    """Warn of a plain loss that is a mean over fewer rows than the samples by which it is weighted."""
-    if microbatch.lacks_rows and any(term.count is None for term in terms.values()):
-        warn_once(
-            f"The batch of the samples {abbreviate(microbatch.index, limit=8)} has fewer rows than samples, as when "
-            "the collate drops some. A loss that is a plain tensor counts as the mean over all of those samples, so "
-            "ranks and batches get the wrong weights. Return trainkit.Mean(total, rows) instead.",
-            about="rows and samples",
-        )
 
 
 def enter_values(values: Accumulator, terms: dict[str, Term], samples: list[int], turn: int = 0) -> None:

@@ -33,6 +33,8 @@ _SAMPLES = Call("the start of the step's passes")
 class OnePass:
     """A plain step's pass. There is none if every sample was bad."""
 
+    is_only_one = True
+
     def __init__(
         self, replica: Replica, phase: PhaseName, local_batches: list[Microbatch], conditional: ConditionalLayers | None
     ) -> None:
@@ -57,6 +59,8 @@ class OnePass:
 
 class SeveralPasses:
     """As `OnePass`. Every rank must run it, also one that plays no virtual rank."""
+
+    is_only_one = False
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ from trainkit.train import checks
 from trainkit.train.recipe import defines, in_phase
 from trainkit.train.replica import Replica
 from trainkit.train.step.compiler import Compiler
-from trainkit.train.step.loss import Term, enter_values, terms_of, warn_of_wrong_weights
+from trainkit.train.step.loss import Term, enter_values, terms_of
 from trainkit.train.step.passes import OnePass, SeveralPasses
 from trainkit.train.step.recovery import Again, abandoning_without_memory
 from trainkit.train.step.result import Requests, StepReducer, StepResult
@@ -69,7 +69,7 @@ class Step:
     def run(self, number: int, local_batches: list[Microbatch]) -> StepResult:
         """Make step `number`, which counts from 1. If the result says that it has failed, it is rolled back."""
         context.step = number
-        for whole_batch in self.whole_batches.values():
+        for whole_batch in self.whole_batches.values() if self._takes_several_passes(local_batches) else ():
             whole_batch.begin_step()
         if self.conditional:
             self.conditional.begin_step()
@@ -112,16 +112,22 @@ class Step:
             compat.multiply_all(self.used.gradients(), passes.scale.correction())
             # 4. Agree with the other ranks on the losses, the gradient's norm, and whether all is finite.
             norm = self.reducer.agree(number, phase, passes.phase, passes.counts, passes.losses, result)
-        if result.not_finite:
-            return
-        # 5. Clip and update. Where the user's code is still to run in this step, a rollback must undo that too.
+        # 5. Clip and update.
+        if not result.not_finite:
+            self._update(phase, norm)
+
+    def _update(self, phase: Phase, norm: float) -> None:
+        """Apply the gradient. Where the user's code is still to run in this step, a rollback must undo that too."""
         with compat.profiled_as("trainkit: update"):
             is_final = phase is self.phases.last and self.after_step_guard is None
             with contextlib.nullcontext() if is_final else self.rollback.changing(phase):
                 phase.update(norm)
 
+    def _takes_several_passes(self, local_batches: list[Microbatch]) -> bool:
+        return len(local_batches) > 1 or bool(self.replica.virtual and local_batches)
+
     def _passes(self, phase: str | None, local_batches: list[Microbatch]) -> OnePass | SeveralPasses:
-        if len(local_batches) > 1 or (self.replica.virtual and local_batches):
+        if self._takes_several_passes(local_batches):
             return SeveralPasses(self.replica, self.whole_batches[phase], local_batches, self.conditional)
         is_run_again = self.conditional is not None or self.phases.by_name[phase] is not self.phases.last
         own = [local.copy() for local in local_batches] if is_run_again else local_batches
@@ -154,12 +160,13 @@ class Step:
         self, local: Microbatch, turn: int, tokens: list[Tensor], passes: OnePass | SeveralPasses, result: StepResult
     ) -> dict[str, Term]:
         """Call `Recipe.loss` inside the wrapper's forward, and note its values for the step's report."""
-        is_only_pass = isinstance(passes, OnePass)
+        is_only_pass = passes.is_only_one
+        with_local = self.replica.recipe.run_mode != "verify"
         loss = self.compiler.loss if self.compiler else self.replica.recipe.loss
         terms: dict[str, Term] = {}
 
         def work() -> tuple[list[Tensor], list[Tensor]]:
-            found = terms_of(self.replica.call(loss, local), reads_counts=not is_only_pass)
+            found = terms_of(self.replica.call(loss, local), reads_counts=not is_only_pass, with_local=with_local)
             graph_tokens.collect()
             if not local.is_filler:
                 terms.update(found)
@@ -172,8 +179,6 @@ class Step:
         for term, value in zip(terms.values(), values):
             term.value = value
         enter_values(passes.losses, terms, local.index, turn)
-        if self.group.size > 1 or not is_only_pass:
-            warn_of_wrong_weights(terms, local)
         return terms
 
     def _backward(

@@ -1,9 +1,10 @@
-"""Changes how a recipe's own code computes while `mode=verify` runs it: without dropout, and in float64.
+"""Changes how a recipe's own code computes while it is verified: without dropout or other draws, and in float64.
 
-Both are torch function modes, which see every call of a torch function or method.
+All are torch function modes, which see every call of a torch function or method.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from trainkit.data import rng
+
+LEAST_ROUNDING = 1e-5  # by which a layer's output may differ in float32, where its kernel depends on the batch's size
+_DRAW = 0.45  # what every uniform or normal draw gives
+_PLAIN_DRAWS = {"rand", "rand_like", "randn", "randn_like", "normal_", "exponential_"}
+_DRAWS = {*_PLAIN_DRAWS, "uniform_", "randint", "randint_like", "randperm", "bernoulli", "bernoulli_"}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
 _RATES_OF_PATH_DROPS = {"StochasticDepth": "p", "DropPath": "drop_prob"}  # torchvision's and timm's
 _CONVERSIONS = {"to", "type", "softmax", "log_softmax", "sum", "mean"}  # they take the dtype to compute in
@@ -57,6 +64,47 @@ class NoDropout(_Override):
             if rate and vars(layer).get(rate):
                 self.found = True
                 setattr(layer, rate, 0.0)
+
+
+class ConstantDraws(NoDropout):
+    """Also makes torch's usual draws constants, so that a sample gets the same ones in any batch."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.has_missed = False  # another kind of draw
+        self.rounding = LEAST_ROUNDING  # the relative step of the coarsest type that was computed in
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        before = rng.Generators(self.device)
+        yield
+        self.has_missed |= before.torch_has_drawn()
+
+    def call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name in _DRAWS:
+            with rng.borrowed(self.device):
+                drawn = func(*args, **kwargs)
+            drawn.detach().copy_(torch.as_tensor(_constant(name, args, kwargs, drawn)))
+            return drawn
+        result = super().call(func, name, args, kwargs)
+        if isinstance(result, Tensor) and result.is_floating_point():
+            self.rounding = max(self.rounding, torch.finfo(result.dtype).eps)
+        return result
+
+
+def _constant(name: str, args: Sequence[Any], kwargs: dict[str, Any], drawn: Tensor) -> Tensor | float:
+    if name in _PLAIN_DRAWS:
+        return _DRAW
+    if name == "randperm":
+        return torch.arange(len(drawn))
+    if name.startswith("bernoulli"):
+        chances = [*args[name.endswith("_") :], *(kwargs[key] for key in ("input", "p") if key in kwargs)]
+        return (chances[-1] if chances else 0.5) > _DRAW
+    bounds = [value for value in args if isinstance(value, (int, float))]
+    bounds += [kwargs[key] for key in ("low", "from", "high", "to") if key in kwargs]
+    low, high = [0, *(bounds or [1])][-2:]
+    return low + _DRAW * (high - low)
 
 
 class Float64(_Override):
