@@ -10,8 +10,8 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from trainkit import device as devices
@@ -22,16 +22,13 @@ STEADY = 10  # steps in which a rank must be the slowest, all but one
 SLOWER = 1.25  # than the median of the others
 NOTICEABLE = 0.005  # seconds a step
 
-SentTiming = tuple[float, float, float, int]  # a `StepTiming` as a plain tuple, which pickles several times as fast
-
-
-class StepTiming(NamedTuple):
-    """One rank's seconds since its last report, without evaluations and saves."""
-
-    data: float
-    compute: float
-    ranks: float  # waiting for the others
-    peak_memory: int
+# One rank's seconds since its last report, without evaluations and saves: for data, for compute, and waiting for the
+# others. Last comes its peak memory. A plain tuple pickles several times as fast as a named one.
+SentTiming = tuple[float, float, float, int]
+_REMEDIES = {
+    "data": "Look at its machine's storage, or raise train.workers.",
+    "compute": "Look at its machine's load and device, or deal out unequal samples with Recipe.cost.",
+}
 
 
 class Clock:
@@ -106,24 +103,20 @@ class Timing:
             self._slowest.append((-1, timings))
             return
         self._slowest.append((rank, timings))
-        steps = [[StepTiming(*timing) for timing in step] for slowest, step in self._slowest if slowest == rank]
+        steps = [step for slowest, step in self._slowest if slowest == rank]
         if len(steps) >= STEADY - 1:
             self._may_name_a_rank = False
             log.warning(_naming(rank, steps))
 
 
-def _naming(rank: int, steps: list[list[StepTiming]]) -> str:
-    def medians(part: str) -> tuple[float, float]:
-        own = [getattr(timings[rank], part) for timings in steps]
-        others = [getattr(timing, part) for timings in steps for other, timing in enumerate(timings) if other != rank]
-        return statistics.median(own), statistics.median(others)
-
-    part = max(("data", "compute"), key=lambda part: medians(part)[0] - medians(part)[1])
-    own, others = medians(part)
-    remedy = "Look at its machine's load and device, or deal out unequal samples with Recipe.cost."
-    if part == "data":
-        remedy = "Look at its machine's storage, or raise train.workers."
+def _naming(rank: int, steps: list[Sequence[SentTiming]]) -> str:
+    """Word the warning, with the part of a step in which the rank lags most."""
+    seconds = np.array(steps)[:, :, :2]  # by step, rank, and data or compute
+    own = np.median(seconds[:, rank], axis=0)
+    others = np.median(np.delete(seconds, rank, axis=1), axis=(0, 1))
+    worst = np.argmax(own - others)
+    part = ("data", "compute")[worst]
     return (
-        f"Rank {rank} is steadily the slowest, and the others wait for it. Its {part} takes {1e3 * own:.0f} ms a step, "
-        f"and theirs {1e3 * others:.0f} ms. {remedy}"
+        f"Rank {rank} is steadily the slowest, and the others wait for it. Its {part} takes {1e3 * own[worst]:.0f} ms "
+        f"a step, and theirs {1e3 * others[worst]:.0f} ms. {_REMEDIES[part]}"
     )
