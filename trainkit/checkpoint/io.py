@@ -82,6 +82,11 @@ def _load_plain(source: BinaryIO, map_location: Any = "cpu") -> Any:
         return numpy_pickles.with_arrays(torch.load(source, map_location, weights_only=True))
 
 
+def require_known_format(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise InputError(f"{path} has format {found}, and this trainkit reads up to {known}. Upgrade it.")
+
+
 def is_storable(value: object) -> bool:
     """Whether `load` could read it back."""
     return type(value) in tree.SCALARS or not _unreadable(value)

@@ -50,7 +50,6 @@ def read_newest(group: Group, out: Path, keys: Collection[str] | None = None) ->
         except Damaged as error:
             damaged[path] = error
             continue
-        require_known_format(path, state)
         for reason in damaged.values():
             warn_once(f"A checkpoint is damaged, so the run falls back to {path.name}: {reason}")
         return Newest(path, state, list(damaged))
@@ -66,10 +65,5 @@ def _read(group: Group, path: Path, keys: Collection[str] | None) -> State:
     state = load_on_main(group, "reading the checkpoint", lambda: io.load(path))
     if not isinstance(state, dict) or "format" not in state:
         raise Damaged(f"{path} is no checkpoint.")
+    io.require_known_format(path, state["format"], known=1)
     return state
-
-
-def require_known_format(path: Path, state: State) -> None:
-    known = 1 if path.suffix else sharded.FORMAT
-    if state["format"] > known:
-        raise InputError(f"{path} has format {state['format']}, and this trainkit reads up to {known}. Upgrade it.")

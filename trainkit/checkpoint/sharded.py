@@ -5,6 +5,7 @@ sharded. When all files are on disk, it adds a manifest with the plain data and 
 folder its name. A checkpoint is therefore complete or absent.
 """
 
+import contextlib
 import json
 import os
 import zlib
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit import tree
-from trainkit.checkpoint import chunk_files, disk, frozen, manifest
+from trainkit.checkpoint import chunk_files, disk, frozen, io, manifest
 from trainkit.checkpoint.chunk_files import Checksum
 from trainkit.checkpoint.frozen import Frozen, FrozenWeights
 from trainkit.collectives.objects import load_on_main
@@ -156,11 +157,9 @@ def run_of(path: Path) -> Path:
 def read(group: Group, folder: Path, keys: Collection[str] | None = None) -> dict[str, Any]:
     """The state, or those keys of it. Every rank must call it, and all raise `Damaged` if it is.
 
-    The ranks share the work of testing the files. A manifest of a later format is returned unread.
+    The ranks share the work of testing the files.
     """
     content = load_on_main(group, _READING, lambda: _read_manifest(folder / MANIFEST))
-    if content["format"] > FORMAT:
-        return content
     own = {folder / name: checksum for name, checksum in content["files"].items()}
     shared = {run_of(folder) / frozen.FOLDER / name: each for name, each in content["frozen_files"].items()}
 
@@ -184,11 +183,10 @@ def read(group: Group, folder: Path, keys: Collection[str] | None = None) -> dic
 
 def _read_manifest(path: Path) -> dict[str, Any]:
     text = disk.read(path, lambda file: file.read())
-    try:
+    with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         content = json.loads(text)
         format_number, checksum = content.pop("format"), content.pop("crc32", None)
-        if format_number > FORMAT or (format_number == FORMAT and checksum == _checksum(content)):
-            return content | {"format": format_number}
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
+        io.require_known_format(path.parent, format_number, FORMAT)
+        if format_number == FORMAT and checksum == _checksum(content):
+            return content
     raise Damaged(f"{path} doesn't hold the bytes that were saved.")

@@ -146,7 +146,6 @@ def _read_sharded(group: Group, path: Path, averaged: bool) -> Weights:
     assert run is not None
     if sharded.is_checkpoint(path):
         source, state = path, sharded.read(group, path, _KEYS)
-        listing.require_known_format(source, state)
     else:
         newest = listing.read_newest(group, run, _KEYS)
         assert newest is not None
