@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from hydra._internal.utils import get_args_parser
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from trainkit import compat
 from trainkit.cli.config import BUILT_IN, GROUPS, SECTIONS
@@ -108,14 +109,12 @@ def _is_bare_path(value: str) -> bool:
     return value not in ("", "null") and not value.startswith(("'", '"')) and "${" not in value
 
 
-def quoted(text: str, always: bool = False) -> str:
-    """In Hydra's grammar a quote is escaped, and backslashes are doubled only before a quote."""
+def quoted(text: str) -> str:
+    """Put text in Hydra's quotes, unless its grammar takes it for text as it is."""
     is_plain = re.fullmatch(r"[A-Za-z/][\w./-]*", text, re.ASCII)
-    if is_plain and not always and text.lower() not in ("true", "false", "null", "inf", "nan"):
+    if is_plain and text.lower() not in ("true", "false", "null", "inf", "nan"):
         return text
-    doubled = re.sub(r"\\+(?='|$)", lambda backslashes: 2 * backslashes[0], text)
-    escaped = doubled.replace("'", "\\'")
-    return f"'{escaped}'"
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def only_shows(args: argparse.Namespace) -> bool:

@@ -251,6 +251,6 @@ def _lists_itself(path: Path) -> bool:
 def _quoting(text: str) -> str:
     """Advise quotes for Hydra inside quotes for the shell, so that neither finds anything to evaluate."""
     value = re.sub(r"(\\*)\$\{", r"\1\1\\${", text.partition("=")[2])
-    override = f"{arguments.key_of(text)}={arguments.quoted(value, always=True)}"
+    override = f"{arguments.key_of(text)}={arguments.quoted(value)}"
     for_the_shell = shlex.quote(override) if re.search(r'[$`"\\!]', override) else f'"{override}"'
     return f"To pass the value as text, quote it twice: {for_the_shell}"
