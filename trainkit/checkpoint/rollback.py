@@ -30,19 +30,18 @@ class Rollback:
         self.is_on_all_ranks = goes_on
         self._is_main = is_main
         self._layers = layers_with_buffers(model)
-        self._largest = math.inf if goes_on else LARGE
         self._buffers: Buffers | None = None
         self._snapshots: list[tuple[Phase, Snapshot]] = []
         self._weights: dict[Tensor, Tensor] = {}  # the earliest copy of each
 
     def copy_on_all_ranks(self) -> None:
         """Have each rank keep all its own buffers from here on, since attempts are made again in this run."""
-        self.is_on_all_ranks, self._largest = True, math.inf
+        self.is_on_all_ranks = True
 
     def remember(self) -> None:
         """Copy the buffers, before an attempt or a hook."""
         if self._layers and (self.is_on_all_ranks or self._is_main):
-            self._buffers = Buffers(self._layers, self._largest)
+            self._buffers = Buffers(self._layers, math.inf if self.is_on_all_ranks else LARGE)
         self.settled.record()
 
     @torch.no_grad()
