@@ -14,7 +14,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from trainkit import compat
-from trainkit.cli.config import BUILT_IN, GROUPS, SECTIONS
+from trainkit.cli.config import GROUPS, SECTIONS
 from trainkit.errors import InputError, suggest
 
 # Their values are text, whatever Hydra's grammar would make of commas, brackets or accents.
@@ -61,13 +61,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}.")
-
-
-def help_text(options: dict[str, list[str]], recipe: str) -> str:
-    """`recipe` is the text of the chosen one's file."""
-    groups = "\n".join(f"  {group}: {', '.join(names)}" for group, names in options.items())
-    _, _, keys = (BUILT_IN / "config.yaml").read_text().partition("- _self_\n")
-    return f"{USAGE}\ngroups:\n{groups}\n\nsettings and their defaults:\n{keys}\n{recipe}"
 
 
 def key_of(override: str) -> str:

@@ -109,11 +109,14 @@ class Composer:
         return self.hydra.config_loader.get_group_options(group)
 
     def help_text(self) -> str:
-        chosen = [text.partition("=")[2] for text in self.args.overrides if arguments.key_of(text) == "recipe"]
-        files = [folder / "recipe" / f"{name}.yaml" for name in chosen[-1:] for folder in self.folders]
+        """The usage, each group's choices, and the texts of the default settings and of the chosen recipe's file."""
+        groups = "\n".join(f"  {group}: {', '.join(self.options(group))}" for group in GROUPS)
+        _, _, keys = (BUILT_IN / "config.yaml").read_text().partition("- _self_\n")
+        chosen = {arguments.key_of(text): text.partition("=")[2] for text in self.args.overrides}.get("recipe")
+        files = [folder / "recipe" / f"{chosen}.yaml" for folder in self.folders if chosen]
         recipe = next((path.read_text(encoding="utf-8") for path in files if path.is_file()), "")
-        recipe = recipe.replace("@package _global_", f"+recipe={''.join(chosen[-1:])}")
-        return arguments.help_text({group: self.options(group) for group in GROUPS}, recipe)
+        recipe = recipe.replace("@package _global_", f"+recipe={chosen}")
+        return f"{arguments.USAGE}\ngroups:\n{groups}\n\nsettings and their defaults:\n{keys}\n{recipe}"
 
     def sweep(self) -> Sweep:
         """The config itself may ask for a multirun, and add to its sweep."""
