@@ -6,8 +6,9 @@ looks for the first mismatch in them. No rank waits for another meanwhile.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from trainkit.comm.calls import SAME_ORDER
 from trainkit.comm.context import context
@@ -27,16 +28,7 @@ SAME_STEPS = (
 )
 NO_BRANCH = "Move the call out of the branch that only some ranks take."
 
-
-class _Recent(NamedTuple):
-    """The end of one rank's trace in one group."""
-
-    members: list[int]
-    first: int  # the number of the first record
-    records: list[Record]
-
-    def at(self, number: int) -> Record | None:
-        return self.records[number - self.first] if 0 <= number - self.first < len(self.records) else None
+History = dict[int, dict[int, Record]]  # the end of one group's traces, by sequence number and then by rank
 
 
 class DesyncCheck:
@@ -46,7 +38,7 @@ class DesyncCheck:
         self._posted: dict[str, tuple[int, int]] | None = None
 
     def check(self) -> str:
-        """The report, on the one rank that is to give it, if the ranks differ."""
+        """Compare with the neighbours. If the ranks differ, one of them gets the report."""
         groups = self.recorder.groups()
         positions = {channel.name: (channel.length, channel.digest) for channel in groups}
         if positions != self._posted:
@@ -64,7 +56,7 @@ class DesyncCheck:
         self.store.post("trace", {channel.name: _packed(channel) for channel in self.recorder.groups()})
 
     def report_alone(self) -> str:
-        """From the local ranks' memory, where the store is gone."""
+        """Word the mismatch from the local ranks' memory, where the store is gone."""
         rows = {rank: self.recorder.local_ranks.last_collective(rank) for rank in self.recorder.differing}
         assert self.recorder.trace.latest
         rows[self.store.rank] = str(self.recorder.trace.latest[1])
@@ -82,13 +74,13 @@ class DesyncCheck:
         return False
 
     def _collect(self) -> str:
+        """Word the first mismatch, once all of its group's ranks have posted their traces or the time is up."""
         deadline = time.monotonic() + COLLECTING
         while True:
-            traces = self.store.read("trace")
-            mismatch = _first_mismatch(traces)
             is_late = time.monotonic() > deadline
-            if mismatch and (is_late or mismatch.is_complete()):
-                return mismatch.report()
+            report = _first_mismatch(self.store.read("trace"), needs_all_members=not is_late)
+            if report:
+                return report
             if is_late:
                 return f"the ranks have made different collectives, too long ago to say where.\n{SAME_ORDER}"
             time.sleep(0.05 + self.store.size / 2000)
@@ -100,52 +92,39 @@ def _beside(rank: int, members: list[int]) -> set[int]:
 
 
 def _packed(channel: Channel) -> list[Any]:
-    """A loop has few distinct records."""
+    """Give the members, the first record's number, and the records, of which a loop has few distinct ones."""
     recent = channel.recent.copy()
     distinct: dict[Record, int] = {}
     places = [distinct.setdefault(record, len(distinct)) for _, _, record in recent]
     return [channel.members, recent[0][0] if recent else 1, list(distinct), places]
 
 
-def _unpacked(members: list[int], first: int, distinct: list[list[Any]], places: list[int]) -> _Recent:
-    records = [Record(*fields) for fields in distinct]
-    return _Recent(members, first, [records[place] for place in places])
+def _first_mismatch(traces: Mapping[int, Mapping[str, list[Any]]], needs_all_members: bool) -> str:
+    """Word the first collective in which the ranks of a group differ, if the posted traces show one."""
+    histories: dict[str, History] = defaultdict(lambda: defaultdict(dict))
+    members = {}
+    for rank, groups in traces.items():
+        for name, (ranks, first, distinct, places) in groups.items():
+            members[name] = set(ranks)
+            unpacked = [Record(*fields) for fields in distinct]
+            for number, place in enumerate(places, first):
+                histories[name][number][rank] = unpacked[place]
+    for name, history in histories.items():
+        for number, records in sorted(history.items()):
+            if len({record.signature for record in records.values()}) > 1:
+                absent = members[name] - records.keys()
+                return "" if absent and needs_all_members else _report(history, number, absent)
+    return ""
 
 
-class _Mismatch(NamedTuple):
-    by_rank: dict[int, _Recent]
-    number: int  # of the group's first collective that differs
-
-    def records(self, number: int) -> dict[int, Record]:
-        return {rank: record for rank, recent in self.by_rank.items() if (record := recent.at(number))}
-
-    def absent(self) -> set[int]:
-        return set(next(iter(self.by_rank.values())).members) - self.records(self.number).keys()
-
-    def is_complete(self) -> bool:
-        return not self.absent()
-
-    def report(self) -> str:
-        records = self.records(self.number)
-        text = f"the ranks are in different collectives{at_step(context.step)}.\n{_table(records, self.absent())}"
-        earlier = self.number
-        while len({record.site for record in self.records(earlier - 1).values()}) > 1:
-            earlier -= 1
-        if earlier < self.number:
-            text += f"\nBefore that, calls from different lines were paired:\n{_table(self.records(earlier), set())}"
-        return f"{text}\n{_remedy(list(records.values()))}"
-
-
-def _first_mismatch(traces: Mapping[int, Mapping[str, list[Any]]]) -> _Mismatch | None:
-    for name in dict.fromkeys(name for groups in traces.values() for name in groups):
-        by_rank = {rank: _unpacked(*groups[name]) for rank, groups in traces.items() if name in groups}
-        first = min(recent.first for recent in by_rank.values())
-        last = max(recent.first + len(recent.records) for recent in by_rank.values())
-        for number in range(first, last):
-            mismatch = _Mismatch(by_rank, number)
-            if len({record.signature for record in mismatch.records(number).values()}) > 1:
-                return mismatch
-    return None
+def _report(history: History, number: int, absent: set[int]) -> str:
+    text = f"the ranks are in different collectives{at_step(context.step)}.\n{_table(history[number], absent)}"
+    earlier = number
+    while len({record.site for record in history[earlier - 1].values()}) > 1:
+        earlier -= 1
+    if earlier < number:
+        text += f"\nBefore that, calls from different lines were paired:\n{_table(history[earlier], set())}"
+    return f"{text}\n{_remedy(list(history[number].values()))}"
 
 
 def _table(records: Mapping[int, Record], absent: set[int]) -> str:
