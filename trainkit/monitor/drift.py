@@ -8,7 +8,6 @@ import contextlib
 import json
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -36,18 +35,12 @@ CAUSES = (
 Sums = dict[str, tuple[float, float]]  # each parameter's norm and sum
 
 
-@dataclass
-class _Model:
-    ddp: "weakref.ref[DistributedDataParallel]"
-    site: str
-
-
 class Drift:
     def __init__(self, store: Store, on_ddp: Callable[[nn.Module], None]) -> None:
         """`on_ddp` is told of each model that DDP wraps."""
         self.store = store
         self.on_ddp = on_ddp
-        self._models: list[_Model] = []
+        self._made_at: weakref.WeakKeyDictionary[DistributedDataParallel, str] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._hooks = [nn.modules.module.register_module_module_registration_hook(self._on_submodule)]
 
@@ -59,7 +52,7 @@ class Drift:
         if isinstance(owner, DistributedDataParallel) and name == "module":
             if len(self._hooks) == 1:
                 self._hooks.append(register_optimizer_step_pre_hook(self._before_step))
-            self._models.append(_Model(weakref.ref(owner), script_line()))
+            self._made_at[owner] = script_line()
             self.on_ddp(child)
 
     def _before_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
@@ -72,9 +65,8 @@ class Drift:
 
     def _compare(self, optimizer: Optimizer, step: int) -> None:
         updated = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        for model in self._models:
-            ddp = model.ddp()
-            if ddp is None or "localsgd" in compat.comm_hook(ddp).lower():  # its replicas are meant to differ
+        for ddp, site in list(self._made_at.items()):
+            if "localsgd" in compat.comm_hook(ddp).lower():  # its replicas are meant to differ
                 continue
             parameters = {
                 name: parameter.detach()
@@ -82,7 +74,7 @@ class Drift:
                 if id(parameter) in updated and name not in ddp.parameters_to_ignore and _is_comparable(parameter)
             }
             if parameters:
-                self._compare_model(ddp.process_group, model.site, step, parameters)
+                self._compare_model(ddp.process_group, site, step, parameters)
 
     def _compare_model(self, group: dist.ProcessGroup, site: str, step: int, parameters: dict[str, Tensor]) -> None:
         """Ranks compare only at the same step and after equally many collectives, and so at the same point."""
@@ -102,7 +94,7 @@ class Drift:
                         f"trainkit: warning: the replicas of the DDP model made at {site} differ before step {step} "
                         f'({script_line()}).\n  "{name}" differs between rank {one} and rank {other}.\n{CAUSES}'
                     )
-                self._models.clear()
+                self._made_at.clear()
                 return
 
 
