@@ -10,7 +10,6 @@ import os
 import signal
 import threading
 import time
-from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -25,12 +24,11 @@ from trainkit.monitor import shutdown
 from trainkit.monitor.desync import DesyncCheck
 from trainkit.monitor.drift import Drift
 from trainkit.monitor.local_ranks import LocalRanks
-from trainkit.monitor.rank_state import main_threads_stack
 from trainkit.monitor.recorder import Recorder
 from trainkit.monitor.relay import Relay
-from trainkit.monitor.shutdown import Shutdown, dead_ranks, lost_report
+from trainkit.monitor.shutdown import EndTheJob, Shutdown, dead_ranks, lost_report
 from trainkit.monitor.store import Store, Unreachable
-from trainkit.monitor.watchdog import EndTheJob, Limits, Watchdog
+from trainkit.monitor.watchdog import Limits, Watchdog
 
 TICK = 0.25  # seconds, like the rest
 STALL = 0.75  # without progress, before the watchdog is set on it
@@ -113,10 +111,10 @@ class Monitor:
             try:
                 self._compare()
             except EndTheJob as end:
-                self._end(end)
+                self.shutdown.now(end)
             if self.desync.is_open():
                 self.store.wait("reported", 2 * shutdown.COLLECTING)
-                self._end(EndTheJob(""))
+                self.shutdown.now(EndTheJob())
         self.store.post("left", self.group.trace.sequence_numbers())
         if launcher.hosts_the_store():
             return
@@ -134,14 +132,11 @@ class Monitor:
         try:
             self._watch()
         except EndTheJob as end:
-            self._end(end)
+            self.shutdown.now(end)
         except Exception as error:
             self.recorder.stop_comparing()
             problem = f"the watchdog of rank {self.group.rank} has failed, so the job goes on unwatched"
             shutdown.say(f"trainkit: warning: {problem}.\n{traceback_of(error)}")
-
-    def _end(self, end: EndTheJob) -> NoReturn:
-        self.shutdown.now(end.headline, main_threads_stack(), end.shows_stacks)
 
     def _watch(self) -> None:
         progress, watchdog = self._progress(), self._new_watchdog()
@@ -163,7 +158,7 @@ class Monitor:
 
             try:
                 if has_stalled and self.shutdown.has_begun():
-                    raise EndTheJob("")
+                    raise EndTheJob
                 if self.recorder.compares and (self.recorder.differing or now - compared_at >= 2 * self._period):
                     compared_at = now
                     self._compare()

@@ -6,7 +6,6 @@ A wait for a GPU sets no flag, so the GPU itself is asked.
 """
 
 import time
-import traceback
 from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -19,7 +18,9 @@ from trainkit.comm.callsite import script_line
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
 from trainkit.comm.trace import Blocked, Wait
+from trainkit.errors import at_step
 from trainkit.monitor.recorder import RAW, Recorder, instruction_of
+from trainkit.monitor.shutdown import EndTheJob
 
 PARKED = 2.0  # seconds at one instruction, before the GPU is asked whether it moves
 BUSY = 0.1  # of a core. It only chooses between the words "computing" and "sleeping"
@@ -63,48 +64,21 @@ class RankState(NamedTuple):
         return _WORDS[self.activity].format(what=self.what, site=self.site)
 
 
-class GpuFailure(Exception):
-    """Its cause is CUDA's error."""
-
-
-class GpuWatch:
-    """Tells a host that waits for a stalled GPU from one that computes, though both keep a core busy.
-
-    It asks the GPU only once the main thread has stood at one instruction for a while. At other times the question
-    could spoil the capture of a CUDA graph.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.parked_since = time.monotonic()
-        self.probe: devices.Probe | None = None
-        self._instruction: tuple[int, int] | None = None
-
-    def is_stalled(self, frame: FrameType | None) -> bool:
-        now = time.monotonic()
-        if self.probe is not None:
-            if self.probe.is_alive():
-                return True
-            if self.probe.error:
-                raise GpuFailure from self.probe.error
-            self.probe, self.parked_since = None, now
-        instruction = instruction_of(frame) if frame else None
-        if instruction != self._instruction:
-            self._instruction, self.parked_since = instruction, now
-        if now - self.parked_since >= PARKED:
-            self.probe = devices.Probe(self.device)
-            self.probe.start()
-        return False
-
-
 class Inspector:
-    """Each stall gets a new one, since it remembers what it saw the last time."""
+    """Finds this rank's state. Each stall gets a new one, since it remembers what it saw the last time."""
 
     def __init__(self, group: Group, recorder: Recorder, device: torch.device) -> None:
         self.group = group
         self.recorder = recorder
-        self.gpu = GpuWatch(device) if devices.is_gpu(device) else None
+        self.device = device
+        self._probe: devices.Probe | None = None
+        self._instruction: tuple[int, int] | None = None  # at which the main thread stands, and since when
+        self._parked_since = time.monotonic()
         self._clocks = time.monotonic(), time.process_time()
+
+    def seconds_parked(self) -> float:
+        """Tell for how long the main thread may have been waiting for its GPU, unnoticed."""
+        return time.monotonic() - self._parked_since if devices.is_gpu(self.device) else 0
 
     def rank_state(self) -> RankState:
         frames = compat.frames_by_thread()
@@ -140,8 +114,8 @@ class Inspector:
         if call:
             return RankState("waiting", call.what + group.label, call.site, call.remedy)
         site = script_line(frame)
-        if self.gpu is not None and self.gpu.is_stalled(frame):
-            return RankState("gpu", self.last_queued(), site)
+        if devices.is_gpu(self.device) and self._has_gpu_stalled(frame):
+            return RankState("gpu", self._last_queued(), site)
         blocked = self.recorder.blocked(compat.main_thread(), frame)
         if blocked:
             return RankState("raw", blocked.what.removesuffix(f"   {site}"), site)
@@ -150,12 +124,34 @@ class Inspector:
             return RankState("loading", loading(), site)
         return RankState("busy" if is_busy else "idle", site=site)
 
+    def _has_gpu_stalled(self, frame: FrameType | None) -> bool:
+        """Tell a host that waits for a stalled GPU from one that computes, though both keep a core busy.
+
+        It asks the GPU only once the main thread has stood at one instruction for a while. At other times the question
+        could spoil the capture of a CUDA graph.
+        """
+        now = time.monotonic()
+        if self._probe is not None:
+            if self._probe.is_alive():
+                return True
+            if self._probe.error:
+                where = f"The GPU of rank {self.group.rank} failed{at_step(context.step)}, in {script_line(frame)}."
+                raise EndTheJob(f"{where} It had last queued {self._last_queued()}.\n{self._probe.error}")
+            self._probe, self._parked_since = None, now
+        instruction = instruction_of(frame) if frame else None
+        if instruction != self._instruction:
+            self._instruction, self._parked_since = instruction, now
+        if now - self._parked_since >= PARKED:
+            self._probe = devices.Probe(self.device)
+            self._probe.start()
+        return False
+
     def _is_busy(self) -> bool:
         then, cpu_then = self._clocks
         now, cpu_now = self._clocks = time.monotonic(), time.process_time()
         return cpu_now - cpu_then > BUSY * (now - then)
 
-    def last_queued(self) -> str:
+    def _last_queued(self) -> str:
         ours, latest = self.group.last_on_gpu, self.group.trace.latest
         raw = f"{RAW}: {latest[1]}" if latest else RAW
         if not self.group.has_nccl and self.recorder.gpu:
@@ -163,8 +159,3 @@ class Inspector:
         if self.group.raw_nccl_launches() > self.group.raw_before_last_on_gpu:
             return f"{raw}, after {ours}" if ours else raw
         return str(ours) if ours else "no collective"
-
-
-def main_threads_stack() -> str:
-    frame = compat.main_threads_frame()
-    return "".join(traceback.format_stack(frame)) if frame else "has no stack\n"

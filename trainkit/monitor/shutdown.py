@@ -45,6 +45,14 @@ _LOST_PEER = re.compile(
 in_progress = threading.Lock()  # held by the thread that ends this process
 
 
+class EndTheJob(Exception):
+    """Raised on the monitor's thread. Without a headline, another rank has given one."""
+
+    def __init__(self, headline: str = "", shows_stacks: bool = False) -> None:
+        self.headline = headline
+        self.shows_stacks = shows_stacks
+
+
 def say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
         print(f"\n{text}\n", end="", file=sys.stderr, flush=True)
@@ -105,7 +113,7 @@ class Shutdown:
         return self.store.has("failure")
 
     def because_of(self, error: BaseException) -> NoReturn:
-        """From the thread that raised it."""
+        """End the job, from the thread that raised `error`."""
         if isinstance(error, KeyboardInterrupt):
             exit_now(130)
         self._begin()
@@ -120,12 +128,14 @@ class Shutdown:
         compat.run_exit_handlers()
         exit_now()
 
-    def now(self, headline: str, stack: str, shows_stacks: bool = False) -> NoReturn:
-        """From the watchdog's thread, while the main one is stuck. Without a headline, another rank has given one."""
+    def now(self, end: EndTheJob) -> NoReturn:
+        """End the job from the watchdog's thread, while the main one is stuck."""
+        frame = compat.main_threads_frame()
+        headline, stack = end.headline, "".join(traceback.format_stack(frame)) if frame else "has no stack\n"
         self._begin()
         if self.error is not None:
             headline, stack = headline_of(self.error, self.store.rank, context.step), traceback_of(self.error)
-        self._report(headline, stack, shows_stacks=shows_stacks)
+        self._report(headline, stack, shows_stacks=end.shows_stacks)
         last_act = self.last_act
         if last_act:
             exit_within(LAST_ACT)

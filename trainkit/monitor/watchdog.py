@@ -16,15 +16,14 @@ import torch
 
 from trainkit import compat
 from trainkit.comm.calls import mismatch_report
-from trainkit.comm.callsite import script_line
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
 from trainkit.errors import at_step, rank_table
 from trainkit.monitor import deadlock
 from trainkit.monitor.deadlock import States, ranks_in
-from trainkit.monitor.rank_state import BLOCKED, IN_OURS, RUNNING, GpuFailure, Inspector, RankState
+from trainkit.monitor.rank_state import BLOCKED, IN_OURS, RUNNING, Inspector, RankState
 from trainkit.monitor.recorder import Recorder
-from trainkit.monitor.shutdown import dead_ranks, lost_report, say
+from trainkit.monitor.shutdown import EndTheJob, dead_ranks, lost_report, say
 from trainkit.monitor.store import Store, Unreachable
 
 # Durations by `clock`, which tests can set so that they needn't wait.
@@ -42,12 +41,6 @@ SILENT = 5.0  # without a new state, before a rank counts as not responding
 THAW = "Something sent it SIGSTOP, as Ctrl-Z does. To have the job wait for such a rank, give it a timeout."
 NO_STORE = "That machine holds the job's store, which doesn't answer. It has frozen or failed, or its link is cut."
 _REPORTS_FIRST = (IN_OURS, ("raw", "gpu"), ("loading",))  # ranks in an earlier entry know more
-
-
-class EndTheJob(Exception):
-    def __init__(self, headline: str, shows_stacks: bool = False) -> None:
-        self.headline = headline
-        self.shows_stacks = shows_stacks
 
 
 @dataclass
@@ -93,12 +86,7 @@ class Watchdog:
             self._while_waiting(own, stall)
 
     def _own_state(self) -> RankState:
-        try:
-            state = self.inspector.rank_state()
-        except GpuFailure as error:
-            site = script_line(compat.main_threads_frame())
-            where = f"The GPU of rank {self.group.rank} failed{at_step(context.step)}, in {site}."
-            raise EndTheJob(f"{where} It had last queued {self.inspector.last_queued()}.\n{error.__cause__}") from None
+        state = self.inspector.rank_state()
         stopped = self.local_ranks.stopped() if state.activity in BLOCKED else []
         self._stopped_since = {rank: self._stopped_since.get(rank, clock()) for rank in stopped}
         last_seen = [(rank, self.local_ranks.last_collective(rank)) for rank in stopped]
@@ -169,8 +157,7 @@ class Watchdog:
 
     def _while_running(self, own: RankState, stall: str) -> None:
         """If all ranks do, nothing shows that the program is stuck. It gets a notice, and goes on."""
-        gpu = self.inspector.gpu  # a rank that stands at one instruction may turn out to be waiting for it
-        self._ran_at = max(self._began, clock() - (time.monotonic() - gpu.parked_since if gpu else 0))
+        self._ran_at = max(self._began, clock() - self.inspector.seconds_parked())
         self._was_connected_at, self._deadlock_since = clock(), math.inf
 
         timeout = self.limits.timeout
