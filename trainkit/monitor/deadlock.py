@@ -35,7 +35,7 @@ def is_deadlock(states: States) -> bool:
 
 
 def _wait_in_a_ring(blocked: States, gone: States) -> bool:
-    """Ranks with a thread that may go on are set aside, until none is left or all wait for one another or the gone."""
+    """Tell whether some ranks wait only for one another or the gone. Any with a thread that may go on are set aside."""
     while blocked:
         least = _least_begun(blocked)
         standing = {**blocked, **gone}
@@ -66,9 +66,9 @@ def _is_held(wait: Wait, blocked: States, least: dict[str, int]) -> bool:
 
 
 def _have_crossed(states: list[RankState]) -> bool:
-    """On NCCL the hosts run ahead, so ranks that wait for each other may have begun what the others wait for.
+    """Tell whether two GPUs have two collectives in opposite orders, which sequence numbers alone don't show.
 
-    A rank's GPU runs its collectives in the order of their launch, and those that it hasn't begun come last.
+    On NCCL the hosts run ahead. A GPU runs its collectives in the order of their launch, and those not begun come last.
     """
     orders = {pair for state in states for pair in itertools.combinations(state.queued, 2)}
     begun_by_some = {wait for state in states for wait in state.queued if wait.peer is None}
@@ -80,7 +80,7 @@ def _have_crossed(states: list[RankState]) -> bool:
 
 
 def deadlocked_calls(states: States) -> dict[int, Call]:
-    """A GPU is stuck in the first collective that another rank hasn't begun, whatever its host has queued since."""
+    """Give the call that each rank is stuck in. For a GPU, that is the first which another rank hasn't begun."""
     blocked = {rank: states[rank] for rank in ranks_in(states, *BLOCKED)}
     least = _least_begun(blocked)
     calls = {}

@@ -77,7 +77,7 @@ class Drift:
                 self._compare_model(ddp.process_group, site, step, parameters)
 
     def _compare_model(self, group: dist.ProcessGroup, site: str, step: int, parameters: dict[str, Tensor]) -> None:
-        """Ranks compare only at the same step and after equally many collectives, and so at the same point."""
+        """Compare with the first rank that came to this point: the same step, after equally many collectives."""
         ranks = dist.get_process_group_ranks(group)
         key = f"drift/{step}/{compat.raw_collectives(group)}/{hashed(str((site, ranks, list(parameters))))}"
         own, store = _sums(parameters), self.store

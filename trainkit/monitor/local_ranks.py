@@ -104,13 +104,13 @@ class LocalRanks:
         return [rank for rank, value in theirs.items() if value != own and value and value >> 32 == place]
 
     def last_collective(self, rank: int) -> str:
-        """Also of a process that has died."""
+        """Give a local rank's last collective in words, even if its process has died."""
         if rank not in self._memories:
             return ""
         return bytes(self._memories[rank].words).partition(b"\0")[0].decode(errors="replace")
 
     def is_first_to_report(self) -> bool:
-        """Without the store, one rank still speaks for this machine. Of two that come at once, the lower does."""
+        """Claim to speak for this machine, where the store is gone. Of two ranks that come at once, the lower wins."""
         if any(memory.is_reporting[0] for memory in self._memories.values()):
             return False
         self._own.is_reporting[0] = True
@@ -138,7 +138,7 @@ class LocalRanks:
         return [rank for rank in self._processes if self._state(rank) == "stopped"]
 
     def kill_the_stopped(self) -> None:
-        """A stopped process ignores its launcher's SIGTERM."""
+        """Kill the ranks that a signal has stopped, since they would ignore their launcher's SIGTERM."""
         import psutil
 
         for rank in self.stopped():

@@ -59,7 +59,7 @@ class Monitor:
 
     @property
     def device(self) -> torch.device:
-        """A script that is only watched has named none, but its collectives show it."""
+        """This rank's device. A script that is only watched has named none, but its collectives show it."""
         return self.recorder.gpu or self._device
 
     @property
@@ -67,7 +67,7 @@ class Monitor:
         return os.getpid() != self._pid
 
     def compare_raw_collectives(self) -> None:
-        """From here on. Every rank must call it at the same point."""
+        """Begin to compare raw collectives and DDP's replicas. Every rank must call it at the same point."""
         if self._drift is None and self.group.size > 1:
             self.recorder.compares = True
             self._drift = Drift(self.store, self._on_ddp)
@@ -170,7 +170,7 @@ class Monitor:
                 watchdog.look(stall=str(progress[:2]))
 
     def _sleep(self) -> None:
-        """For a tick. A rank outlives neither its torchrun nor, by more than a moment, another rank of that one."""
+        """Sleep for a tick. A rank outlives neither its torchrun nor, by more than a moment, another rank of that one."""
         crashed = self.local_ranks.wait_for_a_crash(TICK)
         if self._torchrun and os.getppid() != self._torchrun:
             shutdown.exit_now()
@@ -179,7 +179,7 @@ class Monitor:
             raise EndTheJob(lost_report(crashed, self.local_ranks))
 
     def _progress(self) -> tuple[object, ...]:
-        """It changes whenever this rank gets on. Its first two parts are equal on ranks that stand at one point."""
+        """Give counts that change whenever this rank gets on. The first two are equal on ranks at one point."""
         raw = 0 if compat.has_collective_hooks() else compat.raw_collectives(self.group.torch_group)
         return self.group.trace.length + raw, context.step, context.batches_loaded, self.group.rounds
 
@@ -196,7 +196,7 @@ class Monitor:
         raise EndTheJob(f"RankMismatch: {report}")
 
     def _leave_a_closing_store(self) -> None:
-        """torch would print an error for each request that fails."""
+        """Stop using a store that rank 0 is about to close, or torch would print an error for each request."""
         if self.group.size > 1 and not launcher.hosts_the_store() and self.store.has("closing"):
             self.store.post("left", {})  # it may go on, so it has no last sequence numbers
             self.store.close()

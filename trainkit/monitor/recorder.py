@@ -84,7 +84,7 @@ class Recorder:
         self._wrap_wait()
 
     def close(self) -> None:
-        """A hook that outlived the interpreter would crash the process."""
+        """Remove all hooks. One that outlived the interpreter would crash the process."""
         self._undo.close()
         for torch_group in list(self._groups):
             self._unhook(torch_group)
@@ -95,7 +95,7 @@ class Recorder:
         self._released.set()
 
     def forget_work(self) -> None:
-        """A `Work` keeps its tensors alive."""
+        """Let go of the newest `Work`, which keeps its tensors alive."""
         self._newest_work = None
 
     def groups(self) -> list[Channel]:
@@ -204,14 +204,14 @@ class Recorder:
 
     @compat.uncompiled
     def _after_launch(self, arguments: Any) -> None:
-        """The caller gets this same Python object, as long as it is kept alive until then."""
+        """Note whose `Work` this is. The caller gets the same Python object, if it is kept alive until then."""
         work, launch = getattr(arguments, "work", None), self._launches.get(compat.responsible_thread())
         if work is not None and launch is not None:
             self._works[work] = launch
             self._newest_work = work
 
     def _enter(self, channel: Channel, record: Record, thread: int) -> None:
-        """If a local rank is in another collective, this one isn't launched: the watchdog ends the job."""
+        """Add a record. If a local rank is in another collective, hold this one back until the job is ended."""
         self.trace.add(channel, thread, record)
         self.local_ranks.note(record)
         differing = self.local_ranks.differing(channel, record) if self.compares else []
@@ -220,7 +220,7 @@ class Recorder:
             self._released.wait()
 
     def _enter_transfer(self, group: Channel, record: Record, peer: int | None, thread: int) -> list[Wait]:
-        """Sends and receives are only counted, since tags may pair them in any order."""
+        """Count a send or receive. They aren't compared, since tags may pair them in any order."""
         self.local_ranks.note(record)
         for other in group.members if peer is None else [peer]:
             ends = [self.rank, other] if record.operation == "send" else [other, self.rank]

@@ -47,7 +47,7 @@ def _operation_of(kind: Any) -> str:
 
 
 def tensors_of(operation: str, arguments: Any) -> list[Tensor]:
-    """Those whose sizes all ranks must agree on."""
+    """Give the tensors whose sizes all ranks must agree on."""
     return arguments.output_tensors if operation in _SIZED_BY_OUTPUT else arguments.input_tensors
 
 
@@ -72,7 +72,7 @@ def moves_weights(caller: FrameType | None) -> bool:
 
 
 def _reduction(caller: FrameType | None) -> str:
-    """The hook isn't told, but torch's functions have it as their argument `op`. DDP's calls from C++ are sums."""
+    """Read the reduction from the argument `op` of torch's function, since the hook isn't told. DDP's are sums."""
     if caller is None or caller.f_globals is not vars(dist.distributed_c10d):
         return "sum"
     given = caller.f_locals.get("op")
@@ -110,7 +110,7 @@ def _record(
     origin: str,
     site: str,
 ) -> Record:
-    """Shapes may differ where the number of values doesn't, and all_to_all's sizes may differ altogether."""
+    """Word and hash a collective. The hash has the number of values and not the shapes, and for all_to_all neither."""
     shown = f"{operation}({reduction})" if reduction else operation
     if root is not None:
         shown += f" from rank {root}" if operation in ("broadcast", "scatter", "recv") else f" to rank {root}"

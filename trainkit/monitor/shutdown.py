@@ -59,7 +59,7 @@ def say(text: str) -> None:
 
 
 def exit_now(code: int = 1) -> NoReturn:
-    """An orderly exit would wait for ranks that are gone."""
+    """End this process and its children at once. An orderly exit would wait for ranks that are gone."""
     for child in multiprocessing.active_children():
         child.kill()
     for stream in (sys.stdout, sys.stderr):
@@ -69,13 +69,13 @@ def exit_now(code: int = 1) -> NoReturn:
 
 
 def exit_within(seconds: float) -> None:
-    """Until then SIGTERM is ignored, which torchrun sends as soon as another rank has ended. Any thread may call it."""
+    """Set this process a deadline, from any thread. Until then it ignores the SIGTERM that torchrun soon sends."""
     ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_IGN))
     faulthandler.dump_traceback_later(seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))
 
 
 def dead_ranks(store: Store, local_ranks: LocalRanks) -> list[int]:
-    """Those that are known to have ended without a word: on this machine, or together with the store."""
+    """Give the ranks that are known to have ended without a word: on this machine, or together with the store."""
     dead = set(local_ranks.gone())
     with contextlib.suppress(Unreachable):
         if dead:
@@ -148,7 +148,7 @@ class Shutdown:
         exit_within(REPORTING)
 
     def _report(self, headline: str, own: str, lost_at: str | None = None, shows_stacks: bool = False) -> None:
-        """With `lost_at`, this rank only saw a connection break at that line, and the cause is yet to be found."""
+        """Post this rank's account, and report if it is first. With `lost_at`, it only saw a connection break there."""
         try:
             self.store.post("traceback", own[-MAX_TRACEBACK:])
             if not self.store.claim("failure"):
@@ -173,7 +173,7 @@ class Shutdown:
                 time.sleep(FIRST_WORD)  # torchrun ends all ranks once one exits
 
     def _follow_the_reporter(self) -> None:
-        """torchrun ends all ranks once one exits, so they wait. People look at rank 0's console and folder."""
+        """Wait for the report, since torchrun ends all ranks once one exits. Rank 0 repeats another machine's."""
         self.store.wait("reported", COLLECTING + 1)
         if self.store.rank != 0:
             return

@@ -16,7 +16,7 @@ _forking = threading.local()
 
 
 def handle(numbers: Iterable[int], handler: Callable[[int, Any], object]) -> None:
-    """Until `restore`. Only the main thread may call it."""
+    """Set the handler for these signals, until `restore`. Only the main thread may call it."""
     for number in numbers:
         _replaced.setdefault(number, signal.signal(number, handler))
 

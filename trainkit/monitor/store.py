@@ -100,7 +100,7 @@ class Store:
         return self.ask("compare_set", key, "", str(self.rank)) == str(self.rank).encode()
 
     def wait(self, key: str, seconds: float) -> None:
-        """Until the key is there, the time is up, or the store is lost."""
+        """Wait until the key is there, the time is up, or the store is lost."""
         deadline = time.monotonic() + seconds
         with contextlib.suppress(Unreachable):
             while not self.has(key) and time.monotonic() < deadline:

@@ -74,7 +74,7 @@ class Watchdog:
         self._listening_since = math.inf
 
     def look(self, stall: str) -> None:
-        """`stall` is equal on the ranks that have stalled at one point."""
+        """Post this rank's state, and act on all ranks'. `stall` is equal on those that have stalled at one point."""
         own = self._own_state()
         with contextlib.suppress(Unreachable):
             self.store.post("state", own)
@@ -144,7 +144,7 @@ class Watchdog:
             say(f"trainkit: the job has {report}\nIt goes on waiting{limit}.")
 
     def _look_for_the_dead(self, own: RankState) -> None:
-        """NCCL waits for a dead rank without a word."""
+        """End the job if this rank waits for a dead one, which NCCL would do without a word."""
         trace = self.group.trace
         awaited = {rank for waits in own.waits for wait in waits for rank in trace.channels[wait.channel].members}
         if own.activity == "gpu":  # it is long past most of what it was given
@@ -156,7 +156,7 @@ class Watchdog:
     # ---- This rank runs the program's own code ----
 
     def _while_running(self, own: RankState, stall: str) -> None:
-        """If all ranks do, nothing shows that the program is stuck. It gets a notice, and goes on."""
+        """Give a notice if all ranks have run for long. Nothing shows that the program is stuck, so it goes on."""
         self._ran_at = max(self._began, clock() - self.inspector.seconds_parked())
         self._was_connected_at, self._deadlock_since = clock(), math.inf
 
@@ -199,5 +199,5 @@ class Watchdog:
         return states | {self.group.rank: own}
 
     def _has_heard_enough(self, states: States) -> bool:
-        """At first every rank seems silent."""
+        """Tell whether the silent ranks have had time to answer. At first every rank seems silent."""
         return not ranks_in(states, "silent") or time.monotonic() - self._listening_since >= self._silent_after / 3
