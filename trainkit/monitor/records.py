@@ -87,7 +87,7 @@ def _name_of_reduction(kind: object) -> str:
 def _origin(frame: FrameType | None) -> str:
     """Which part of torch made the call, where that says more than the operation does."""
     while frame is not None and is_in_a_library(frame):
-        words = _origin_in(frame.f_globals.get("__name__", ""), frame.f_code.co_name)
+        words = _origin_in(frame.f_globals.get("__name__", ""))
         if words:
             return f", {words}"
         frame = frame.f_back
@@ -95,9 +95,7 @@ def _origin(frame: FrameType | None) -> str:
 
 
 @functools.cache
-def _origin_in(module: str, function: str) -> str:
-    if "_object" in function:
-        return f"of {function}"
+def _origin_in(module: str) -> str:
     return next((words for package, words in _CALLERS.items() if module.startswith(package)), "")
 
 
