@@ -30,14 +30,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm  # the base of all of torch's BatchNorm layers
 NormBase = _NormBase  # and of its InstanceNorm layers too
-CHANGED_API = (AttributeError, ImportError, TypeError)
 _NOTHING = contextlib.nullcontext()
 _turned_off: set[str] = set()
 
 
-def turn_off(what: str, reason: object, speaks: bool = os.environ.get("RANK", "0") == "0") -> None:
-    """Say once, by default on rank 0, that `what` doesn't work with this torch."""
-    if speaks and what not in _turned_off:
+def turn_off(what: str, reason: object) -> None:
+    """Say once, on rank 0, that `what` doesn't work with this torch."""
+    if os.environ.get("RANK", "0") == "0" and what not in _turned_off:
         _turned_off.add(what)
         print(f"trainkit: {what} is off with torch {torch.__version__}: {reason}", file=sys.stderr, flush=True)
 
@@ -50,7 +49,7 @@ def needed_for(what: str, otherwise: object = None) -> Callable[[F], F]:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             try:
                 return function(*args, **kwargs)
-            except CHANGED_API as error:
+            except (AttributeError, ImportError, TypeError) as error:
                 turn_off(what, error)
                 return otherwise
 
