@@ -6,7 +6,6 @@ backward is an all-reduce of the result's gradient, from which each rank takes t
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -112,28 +111,20 @@ def with_backward(
     The ranks' gradients of `result` are summed, and `take` cuts the gradient of this rank's `local` from the sum.
     DDP then averages over ranks, so the objective is the mean of the ranks' losses.
     """
-    backward = _Backward(group, call, group.handshakes.length, take)
-    output, token = _AllReduceBackward.apply(local, dummy_input(result.device), lambda: result, backward)
+    sum_over_ranks = functools.partial(differentiable_sum, group, call.backward(group.handshakes.length))
+    output, token = _AllReduceBackward.apply(local, dummy_input(result.device), lambda: result, sum_over_ranks, take)
     context.keep(token)
     return output
-
-
-@dataclass
-class _Backward:
-    group: Group
-    call: Call
-    number: int  # of the forward call among the group's handshakes
-    take: Callable[[Tensor], Tensor]
 
 
 class _AllReduceBackward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, local: Tensor | None, _dummy: Tensor, get_result: Callable[[], Tensor], backward: _Backward
+        ctx: Any, local: Tensor | None, _dummy: Tensor, get_result: Callable, sum_over_ranks: Callable, take: Callable
     ) -> tuple[Tensor, Tensor]:
         """The result comes through a function: as a tensor argument, autograd would return a view of it."""
         ctx.set_materialize_grads(False)  # a result that no rank uses must leave gradients None, as in one process
-        ctx.plan = backward
+        ctx.sum_over_ranks, ctx.take = sum_over_ranks, take
         if local is not None:
             ctx.shape, ctx.dtype, ctx.device = local.shape, local.dtype, local.device
         result = get_result()
@@ -141,16 +132,15 @@ class _AllReduceBackward(torch.autograd.Function):
 
     @staticmethod
     @uncompiled
-    def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> tuple[Tensor | None, None, None, None]:
-        backward: _Backward = ctx.plan
+    def backward(ctx: Any, gradient: Tensor | None, _token: Tensor | None) -> tuple[Tensor | None, ...]:
         context.forget_token_of(ctx)
         if gradient is not None:
             gradient = gradient.to_dense()
-        total = differentiable_sum(backward.group, backward.call.backward(backward.number), gradient)
+        total = ctx.sum_over_ranks(gradient)
         if total is None or not ctx.needs_input_grad[0]:
             mine = None
         elif ctx.shape.numel():
-            mine = backward.take(total).to(ctx.device, ctx.dtype)
+            mine = ctx.take(total).to(ctx.device, ctx.dtype)
         else:
             mine = zeros_after(total, ctx.shape).to(ctx.device, ctx.dtype)
-        return mine, None, None, None
+        return mine, None, None, None, None
