@@ -153,7 +153,8 @@ class Loader:
         device = self._device or world.current().device
         try:
             for microbatches in self._batches.read():
-                self._leave_out_bad_samples()
+                for skip in self._skips.add_samples(self._batches.step + 1, self._batches.bad, "skip"):
+                    warn_once(f"sample {skip['samples'][0]} is left out. {skip['cause']}")
                 self._batches.advance()
                 if not microbatches:  # every sample was bad
                     continue
@@ -169,16 +170,6 @@ class Loader:
             self.set_epoch(self.epoch + 1)
         finally:
             context.filler_is_unguarded = context.filler_in_backward = False
-
-    def _leave_out_bad_samples(self) -> None:
-        new = self._skips.new_samples(self._batches.step + 1, self._batches.bad)
-        if not new:
-            return
-        if not self._skips.has_room_for(len(new)):
-            raise InputError(self._skips.too_many(new, "skip"))
-        self._skips.add_samples(new)
-        for skip in new:
-            warn_once(f"sample {skip['samples'][0]} is left out. {skip['cause']}")
 
     def _begin_pass(self) -> None:
         """A pass that was left early is repeated, unless it had taken every batch, as under zip or islice."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
+from trainkit.errors import InputError
+
 
 class BadSample(NamedTuple):
     position: int
@@ -19,27 +21,24 @@ class Skips:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.entries: list[Skip] = []
-        self.samples: list[int] = []  # the bad ones. The other entries are steps
-
-    def new_samples(self, step: int, bad: Iterable[BadSample]) -> list[Skip]:
-        """A sample that is bad in every epoch counts once."""
-        unknown = {position: cause for position, cause in bad if position not in self.samples}
-        return [Skip(step=step, samples=[position], cause=cause) for position, cause in sorted(unknown.items())]
+        self.samples: list[int] = []  # the bad ones, each once however many epochs meet it. Other entries are steps
 
     def has_room_for(self, count: int) -> bool:
         return len(self.entries) + count <= self.limit
 
-    def add_samples(self, skips: list[Skip]) -> None:
-        self.entries += skips
-        self.samples += [position for skip in skips for position in skip["samples"]]
-
-    def too_many(self, skips: list[Skip], setting: str) -> str:
-        """The message for samples that there is no room for."""
-        lines = [f"  sample {skip['samples'][0]}: {skip['cause']}\n" for skip in skips[:8]]
-        return (
-            f"{setting}={self.limit} is too low for {len(skips)} more bad samples, after {len(self.entries)} skips:\n"
-            f"{''.join(lines)}Mend them, or raise {setting}."
-        )
+    def add_samples(self, step: int, bad: Iterable[BadSample], setting: str) -> list[Skip]:
+        """Record and return those that are new, or raise if they exceed the limit, whose name is `setting`."""
+        unknown = {position: cause for position, cause in bad if position not in self.samples}
+        new = [Skip(step=step, samples=[position], cause=cause) for position, cause in sorted(unknown.items())]
+        if new and not self.has_room_for(len(new)):
+            lines = [f"  sample {skip['samples'][0]}: {skip['cause']}\n" for skip in new[:8]]
+            raise InputError(
+                f"{setting}={self.limit} is too low for {len(new)} more bad samples, after {len(self.entries)} skips:\n"
+                f"{''.join(lines)}Mend them, or raise {setting}."
+            )
+        self.entries += new
+        self.samples += sorted(unknown)
+        return new
 
     def state_dict(self) -> dict[str, Any]:
         return {"skips": {"entries": list(self.entries), "samples": list(self.samples)}} if self.entries else {}

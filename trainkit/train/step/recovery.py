@@ -101,12 +101,12 @@ class Skipping:
         self.skips = Skips(limit)
 
     def leave_out_samples(self, step: int, bad: list[BadSample]) -> str:
-        new = self.skips.new_samples(step, bad) if bad else []
+        try:
+            new = self.skips.add_samples(step, bad, "train.skip") if bad else []
+        except InputError as error:
+            return str(error)
         if not new:
             return ""
-        if not self.skips.has_room_for(len(new)):
-            return self.skips.too_many(new, "train.skip")
-        self.skips.add_samples(new)
         for skip in new:
             log.warning(f"Step {step} leaves out sample {skip['samples'][0]}. {skip['cause']}")
         self.write()
