@@ -5,7 +5,6 @@ to read, and a fetcher reads it, under torch's DataLoader. Where ranks could fal
 or after a bad sample, uneven_inputs.py has them agree. `Loader` and the training loop both stand on this class.
 """
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -229,7 +228,9 @@ class Batches:
             if fetched is None:
                 self._worker_status.forget()
                 return
-            yield unwrap(fetched)
+            microbatches = unwrap(fetched)
+            self._next_stream_state = microbatches[0].stream_state
+            yield microbatches
 
     def blame_a_dead_worker(self, error: Exception) -> None:
         """torch raises for one wherever the rank happens to be, in words that may be those of a lost peer."""
@@ -259,8 +260,10 @@ class Batches:
         if self.is_sharded and self.sampler.batch_size < self.sampler.world_size:
             raise InputError(SHARDED)
         self._tell_the_stream_its_epoch()
-        sampler = copy.copy(self.sampler)  # a spawned worker couldn't look the world up
-        sampler.rank, sampler.world_size = sampler.rank, sampler.world_size
+        ours = self.sampler
+        sampler = RankSampler(  # with its place spelt out, since a spawned worker couldn't look the world up
+            0, ours.batch_size, seed=ours.seed, drop_last=ours.drop_last, rank=ours.rank, world_size=ours.world_size
+        )
         fetcher = StreamFetcher(
             self.dataset,
             self.collate,
@@ -279,14 +282,7 @@ class Batches:
         call = Call("the next batch of a stream", user_line())
         if self.is_sharded:
             return uneven_inputs.evened_out(self.get_group, call, steps, self.collate)
-        return self._noting_the_state(
-            uneven_inputs.compared(self.get_group, call, steps, self.step, self.on_difference)
-        )
-
-    def _noting_the_state(self, steps: Steps) -> Steps:
-        for microbatches in steps:
-            self._next_stream_state = microbatches[0].stream_state
-            yield microbatches
+        return uneven_inputs.compared(self.get_group, call, steps, self.step, self.on_difference)
 
     def _tell_the_stream_its_epoch(self) -> None:
         """Such as Hugging Face's, which shuffles by it. One whose epoch the user has set is left alone."""

@@ -125,17 +125,9 @@ class RankSampler:
     def rank(self) -> int:
         return world.joined().rank if self._rank is None else self._rank
 
-    @rank.setter
-    def rank(self, rank: int) -> None:
-        self._rank = rank
-
     @property
     def world_size(self) -> int:
         return world.joined().size if self._world_size is None else self._world_size
-
-    @world_size.setter
-    def world_size(self, size: int) -> None:
-        self._world_size = size
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
