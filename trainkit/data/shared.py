@@ -113,11 +113,9 @@ class SharedDataset(Dataset):
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, torch.Tensor) and obj.is_cuda:  # or every rank that reads it would open this one's GPU
-            on_cpu = obj.to("cpu")
-            if isinstance(obj, torch.nn.Parameter):
-                on_cpu = torch.nn.Parameter(on_cpu.detach(), obj.requires_grad)
-            return _same, (on_cpu,)
+        # A rank that read a GPU's tensor would open this rank's GPU. A Parameter comes here again, as its data.
+        if isinstance(obj, torch.Tensor) and obj.is_cuda and not isinstance(obj, torch.nn.Parameter):
+            return _same, (obj.to("cpu"),)
         # A tensor's own pickle is slow to read, and holds all the storage that it is a view of.
         if type(obj) is torch.Tensor and is_plain(obj) and obj.numel():
             return _tensor, (as_bytes(dense(obj)).numpy(), obj.dtype, tuple(obj.shape))
