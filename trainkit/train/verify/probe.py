@@ -176,5 +176,5 @@ def _sketch(gradients: list[Tensor | None], seed: int) -> np.ndarray:
         rows = nn.functional.pad(values, (0, -len(values) % SKETCH)).view(-1, SKETCH)
         signs = np.random.default_rng([seed, number]).choice([-1.0, 1.0], SKETCH + len(rows))
         of_rows = torch.from_numpy(signs[SKETCH:]).to(rows)
-        total += signs[:SKETCH] * np.roll((rows * of_rows[:, None]).sum(0).tolist(), number)
+        total += signs[:SKETCH] * np.roll(rows.mul_(of_rows[:, None]).sum(0).tolist(), number)
     return total

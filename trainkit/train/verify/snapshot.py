@@ -155,7 +155,7 @@ def _keep_tensor(tensor: Tensor) -> Callable[[], None]:
         if not is_sharded(tensor):
             tensor.data = memory
         own = own_part(tensor.data)
-        if not torch.equal(as_bytes(dense(own.cpu())), as_bytes(dense(values))):
+        if not np.array_equal(as_bytes(dense(own.cpu())).numpy(), as_bytes(dense(values)).numpy()):
             own.copy_(values)
         tensor.requires_grad, tensor.grad = requires_grad, gradient
         for added in compat.gradient_hooks(tensor).keys() - hooks:
