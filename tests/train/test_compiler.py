@@ -254,7 +254,8 @@ def test_a_loss_may_take_gradients_or_use_inference_mode(tmp_path, kind):
         for name in ("compiled", "eager"):
             recipe = kind()
             recipe.dataset = lambda split: Toy().dataset(split) if split == "train" else None
-            fit(recipe, tmp_path / name, batch_size=4, steps=4, precision="fp64", compile=name == "compiled")
+            settings = {"compile": name == "compiled", "verify": kind is not Adaptive}  # whose weight is local
+            fit(recipe, tmp_path / name, batch_size=4, steps=4, precision="fp64", **settings)
     assert_alike(tmp_path)
 
 

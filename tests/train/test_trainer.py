@@ -366,7 +366,8 @@ def test_a_loss_that_first_counts_in_the_last_microbatch_is_exact(tmp_path):
 class Fragile(Toy):
     def loss(self, model, batch):
         kink = (model.never.bias - model.never.bias.detach()).abs().sqrt().sum()  # 0, with a gradient of NaN
-        return self.errors(model, batch).mean() + (kink if self.global_step == 4 else 0)
+        errors = self.errors(model, batch)
+        return Mean(errors.sum() + (kink if self.global_step == 4 else 0), len(errors))
 
 
 @on_ranks(2)

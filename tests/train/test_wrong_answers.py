@@ -75,16 +75,15 @@ class DropsNone(OneWeight):
 
 @pytest.mark.parametrize("place", range(4))  # so that it falls to either rank
 @on_ranks(2)
-def test_a_collate_that_drops_samples_gets_a_warning_and_mean_mends_it(tmp_path, place):
+def test_a_collate_that_drops_samples_stops_the_run_and_mean_mends_it(tmp_path, place):
     class Mended(DropsNone):
         def loss(self, model, batch):
             return Mean(model(batch).sum(), len(batch))
 
     samples = [1, 2, 6]
     samples.insert(place, None)
-    DropsNone(*samples).trained(tmp_path / "plain", workers=place % 2)
-    (warning,) = logged_warnings(tmp_path / "plain")
-    assert "fewer rows than samples" in warning and "Mean(total, rows)" in warning
+    with pytest.raises(InputError, match=r"(?s)depends on how the batch is cut.*collate.*Mean\(total, count\)"):
+        DropsNone(*samples).trained(tmp_path / "plain", workers=place % 2)
     assert Mended(*samples).trained(tmp_path / "mended") == pytest.approx(-3)
     assert logged_warnings(tmp_path / "mended") == []
 

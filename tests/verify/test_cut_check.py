@@ -331,6 +331,19 @@ def test_it_is_not_made_where_it_would_leave_a_trace(tmp_path, obstacle):
     assert obstacle != "iterator" or next(recipe.counter) == 4
 
 
+@on_ranks(2)
+def test_a_ddp_that_finds_unused_parameters_remembers_none_of_the_checks(tmp_path):
+    class Branching(Tagger):
+        def wrap(self, module):
+            return DistributedDataParallel(module, find_unused_parameters=True)
+
+        def loss(self, model, batch):
+            return (model if self.run_mode == "verify" else model[0])(batch).mean()
+
+    fit(Branching(None), tmp_path, batch_size=8)
+    assert "train.verify" not in log_of(tmp_path) and len(metrics(tmp_path)) == 4
+
+
 @on_ranks(1)
 def test_an_exception_of_the_users_is_reported_as_ever(tmp_path):
     with pytest.raises(ZeroDivisionError):

@@ -19,7 +19,7 @@ import numpy as np
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit import device as devices
-from trainkit import world
+from trainkit import compat, world
 from trainkit.collectives.objects import all_gather_over
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
@@ -101,6 +101,11 @@ class CutCheck:
     def _leaving_no_trace(self) -> Iterator[None]:
         recipe = self.replica.recipe
         with contextlib.ExitStack() as undo:
+            for ddp in self.replica.parallel.wrapped.modules():  # its hooks see every backward pass
+                if isinstance(ddp, DistributedDataParallel) and ddp.static_graph:
+                    raise CantTell("a DDP with static_graph would learn from its passes.")
+                if isinstance(ddp, DistributedDataParallel) and ddp.find_unused_parameters:
+                    undo.callback(compat.reset_reducer, ddp)
             undo.callback(setattr, context, "step", context.step)
             undo.enter_context(rng.borrowed(self.replica.device))
             undo.callback(logging.disable, logging.root.manager.disable)
@@ -141,9 +146,6 @@ class CutCheck:
 
     def _problem(self, number: int, local_batches: list[Microbatch]) -> str:
         """Try in full precision, then in the run's, and last with two samples, in case memory has run out."""
-        wrappers = [each for each in self.replica.parallel.wrapped.modules() if type(each) is DistributedDataParallel]
-        if any(ddp.static_graph for ddp in wrappers):
-            raise CantTell("a DDP with static_graph would learn from its passes.")
         self._size, self._is_unequal = self._batch_sizes()
         if self._size < 2:
             return ""
@@ -225,15 +227,16 @@ class CutCheck:
 
     def _batches(self, pieces: int, share: int) -> Iterator[list[Samples]]:
         """Deal each batch into local batches: equal ones, and then unequal ones if the run has any."""
+        count = pieces * share
+        whole_batches = max(count, len(self._pool) // count * count)  # so that none has a sample twice, if avoidable
         orders = (np.random.default_rng(seed).permutation(len(self._pool)) for seed in itertools.count())
-        samples = (self._pool[place] for order in orders for place in order)
+        samples = (self._pool[place] for order in orders for place in order[:whole_batches])
         runs = cut(self._odd, math.ceil(len(self._odd) / share))
         odd = next((run for run in runs if self._oddity_of(run) in self._news), [])
         for number in range(BATCHES):
-            sizes = [share] * pieces
+            local_batches = cut(list(itertools.islice(samples, count)), pieces)
             if self._is_unequal and number >= BATCHES // 2:
-                sizes[-1] = share // 2
-            local_batches = [list(itertools.islice(samples, size)) for size in sizes]
+                del local_batches[-1][share // 2 :]
             local_batches[0][: len(odd)] = odd
             yield local_batches
 
