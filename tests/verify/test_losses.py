@@ -4,10 +4,10 @@ import pytest
 
 import trainkit
 from tests.ranks import on_ranks
-from tests.verify import first_losses
+from tests.verify import first_losses, fresh_losses
 
-WRONG = first_losses.WRONG
-SOUND = first_losses.SOUND
+WRONG = first_losses.WRONG | fresh_losses.WRONG
+SOUND = first_losses.SOUND | fresh_losses.SOUND
 pytestmark = pytest.mark.slow
 
 
