@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from tests.train.test_accumulate import SGD, OneWeight, constant
 from trainkit import InputError, Local, Mean, fit
 
 ACCUSED = r"(?s)depends on how the batch is cut.*trainkit\.Mean.*trainkit\.Local"
-PASSES = collections.Counter()  # a global, which the check doesn't put back
+PASSES = collections.Counter()  # a global, which the check leaves alone, since no result depends on it
 
 
 def log_of(out):
@@ -195,8 +196,7 @@ def times_stored_size(recipe, logits, tokens):
 @on_ranks(2)
 def test_a_count_of_all_ranks_over_a_stored_size(tmp_path, stores, samples, accumulate, is_sound):
     recipe = Tagger(times_stored_size, samples)
-    if stores:
-        recipe.size = trainkit.init().size
+    setattr(recipe, "size" if stores else "layers", trainkit.init().size)
     if is_sound:
         fit(recipe, tmp_path / "stored", batch_size=8)
         fit(Tagger(all_tokens), tmp_path / "mean", batch_size=8)
@@ -231,16 +231,20 @@ class Stateful(Tagger):
         self.calls, self.queue, self.meter, self.sizes = 0, collections.deque(maxlen=3), Meter(), np.zeros(2)
         self.generators = [torch.Generator(), np.random.default_rng(0), random.Random(0)]
         self.average = torch.zeros(())
+        self.boxes = np.array([np.zeros((2, 4)), np.zeros((3, 4))], dtype=object)
 
     def model(self):
         model = super().model()
         model.register_buffer("seen", torch.zeros(()))
         model[0].requires_grad_(False)
+        model[-1].register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)
+        model[-1].register_forward_pre_hook(lambda _, inputs: inputs[0] * 2, prepend=True)
         return model
 
     def loss(self, model, batch):
         if not hasattr(model, "is_initialised"):
             model.is_initialised = True
+            model[-1].register_forward_pre_hook(lambda _, inputs: inputs[0].tanh())
             model[-1].bias.data.add_(1)
             model[-1].weight.register_hook(lambda gradient: gradient * 0.5)
         model[0].weight.data = model[0].weight.data * 0.9
@@ -272,6 +276,87 @@ def test_it_leaves_no_trace(tmp_path, device):
     for key in ("train/loss", "train/calls", "train/draw"):
         assert metrics(tmp_path / "True", key) == metrics(tmp_path / "False", key)
     assert not any(b"verify\x42" in path.read_bytes() for path in (tmp_path / "True").glob("**/events.*"))
+
+
+def with_state_outside(kind):
+    calls, generator = [], np.random.default_rng(0)
+    projection = functools.cache(lambda: torch.randn(20, 20))
+
+    class Outside(Tagger):
+        steps = 0
+
+        def loss(self, model, batch):
+            factor = 1
+            if kind == "first call" and not calls:
+                calls.append(1)
+                model[-1].weight.data.mul_(0.1)
+            if kind == "class":
+                Outside.steps += 1
+                factor = Outside.steps
+            if kind == "generator":
+                factor = generator.uniform(0.5, 1.5)
+            logits = model(batch) @ projection() if kind == "cache" else model(batch)
+            return factor * logits.square().mean()
+
+    return Outside(None)
+
+
+@pytest.mark.parametrize("kind", ["first call", "class", "generator", "cache"])
+@on_ranks(2)
+def test_it_leaves_none_through_closures_classes_or_caches(tmp_path, kind):
+    for verify in (True, False):
+        fit(with_state_outside(kind), tmp_path / str(verify), SGD, batch_size=8, steps=2, verify=verify)
+    trainkit.barrier()
+    torch.testing.assert_close(*(torch.load(tmp_path / run / "model.pt") for run in ("True", "False")), rtol=0, atol=0)
+
+
+def random_mask(recipe, logits, tokens):
+    return F.cross_entropy(logits, tokens * (torch.rand(tokens.shape) < 0.3), ignore_index=0)
+
+
+@on_ranks(2)
+def test_a_mean_over_a_random_mask_is_stopped(tmp_path):
+    with pytest.raises(InputError, match=ACCUSED):
+        fit(Tagger(random_mask), tmp_path, batch_size=8)
+
+
+def rejecting(recipe, logits, tokens):
+    others = torch.randint(20, tokens.shape)
+    while (clash := others == tokens).any():
+        others[clash] = torch.randint(9, 11, (int(clash.sum()),))
+    return F.cross_entropy(logits, others)
+
+
+def with_a_stored_group(recipe, logits, tokens):
+    dist.all_reduce(logits.detach().sum(), group=recipe.group)
+    return logits.mean()
+
+
+def with_a_stored_rank(recipe, logits, tokens):
+    rows = logits.mean(2)
+    return F.cross_entropy(rows @ trainkit.gather(rows).T, recipe.rank * len(rows) + torch.arange(len(rows)))
+
+
+@pytest.mark.parametrize("of", [rejecting, with_a_stored_group, with_a_stored_rank], ids=lambda of: of.__name__)
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@on_ranks(2)
+def test_a_sound_loss_that_is_awkward_to_check_trains(tmp_path, of, strategy):
+    recipe = Tagger(of)
+    recipe.group, recipe.rank = dist.group.WORLD, dist.get_rank()
+    fit(recipe, tmp_path, batch_size=8, steps=2, strategy=strategy)
+    trainkit.barrier()
+    assert len(metrics(tmp_path)) == 2
+
+
+@on_ranks(3)
+def test_virtual_ranks_stand_in_for_many_real_ones(tmp_path):
+    with mock.patch("trainkit.train.verify.dealer.MOST_REAL_RANKS", 2):
+        with pytest.raises(InputError, match=r"for 2 local batches"):
+            fit(Tagger(local_tokens), tmp_path / "wrong", batch_size=12)
+        recipe = Tagger(with_a_stored_rank)
+        recipe.rank = dist.get_rank()
+        fit(recipe, tmp_path / "sound", batch_size=12, drop_last=True)
+    assert "aren't the job's" in log_of(tmp_path / "sound")
 
 
 def out_of_memory_beyond(samples, recipe, logits, tokens):
@@ -385,7 +470,7 @@ class Filtered(OneWeight):
 
     def dataset(self, split):
         samples = super().dataset(split) or super().dataset("train")
-        samples[list(trainkit.RankSampler(64, 64, rank=0, world_size=1))[0][-1]] = self.bad
+        samples[next(iter(trainkit.RankSampler(64, 64, rank=0, world_size=1)))[-1]] = self.bad
         return samples
 
 

@@ -43,7 +43,7 @@ def script_line(innermost: FrameType | None = None) -> str:
     """
     # A variable that held this very frame would keep all the callers' variables alive, such as a destroyed group.
     for frame in _user_frames(innermost or inspect.currentframe()):
-        if not _is_installed(frame.f_code.co_filename):
+        if not is_installed(frame.f_code.co_filename):
             return _describe(frame)
     return user_line(innermost)
 
@@ -81,7 +81,7 @@ def _is_library(module: str | None) -> bool:
 
 
 @functools.cache
-def _is_installed(filename: str) -> bool:
+def is_installed(filename: str) -> bool:
     folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     folders += [path for path in sys.path if path.endswith("-packages")]
     return filename.startswith(("<", *(os.path.join(folder, "") for folder in folders)))

@@ -112,7 +112,7 @@ def _compare(job: Job, run: ShortRun, weights: Weights | None) -> Verdict:
 
 def _compare_once(job: Job, run: ShortRun, weights: Weights | None) -> Verdict:
     """Make the run on all ranks, and then on rank 0 alone."""
-    snapshot = Snapshot([job.recipe], leave_out=[run.train, run.val])
+    snapshot = Snapshot(job.recipe, None, [run.train, run.val])
     with snapshot.restoring():
         replica = job.build_replica()
         replica.distribute(weights)

@@ -170,7 +170,7 @@ class Monitor:
                 watchdog.look(stall=str(progress[:2]))
 
     def _sleep(self) -> None:
-        """Sleep for a tick. A rank outlives neither its torchrun nor, by more than a moment, another rank of that one."""
+        """Sleep for a tick, and end the job if this rank's torchrun, or another rank of that one, has died."""
         crashed = self.local_ranks.wait_for_a_crash(TICK)
         if self._torchrun and os.getppid() != self._torchrun:
             shutdown.exit_now()

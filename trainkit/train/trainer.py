@@ -228,8 +228,8 @@ class Trainer:
                 self._evaluate_and_save(progress.due_after_epoch())
                 continue
             self._stop_if_refused(self.skipping.leave_out_samples(number, batches.bad))
-            if self.cut_check.is_due(microbatches):
-                self._stop_if_refused(self.cut_check.run(number, microbatches))
+            if unchecked := self.cut_check.unchecked_in(microbatches):
+                self._stop_if_refused(self.cut_check.run(number, microbatches, unchecked))
                 step.reducer.clock.timing()  # which drops the time that the check took
 
             result = self._attempt(number, microbatches)  # the same on every rank

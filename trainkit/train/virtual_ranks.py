@@ -6,10 +6,9 @@ put into the process for its pass, and kept when that has finished. Between pass
 """
 
 import contextlib
-import inspect
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -17,21 +16,18 @@ from torch import nn
 from trainkit import compat
 from trainkit.collectives.replay import Pass, Replay, Stopped
 from trainkit.comm.calls import Call
-from trainkit.comm.callsite import script_line
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
 from trainkit.comm.notices import warn_once
-from trainkit.comm.trace import hashed
 from trainkit.data.rng import Generators
 from trainkit.data.sampler import Turns
 from trainkit.errors import InputError, RankMismatch, add_note
-from trainkit.monitor import records
 from trainkit.nn.buffers import Buffers, layers_with_buffers
 from trainkit.train.config import Settings
+from trainkit.train.raw_collectives import refusing_raw_collectives
 
 log = logging.getLogger("trainkit")
 MANY_COLLECTIVES = 4  # of a forward and backward pass together, from which the log says what replay costs
-_HOOK = hashed("trainkit's virtual ranks")
 
 
 def turns_of(settings: Settings, group: Group) -> Turns | None:
@@ -187,27 +183,8 @@ class VirtualRanks:
 
     # ---- Raw collectives ----
 
-    @contextlib.contextmanager
-    def refusing_raw_collectives(self) -> Iterator[None]:
-        """Refuse torch.distributed's own collectives in the recipe's code, since they see only the real ranks."""
-        theirs: list[Any] = [each for each in compat.process_groups() if not self.group.owns(each)]
-        if not compat.has_collective_hooks():  # an older torch only counts them, with FSDP's
-            before = sum(map(compat.raw_collectives, theirs))
-            yield
-            if sum(map(compat.raw_collectives, theirs)) > before and not self.is_sharded:
-                self._refuse_raw("a collective of torch.distributed in the recipe's loss or predict")
-            return
-        with contextlib.ExitStack() as hooks:
-            for torch_group in theirs:
-                torch_group.register_pre_hook(_HOOK, self._before_raw_collective)
-                hooks.callback(torch_group.unregister_pre_hook, _HOOK)
-            yield
-
-    def _before_raw_collective(self, arguments: Any) -> None:
-        operation = records.operation_of(arguments)
-        caller = inspect.currentframe().f_back  # type: ignore[union-attr]
-        if operation and not records.moves_weights(caller):
-            self._refuse_raw(f"torch.distributed's {operation} ({script_line(caller)})")
+    def refusing_raw_collectives(self) -> contextlib.AbstractContextManager[None]:
+        return refusing_raw_collectives(self.group, self._refuse_raw, self.is_sharded)
 
     def _refuse_raw(self, what: str) -> NoReturn:
         raise InputError(

@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 from trainkit.data import rng
 
 LEAST_ROUNDING = 1e-5  # by which a layer's output may differ in float32, where its kernel depends on the batch's size
-_DRAW = 0.45  # what every uniform or normal draw gives
-_PLAIN_DRAWS = {"rand", "rand_like", "randn", "randn_like", "normal_", "exponential_"}
-_DRAWS = {*_PLAIN_DRAWS, "uniform_", "randint", "randint_like", "randperm", "bernoulli", "bernoulli_"}
+MOST_FIXED_DRAWS = 1000  # in a pass. Later ones are real, so that a loop which draws until it succeeds comes to its end
+_UNIFORM_DRAWS = {"rand", "rand_like", "uniform_", "exponential_", "randint", "randint_like"}
+_NORMAL_DRAWS = {"randn", "randn_like", "normal_", "normal"}
+_DRAWS = {*_UNIFORM_DRAWS, *_NORMAL_DRAWS, "randperm", "bernoulli", "bernoulli_", "multinomial"}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
 _RATES_OF_PATH_DROPS = {"StochasticDepth": "p", "DropPath": "drop_prob"}  # torchvision's and timm's
 _CONVERSIONS = {"to", "type", "softmax", "log_softmax", "sum", "mean"}  # they take the dtype to compute in
@@ -66,12 +67,13 @@ class NoDropout(_Override):
                 setattr(layer, rate, 0.0)
 
 
-class ConstantDraws(NoDropout):
-    """Also makes torch's usual draws constants, so that a sample gets the same ones in any batch."""
+class FixedDraws(NoDropout):
+    """Also has torch's usual draws depend on the last dimension alone, so that a sample gets the same in any batch."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
+        self._fixed = 0
         self.has_missed = False  # another kind of draw
         self.rounding = LEAST_ROUNDING  # the relative step of the coarsest type that was computed in
 
@@ -82,10 +84,11 @@ class ConstantDraws(NoDropout):
         self.has_missed |= before.torch_has_drawn()
 
     def call(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if name in _DRAWS:
+        if name in _DRAWS and self._fixed < MOST_FIXED_DRAWS:
+            self._fixed += 1
             with rng.borrowed(self.device):
                 drawn = func(*args, **kwargs)
-            drawn.detach().copy_(torch.as_tensor(_constant(name, args, kwargs, drawn)))
+            drawn.detach().copy_(_fixed(name, args, kwargs, drawn).detach())
             return drawn
         result = super().call(func, name, args, kwargs)
         if isinstance(result, Tensor) and result.is_floating_point():
@@ -93,18 +96,36 @@ class ConstantDraws(NoDropout):
         return result
 
 
-def _constant(name: str, args: Sequence[Any], kwargs: dict[str, Any], drawn: Tensor) -> Tensor | float:
-    if name in _PLAIN_DRAWS:
-        return _DRAW
+def _fixed(name: str, args: Sequence[Any], kwargs: dict[str, Any], drawn: Tensor) -> Tensor:
+    """Give a draw's values. Multiples of the golden ratio spread evenly, so a mask keeps its share of each row."""
+    columns = torch.arange(drawn.shape[-1] if drawn.dim() > 1 else 1, dtype=torch.float64)
+    uniform = ((0.45 + 0.618034 * columns) % 1).squeeze().to(drawn.device)
     if name == "randperm":
         return torch.arange(len(drawn))
+    if name == "multinomial":
+        chances = args[0] if args else kwargs["input"]
+        return chances.argsort(dim=-1, descending=True, stable=True)[
+            ..., torch.arange(drawn.shape[-1]) % chances.shape[-1]
+        ]
     if name.startswith("bernoulli"):
-        chances = [*args[name.endswith("_") :], *(kwargs[key] for key in ("input", "p") if key in kwargs)]
-        return (chances[-1] if chances else 0.5) > _DRAW
-    bounds = [value for value in args if isinstance(value, (int, float))]
+        chances = [*args[name.endswith("_") :], *(kwargs[key] for key in ("input", "p") if key in kwargs), 0.5]
+        return uniform < chances[0 if name.endswith("_") else -2]
+    if name == "normal":
+        mean, std = (
+            args[place] if place < len(args) else kwargs.get(key, place) for place, key in enumerate(("mean", "std"))
+        )
+        return mean + std * _normal(uniform)
+    if name in _NORMAL_DRAWS:
+        return _normal(uniform)
+    bounds = [value for value in args if isinstance(value, (int, float))] if name != "rand" else []
     bounds += [kwargs[key] for key in ("low", "from", "high", "to") if key in kwargs]
     low, high = [0, *(bounds or [1])][-2:]
-    return low + _DRAW * (high - low)
+    return low + uniform * (high - low)
+
+
+def _normal(uniform: Tensor) -> Tensor:
+    """Give values with the mean and the variance of normal ones."""
+    return (uniform - 0.5) * 12**0.5
 
 
 class Float64(_Override):

@@ -1,83 +1,106 @@
 """`Snapshot`: puts a recipe and its model back as they were, so that trying the loss out leaves no trace.
 
-A loss may change whatever it can reach: a counter, a queue, a buffer or a weight. So this walks through their
-attributes and containers, and restores each in place. It doesn't enter data sets, functions or what threads share.
+A loss may change whatever it can reach: a counter, a queue, a buffer or a weight. So this walks through the attributes
+and containers of the two, and restores each in place. It then walks through what lies outside them: the data sets, and
+the globals, closures and classes of the user's own code. It leaves alone what threads share.
 """
 
 import collections
 import contextlib
+import functools
 import io
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableSequence
-from types import MemberDescriptorType, ModuleType
-from typing import Any
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from trainkit import compat, tree
 from trainkit import device as devices
 from trainkit.comm import launcher
+from trainkit.comm.callsite import is_installed
 from trainkit.comm.transport import as_bytes, dense, is_plain
 from trainkit.parallel.fsdp import copy_to_cpu, is_sharded, own_part
+from trainkit.train.recipe import Recipe
+from trainkit.world import World
 
-MOST_ITEMS = 10_000  # of a container whose items are entered. A longer one holds data, and no objects that change
-_NOT_ENTERED = (*tree.SCALARS, bytes, type, ModuleType, Dataset, io.IOBase)
+MOST_ITEMS = 1000  # of a container whose items are entered. A longer one holds data, and no objects that change
+MOST_BYTES = 2**26  # of a tensor outside the recipe and the model that is copied, for the same reason
+_NOT_ENTERED = (*tree.SCALARS, bytes, ModuleType, IterableDataset, io.IOBase)
+_OUTSIDE = (Dataset, type, FunctionType, MethodType, functools.partial)
 _MACHINERY = ("trainkit.", "torch.distributed", "torch._", "logging", "threading")  # by their classes' modules
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
+_NOT_IN_A_STEP = {"__init__", *vars(Recipe)} - {"loss", "collate"}
+Undo = Callable[[], object]
+
+
+class Place(NamedTuple):
+    """Where a value is kept, and that value."""
+
+    put: Callable[[Any], object]
+    value: object
 
 
 class Snapshot:
-    def __init__(self, roots: Iterable[object], leave_out: Iterable[object] = ()) -> None:
+    def __init__(self, recipe: Recipe, model: nn.Module | None, data_sets: Iterable[object]) -> None:
         """Raise MemoryError if the tensors' copies wouldn't fit on the CPU with ease."""
         self.has_an_iterator = False  # which can't be taken back
-        self._undo: list[Callable[[], object]] = []
-        self._rewind: list[Callable[[], object]] = []  # for generators of random numbers
+        self._outside: list[Any] = [each for each in data_sets if isinstance(each, Dataset)]
+        self._seen = {id(each): each for each in data_sets if not isinstance(each, Dataset)}
+        self._rewind: list[Undo] = []  # for generators of random numbers, and caches
+        self._undo_own, self.numbers_in_the_model = self._walk([] if model is None else [model], is_outside=False)
+        undo, self.other_numbers = self._walk([recipe, type(recipe)], is_outside=False)
+        self._undo_own += undo
+        self._undo_outside, numbers = self._walk(self._outside, is_outside=True)
+        self.other_numbers += numbers
+
+    def _walk(self, waiting: list[Any], is_outside: bool) -> tuple[list[Undo], list[Place]]:
+        """Give what restores all that these objects hold, and the places of their whole numbers."""
+        undo: list[Undo] = []
+        self._numbers: list[Place] = []
         tensors = []
-        seen = {id(each): each for each in leave_out}
-        waiting = [*roots, *(value for root in roots for value in _class_attributes(root))]
         while waiting:
             value = waiting.pop()
-            if id(value) in seen or isinstance(value, _NOT_ENTERED):
+            if id(value) in self._seen or isinstance(value, _NOT_ENTERED):
                 continue
-            seen[id(value)] = value
-            if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.flags.writeable):
+            if isinstance(value, _OUTSIDE) and not is_outside:
+                self._outside.append(value)
+                continue
+            self._seen[id(value)] = value
+            if not isinstance(value, (Tensor, np.ndarray)):
+                waiting += self._enter(value, undo)
+            elif _can_copy(value) and not (is_outside and own_part(value).nbytes > MOST_BYTES):
                 tensors.append(value)
-            else:
-                waiting += self._keep(value)
-        size = sum(own_part(each).nbytes for each in tensors if not isinstance(each, Tensor) or _is_copied(each))
+        size = sum(own_part(each).nbytes for each in tensors)
         if 2 * size * (launcher.local_size() or 1) > devices.spare_memory(devices.CPU):
             raise MemoryError("there is no room for a copy of the weights")
-        self._undo += [_keep_tensor(each) if isinstance(each, Tensor) else _keep_array(each) for each in tensors]
+        undo += [_keep_tensor(each) if isinstance(each, Tensor) else _keep_array(each) for each in tensors]
+        return undo, self._numbers
 
-    def _keep(self, value: Any) -> Iterable[object]:
+    def _enter(self, value: Any, undo: list[Undo]) -> list[object]:
         """Note how to restore one object, and give the objects that it holds."""
-        if rewind := _keep_generator(value):
+        if rewind := _keep_generator_or_cache(value):
             self._rewind.append(rewind)
-            return ()
-        held: list[object] = []
+            return []
+        places = _variables_of(value)
+        undo += [functools.partial(place.put, place.value) for place in places]
         if isinstance(value, (dict, list, set, collections.deque)):
-            self._undo.append(_keep_container(value))
-        if isinstance(value, (dict, list, tuple, collections.deque)) and len(value) <= MOST_ITEMS:
-            held += value.values() if isinstance(value, dict) else value
-        attributes = getattr(value, "__dict__", {})
-        is_machinery = type(value).__module__.startswith(_MACHINERY) and not _is_the_users(value)
-        if is_machinery or any(isinstance(each, _LOCKS) for each in attributes.values()):
-            return held
-        self.has_an_iterator |= isinstance(value, Iterator) and not attributes
-        for slot in (each for each in vars(type(value)).values() if isinstance(each, MemberDescriptorType)):
-            if hasattr(type(value), "__slots__") and hasattr(value, slot.__name__):
-                held.append(kept := getattr(value, slot.__name__))
-                self._undo.append(lambda slot=slot, kept=kept: slot.__set__(value, kept))  # type: ignore[misc]
-        return [*held, attributes] if hasattr(value, "__dict__") else held
+            undo.append(_keep_container(value))
+        if isinstance(value, dict) and len(value) <= MOST_ITEMS:
+            places += [Place(functools.partial(value.__setitem__, key), each) for key, each in dict.items(value)]
+        self._numbers += [place for place in places if type(place.value) is int]
+        self.has_an_iterator |= isinstance(value, Iterator) and not hasattr(value, "__dict__")
+        return [*(place.value for place in places), *_parts_of(value)]
 
     @torch.no_grad()
-    def restore(self) -> None:
-        """Put all back but the generators of random numbers, whose draws may then be seen to differ."""
-        for undo in self._undo:
+    def restore(self, outside: bool = False) -> None:
+        """Put the recipe and the model back. The generators go on, so that their draws are seen to differ."""
+        for undo in self._undo_own + (self._undo_outside if outside else []):
             undo()
 
     @contextlib.contextmanager
@@ -90,17 +113,64 @@ class Snapshot:
                 rewind()
 
 
-def _is_the_users(value: object) -> bool:
-    """Some of trainkit's classes stand in a user's model or recipe."""
-    return isinstance(value, nn.Module) or hasattr(value, "run_mode")
+def _parts_of(value: Any) -> list[object]:
+    parts: list[object] = []
+    if isinstance(value, (list, tuple, collections.deque)) and len(value) <= MOST_ITEMS:
+        parts += value
+    if isinstance(value, (functools.partial, MethodType)):
+        parts += [getattr(value, name, None) for name in ("func", "args", "keywords", "__func__", "__self__")]
+    if isinstance(value, type):
+        methods = [each for name, each in vars(value).items() if name not in _NOT_IN_A_STEP]
+        return [*value.__bases__, *methods] if _is_the_users(value) else []
+    if isinstance(value, nn.Module):  # a scripted one keeps these to itself
+        parts += [type(value), *value.children(), *value.parameters(recurse=False), *value.buffers(recurse=False)]
+    attributes = getattr(value, "__dict__", None)
+    is_machinery = type(value).__module__.startswith(_MACHINERY) and not isinstance(value, (nn.Module, Recipe, World))
+    if attributes is None or is_machinery or any(isinstance(each, _LOCKS) for each in attributes.values()):
+        return parts
+    return [*parts, attributes]
 
 
-def _class_attributes(root: object) -> list[object]:
-    """`self.queue.append(...)` changes a list that was written in the class's body, too."""
-    return [value for kind in type(root).__mro__ for name, value in vars(kind).items() if not name.startswith("__")]
+def _is_the_users(kind: type) -> bool:
+    functions = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
+    return kind is not Recipe and not any(is_installed(each.__code__.co_filename) for each in functions)
 
 
-def _keep_generator(value: object) -> Callable[[], object] | None:
+def _variables_of(value: Any) -> list[Place]:
+    """List those that no dict of an object's holds: a function's globals and closure, a class's attributes, slots."""
+    if isinstance(value, FunctionType):
+        if is_installed(value.__code__.co_filename) or value.__module__.startswith(_MACHINERY):
+            return []
+        names = _names_in(value.__code__) & value.__globals__.keys()
+        places = [Place(functools.partial(value.__globals__.__setitem__, key), value.__globals__[key]) for key in names]
+        return places + [place for cell in value.__closure__ or () for place in _variables_of(cell)]
+    if isinstance(value, type):
+        names = {name for name in vars(value) if not name.startswith("__")} if _is_the_users(value) else set()
+        plain = {name: vars(value)[name] for name in names if not hasattr(vars(value)[name], "__get__")}
+        return [Place(functools.partial(_set_if_changed, value, name), each) for name, each in plain.items()]
+    names = {"cell_contents"} if isinstance(value, CellType) else set()
+    if isinstance(value, torch.jit.ScriptModule):
+        names = {"training"}
+    elif hasattr(type(value), "__slots__"):
+        names = {name for name, each in vars(type(value)).items() if isinstance(each, MemberDescriptorType)}
+    places = []
+    for name in names:
+        with contextlib.suppress(AttributeError, ValueError):  # it has no value yet
+            places.append(Place(functools.partial(_set_if_changed, value, name), getattr(value, name)))
+    return places
+
+
+def _set_if_changed(owner: object, name: str, value: object) -> None:
+    """Set an attribute, unless it has that value. Many that can't change can't be set either."""
+    if getattr(owner, name, None) is not value:
+        setattr(owner, name, value)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+def _keep_generator_or_cache(value: Any) -> Undo | None:
     state: Any
     if isinstance(value, np.random.Generator):
         state = value.bit_generator.state
@@ -111,12 +181,17 @@ def _keep_generator(value: object) -> Callable[[], object] | None:
     if type(value) is random.Random:
         state = value.getstate()
         return lambda: value.setstate(state)
+    if hasattr(type(value), "cache_clear") and not value.cache_info().currsize:  # functools.cache
+        return value.cache_clear
     return None
 
 
-def _keep_container(container: Any) -> Callable[[], None]:
+def _keep_container(container: Any) -> Undo:
     def contents() -> list[Any]:
-        return [*container, *container.values()] if isinstance(container, dict) else list(container)
+        if not isinstance(container, dict):
+            return list(container)
+        kind: Any = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
+        return [*kind.keys(container), *kind.values(container)]  # a subclass's own methods may make up new objects
 
     kept = contents()
 
@@ -135,19 +210,24 @@ def _keep_container(container: Any) -> Callable[[], None]:
     return undo
 
 
-def _keep_array(array: np.ndarray) -> Callable[[], None]:
+def _can_copy(value: Tensor | np.ndarray) -> bool:
+    if isinstance(value, np.ndarray):
+        return type(value) is np.ndarray and value.dtype.kind in "biufc"
+    return value.is_leaf and is_plain(own_part(value))
+
+
+def _keep_array(array: np.ndarray) -> Undo:
     kept = array.copy()
-    return lambda: np.copyto(array, kept, where=array != kept)
+
+    def undo() -> None:
+        if array.flags.writeable and not np.array_equal(array, kept):
+            np.copyto(array, kept)
+
+    return undo
 
 
-def _is_copied(tensor: Tensor) -> bool:
-    return is_plain(own_part(tensor))
-
-
-def _keep_tensor(tensor: Tensor) -> Callable[[], None]:
+def _keep_tensor(tensor: Tensor) -> Undo:
     """Keep its memory, values, gradient and hooks. Values that haven't changed aren't written: they may be a file's."""
-    if not tensor.is_leaf or not _is_copied(tensor):
-        return lambda: None
     memory, values = tensor.data, copy_to_cpu(own_part(tensor.data))
     gradient, requires_grad, hooks = tensor.grad, tensor.requires_grad, set(compat.gradient_hooks(tensor))
 
