@@ -5,7 +5,8 @@ A recipe imports only these names and trainkit's, so its folder runs wherever it
 
 from trainkit_recipes.decoding import read_text
 from trainkit_recipes.files import by_split, find, require_size, split_named, split_of
-from trainkit_recipes.labelled import Classifier, Labelled, Reading, Record
+from trainkit_recipes.labelled import Classifier, Labelled
+from trainkit_recipes.records import Reading, Record
 from trainkit_recipes.tables import Row, read_json_lines, read_table
 
 __all__ = [

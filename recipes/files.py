@@ -65,7 +65,7 @@ def by_split(
         return groups.get(first, []), groups.get("test")
     train = groups.pop(first, [])
     has_own_val = "val" in groups and first != "trainval"  # trainval contains val
-    val = groups.pop("val" if has_own_val else "test", None)
+    val = groups.pop("val") if has_own_val else None
     unused = [path for split, paths in groups.items() if split != "test" for path in paths]  # that is for split=test
     if unused:
         dropped[f"files of neither split, such as {unused[0]}"] += len(unused)

@@ -1,36 +1,28 @@
 """What the recipes share: data read once per machine, a split where it has none, and classes known by name."""
 
+import contextlib
 import contextvars
+import copy
 import gc
-import hashlib
 import logging
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 import trainkit
-from trainkit_recipes import decoding, transfer
+from trainkit_recipes import decoding, first_splits, splitting, transfer
+from trainkit_recipes.records import Reading, Record
+from trainkit_recipes.splitting import HELD_OUT, History, Splits, Splitter, keyed
 
 log = logging.getLogger("trainkit")
-HELD_OUT = 0.2
-
-
-class Record(NamedTuple):
-    """One sample as it was read. It must be fit to be pickled."""
-
-    name: str
-    classes: Sequence[str]  # those that occur in it
-    cost: float
-    data: Any
 
 
 class Summary(TypedDict):
@@ -40,22 +32,10 @@ class Summary(TypedDict):
     names: list[str]  # those, and then the classes that only this data has
     numbers: dict[str, int]  # the position in `names` of every spelling
     facts: dict[str, Any]
-    source: str  # a hash of the training data
+    history: dict[str, Any]  # for the state: what the weights are trained on, and what is held out
     positions: dict[str, range]  # of each split's records in the shared data set
     costs: dict[str, np.ndarray]
     lines: list[tuple[int, str]]  # to log, with their levels
-
-
-@dataclass
-class Reading:
-    """All that `Labelled.read` found."""
-
-    train: list[Record]
-    val: list[Record] | None = None  # None: the data has no split
-    facts: dict[str, Any] = field(default_factory=dict)  # what the model depends on; a run keeps its first
-    notes: list[str] = field(default_factory=list)
-    dropped: Counter[str] = field(default_factory=Counter)  # what was left out or changed -> how often
-    split: str = "val"  # what `val` holds: "test" where `Labelled.wanted` asks for that
 
 
 class Labelled(trainkit.Recipe):
@@ -94,11 +74,12 @@ class Labelled(trainkit.Recipe):
         return self.summary["costs"][split]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"classes": self.classes, "facts": self.facts, "source": self.summary["source"]}
+        return {"classes": self.classes, "facts": self.facts, **self.summary["history"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.saved = state
         self._is_resuming = self.global_step > 0
+        self._read_for = self._read_for and ("", "")  # these weights may call for another split
 
     @property
     def classes(self) -> list[str]:
@@ -146,27 +127,31 @@ class Labelled(trainkit.Recipe):
     def _shared(self) -> trainkit.SharedDataset:
         return trainkit.SharedDataset(self._build)
 
-    def _read_in_its_encoding(self, found: dict[str, Path]) -> Reading:
+    def _read_in_its_encoding(self) -> Reading:
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
             remedy = "Give one of Python's names, such as cp1251 or gbk."
             raise trainkit.InputError(f"recipe.encoding can't be {self.encoding!r}. {remedy}") from None
-        decoding.in_use.set(decoding.Encodings(self.encoding, found))
-        return self.read()
-
-    def _build(self) -> Iterator[Any]:
         found: dict[str, Path] = {}
-        gc.disable()  # reading makes millions of objects and no cycles, so collections would only take time
-        try:
-            reading = contextvars.copy_context().run(self._read_in_its_encoding, found)
-        finally:
-            gc.enable()
+        context = contextvars.copy_context()
+        context.run(decoding.in_use.set, decoding.Encodings(self.encoding, found))
+        reading = context.run(self.read)
         for encoding, path in found.items():
             reading.notes.append(f"{path} is read as {encoding}. If that is wrong, set recipe.encoding.")
-        described = repr([(record.name, record.cost, record.classes) for record in reading.train])
-        source = hashlib.sha256(described.encode()).hexdigest()[:16]
-        train, val = self._splits(reading, source)
+        if reading.val and _classes_in(reading.val) == ["-1"] and "-1" not in _classes_in(reading.train):
+            reading.dropped["evaluation samples dropped because all are labelled -1"] += len(reading.val)
+            reading.val = None
+        return reading
+
+    def _build(self) -> Iterator[Any]:
+        gc.disable()  # reading makes millions of objects and no cycles, so collections would only take time
+        try:
+            reading = self._read_in_its_encoding()
+            splits, history = self._splits(reading)
+            train, val = ([record._replace(identity=None) for _, record in part] for part in splits)
+        finally:
+            gc.enable()
         classes = self._model_classes(train, val)
         names, numbers = _numbered(classes, _classes_in(train) + _classes_in(val))
 
@@ -175,7 +160,7 @@ class Labelled(trainkit.Recipe):
         if self.has_classes:
             counts += f"; {len(classes)} classes: {_listed(classes)}"
         lines = [(logging.INFO, line) for line in [counts, *reading.notes]]
-        problems = self._problems(reading, source, classes, unknown=names[len(classes) :])
+        problems = self._problems(reading, classes, unknown=names[len(classes) :])
         if problems:
             lines.append((logging.WARNING, "; ".join(problems)))
         first_val = 1 + len(train)  # the summary comes first
@@ -184,7 +169,7 @@ class Labelled(trainkit.Recipe):
             names=names,
             numbers=numbers,
             facts=reading.facts,
-            source=source,
+            history=history,
             positions={"train": range(1, first_val), self.wanted: range(first_val, first_val + len(val))},
             costs={"train": _costs(train), self.wanted: _costs(val)},
             lines=lines,
@@ -192,28 +177,43 @@ class Labelled(trainkit.Recipe):
         yield from train
         yield from val
 
-    def _splits(self, reading: Reading, source: str) -> tuple[list[Record], list[Record]]:
+    def _splits(self, reading: Reading) -> tuple[Splits, dict[str, Any]]:
+        """Give the samples to train on and to score, and what the run stores of them."""
         if self.wanted == "test" and (reading.split != "test" or not reading.val):
             raise trainkit.InputError(
                 "split=test needs labelled data in a file or folder that is called test. To evaluate other data, "
                 "leave split out and give that as recipe.data."
             )
-        if reading.val and _classes_in(reading.val) == ["-1"] and "-1" not in _classes_in(reading.train):
-            reading.dropped["evaluation samples dropped because all are labelled -1"] += len(reading.val)
-            reading.val = None
-        if reading.val is not None:
-            return reading.train, reading.val
-        is_new_data = not self.saved or self.saved.get("source") != source
-        if self.run_mode in ("eval", "extract") and is_new_data:
-            reading.notes.append(
-                "The data has no split and isn't what the model trained on, so all of it is evaluated."
+        train = keyed(reading.train)
+        val = None if reading.val is None else keyed(reading.val, self.wanted)
+        saved, first = self.saved or {}, None
+        history = History.of(saved) if "trained" in saved else History()
+        if self.has_classes and val and not train and not _classes_in(reading.val or []):  # predicted, and not scored
+            return ([], val), history.state_dict()
+        mode = "resume" if self._is_resuming else self.run_mode
+        if saved.get("source"):
+            history, first = first_splits.recall(
+                saved, reading, train, self._read_again, self.validation_share, history
             )
-            return [], reading.train
-        how = "seeded, stratified" if self.has_classes else "seeded"
-        reading.notes.append(
-            f"The data has no split, so a {how} {self.validation_share:.0%} is held out for validation."
-        )
-        return hold_out(reading.train, self.validation_share)
+        splitter = Splitter(reading, history, self.validation_share, mode)
+        if first and mode in ("resume", "eval", "extract") and self.wanted == "val":
+            splits = first if mode == "extract" else (first[0], splitter.unseen(first[1], history.trained))
+        else:
+            splits = splitter.split(train, val)
+        if (val or train) and not splits[1] and history.trained and self.run_split != "train":
+            if mode in ("eval", "extract"):
+                raise splitting.nothing_to_score()
+            reading.notes.append("The weights were trained on all of this data, so nothing is left for validation.")
+        stays = {key: saved.get(key) for key in ("source", "data")} if first and mode == "resume" else {}
+        return splits, history.after(*splits).state_dict() | stays
+
+    def _read_again(self, split: str, **changes: object) -> Reading | None:
+        """Read as a training job with these other attributes would, or give None if that fails."""
+        other = copy.copy(self)
+        vars(other).update(run_mode="train", run_split=split, **changes)
+        with contextlib.suppress(trainkit.InputError):
+            return other._read_in_its_encoding()  # noqa: SLF001
+        return None
 
     def _model_classes(self, train: list[Record], val: list[Record]) -> list[str]:
         classes = self.saved["classes"] if self.saved else _classes_in(train) or _classes_in(val)
@@ -232,11 +232,8 @@ class Labelled(trainkit.Recipe):
             )
         return classes
 
-    def _problems(self, reading: Reading, source: str, classes: list[str], unknown: list[str]) -> list[str]:
+    def _problems(self, reading: Reading, classes: list[str], unknown: list[str]) -> list[str]:
         problems = [f"{what}: {count}" for what, count in reading.dropped.items() if count]
-        is_same_task = self.saved is not None and self.saved["classes"] == classes
-        if self.run_mode == "train" and self.saved and self.saved["source"] != source and is_same_task:
-            problems.append("the training data isn't what these weights were trained on so far")
         spellings = Counter(_plain(name) for name in classes)
         alike = [name for name in classes if spellings[_plain(name)] > 1]
         if alike:
@@ -290,24 +287,6 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, position: int) -> Any:
         return self.recipe.sample(self.recipe.record(self.split, position), self.split)
-
-
-def hold_out(records: list[Record], share: float = HELD_OUT) -> tuple[list[Record], list[Record]]:
-    """A share of each class, a record counting for its rarest. `train.seed` doesn't change it, so runs compare."""
-    frequency = Counter(name for record in records for name in record.classes)
-    groups: dict[str, list[int]] = {}
-    for position in np.random.RandomState(0).permutation(len(records)).tolist():
-        rarest = min(records[position].classes, key=lambda name: (frequency[name], name), default="")
-        groups.setdefault(rarest, []).append(position)
-    held: set[int] = set()
-    owed = 0.5
-    for _, members in sorted(groups.items()):
-        owed += share * len(members)  # small classes pool their fractions, and each keeps a record to train on
-        count = min(int(owed), len(members) - 1)
-        held.update(members[:count])
-        owed = min(owed - count, 1.0)
-    train = [record for position, record in enumerate(records) if position not in held]
-    return train, [records[position] for position in sorted(held)]
 
 
 def _classes_in(records: list[Record]) -> list[str]:

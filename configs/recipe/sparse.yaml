@@ -5,7 +5,7 @@ recipe:
   encoding: null      # the encoding of classes.txt; null: detect it
   voxel: 0.5          # a voxel's side, in the unit of the coordinates
   width: 16           # channels at the finest level
-  ignore_label: null  # the label of points that aren't labelled, such as -1
+  ignore_label: null  # a further label of points that aren't labelled, beside -1
 
 optimizer:
   lr: 5.0e-3

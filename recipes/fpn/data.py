@@ -51,10 +51,10 @@ def read(
     elif not description and (jsons := [path for path in find(root, {".json"}) if _is_coco(path)]):
         train, val = _coco_splits(root, jsons, reading)
     elif not description and (xmls := find(root, {".xml"})):
-        train, val = _voc_splits(root, xmls, reading)
+        train, val = _voc_splits(root, xmls, reader, only_val)
         parse = reader.voc
     elif (labels := yolo.Yolo(images, description)).is_present():
-        train, val = _yolo_splits(labels, reading)
+        train, val = _yolo_splits(labels, reader, only_val)
         parse = functools.partial(reader.yolo, labels)
     else:
         return _unlabelled(root, images)
@@ -90,16 +90,21 @@ def _coco_splits(root: Path, jsons: list[Path], reading: Reading) -> Splits:
     return train, val
 
 
-def _yolo_splits(labels: yolo.Yolo, reading: Reading) -> Splits:
+def _yolo_splits(labels: yolo.Yolo, reader: "_Reader", only_val: bool) -> Splits:
     """Of images, since one without objects needs no file."""
-    train, val = by_split(labels.splits(reading.dropped), reading.dropped, reading.split)
+    reading = reader.reading
+    needed = {reading.split} if only_val else {"train", "trainval", reading.split}
+    train, val = by_split(labels.splits(needed, reading.dropped), reading.dropped, reading.split)
+    if only_val and not val:
+        return _yolo_splits(labels, reader, only_val=False)
+    for listing, (missing, present) in labels.missing.items():
+        reader.refuse_missing(missing, present, str(listing), labels.root)
     if not train:
         where = labels.description.path if labels.description else "the list of training images"
         raise InputError(
             f"{where} leads to no images under {labels.root}. If they are elsewhere, name a folder that holds them "
             "all as `path` in a data.yaml, and give that file as recipe.data."
         )
-    reading.dropped["validation images that are training images too"] += len(set(train) & set(val or ()))
     return train, val
 
 
@@ -142,8 +147,9 @@ def _is_coco(path: Path) -> bool:
     return is_object and (b"images" in _COCO_KEY.findall(head + tail) or b'"image_id"' in head + tail)
 
 
-def _voc_splits(root: Path, xmls: list[Path], reading: Reading) -> Splits:
+def _voc_splits(root: Path, xmls: list[Path], reader: "_Reader", only_val: bool) -> Splits:
     """As the lists in ImageSets say, or else the folders' names."""
+    reading = reader.reading
     listings = [path for path in find(root, {".txt"}) if _lists_a_split(path)]
     listings = [
         path for path in listings if path.stem.isalpha()
@@ -152,8 +158,9 @@ def _voc_splits(root: Path, xmls: list[Path], reading: Reading) -> Splits:
         named = [(path, split_named(*path.relative_to(root).parts[:-1])) for path in xmls]
         return by_split(named, reading.dropped, reading.split)
     train_lists, val_lists = by_split(((path, _listed_split(path)) for path in listings), Counter(), reading.split)
-    train = dict.fromkeys(path for listing in train_lists for path in _members(listing, xmls, reading))
-    val = dict.fromkeys(path for listing in val_lists or () for path in _members(listing, xmls, reading))
+    train_lists = [] if only_val and val_lists else train_lists
+    train = dict.fromkeys(path for listing in train_lists for path in _members(listing, xmls, reader))
+    val = dict.fromkeys(path for listing in val_lists or () for path in _members(listing, xmls, reader))
     is_by_class = not listings[0].stem.isalpha()  # an image may then be in both
     return [path for path in train if not (is_by_class and path in val)], list(val) or None
 
@@ -167,15 +174,21 @@ def _lists_a_split(path: Path) -> bool:
     return bool(is_in_place and _listed_split(path) and read_text(path).strip())
 
 
-def _members(listing: Path, xmls: list[Path], reading: Reading) -> list[Path]:
+def _members(listing: Path, xmls: list[Path], reader: "_Reader") -> list[Path]:
     home = next(parent.parent for parent in listing.parents if parent.name.lower() == "imagesets")
     known = {path.stem: path for path in xmls if home in path.parents}
-    found = []
+    found = {}
     for line in filter(None, map(str.strip, read_text(listing).splitlines())):
         name = line.replace("\\", "/").rpartition("/")[2]
-        found.append(known.get(name) or known.get(name.rpartition(".")[0]) or known.get(name.split()[0]))
-    reading.dropped["entries of ImageSets dropped because they have no XML file"] += found.count(None)
-    return list(dict.fromkeys(path for path in found if path))
+        found[name] = known.get(name) or known.get(name.rpartition(".")[0]) or known.get(name.split()[0])
+    missing = [name for name, path in found.items() if not path]
+    if missing and not reader.skip_missing:
+        raise InputError(
+            f"{listing}: {len(missing)} of its {len(found)} entries have no XML file, such as {missing[0]!r}. "
+            "Add them, or set recipe.skip_missing=true to go on without them."
+        )
+    reader.reading.dropped["entries of ImageSets dropped because they have no XML file"] += len(missing)
+    return list(dict.fromkeys(path for path in found.values() if path))
 
 
 class _Reader:
@@ -210,8 +223,8 @@ class _Reader:
         strays, dropped = labels.without_images(images), self.reading.dropped
         if not self.skip_missing:
             labels.refuse_unread_formats(strays)
-        self._refuse_missing([path.name for path in strays], len(images), str(files[0].parent), self.images.root)
-        labels.count_unlabelled_folders(images, dropped)
+        self.refuse_missing([path.name for path in strays], len(images), str(files[0].parent), self.images.root)
+        labels.refuse_unlabelled_folders(images)
         records = [_record(labels.photo(image, names, dropped), dropped) for image in images]
         found = {int(name): name for record in records for name in record.classes} if names is None else names
         self.reading.facts["ids"] = {name: number for number, name in found.items()}
@@ -232,10 +245,10 @@ class _Reader:
                 missing.append(names[-1] or names[0])
             else:
                 records.append(_record(photo, self.reading.dropped))
-        self._refuse_missing(missing, len(records), where, images.root)
+        self.refuse_missing(missing, len(records), where, images.root)
         return records
 
-    def _refuse_missing(self, missing: list[str], present: int, where: str, root: Path) -> None:
+    def refuse_missing(self, missing: list[str], present: int, where: str, root: Path) -> None:
         if missing and not (self.skip_missing and present):
             remedy = "Add them, or set recipe.skip_missing=true to go on without them."
             if self.skip_missing:
@@ -273,4 +286,4 @@ def _record(photo: Photo, dropped: Counter[str]) -> Record:
         rows.append((x0, y0, x1, y1, area or (x1 - x0) * (y1 - y0), crowd))
     table = np.array(rows, dtype=np.float64).reshape(-1, 6)
     scene = Scene(photo.id, str(photo.path), size, names, table[:, :4], table[:, 4], table[:, 5] > 0)
-    return Record(photo.path.name, sorted(set(names)), width * height, scene)
+    return Record(photo.path.name, sorted(set(names)), width * height, scene, identity=photo.path)

@@ -6,6 +6,7 @@ Its paths are often those of the machine that it was written on, so they are loo
 import os
 import re
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -43,17 +44,19 @@ class DataYaml:
             return {int(number): name.strip() for number, name in given.items()}
         return None
 
-    def check_names(self, dropped: Counter[str]) -> None:
+    def check_names(self) -> None:
         """A lost comma between two names shifts all later ones, and only `nc` shows that."""
         names, count = self.names(), str(self._given.get("nc", ""))
         if names is None and "names" in self._given:
-            dropped[f"names of {self.path.name} ignored because they aren't a list such as [cat, dog]"] += 1
-        elif names and count.isdecimal() and int(count) != len(names):
-            problem = f"{self.path.name} has {len(names)} names, but says nc: {count}. Names missing or extra"
-            dropped[problem] += abs(int(count) - len(names))
+            raise InputError(f"{self.path}: its names must be a list, as in `names: [cat, dog]`.")
+        if names and count.isdecimal() and int(count) != len(names):
+            raise InputError(
+                f"{self.path} has {len(names)} names, but says nc: {count}, so the classes may get the wrong names. "
+                "Look for a lost name or comma, or correct nc."
+            )
 
     def sources(self, root: Path, dropped: Counter[str]) -> list[tuple[Path, str | None]]:
-        """The folders and lists of images under `root`, each with its split. None, if those for training are gone."""
+        """The folders and lists of images under `root`, each with its split."""
         sources: list[tuple[Path, str | None]] = []
         for split in _KEYS:
             for entry in self._entries(split):
@@ -62,11 +65,23 @@ class DataYaml:
                     dropped[f"entries of {self.path.name} that lead to the same place as another, such as {entry}"] += 1
                 elif path:
                     sources.append((path, split))
-                elif split != "test":
-                    dropped[f"entries of {self.path.name} that lead nowhere, such as {entry}"] += 1
-        if self._entries("train") and not any(split == "train" for _, split in sources):
-            return []
         return sources
+
+    def refuse_lost_sources(self, root: Path, needed: Collection[str], has_spare_images: bool) -> None:
+        """Stop at an entry that leads nowhere.
+
+        Roboflow lists its empty splits too. So val or test may be absent, if no labelled image is left over.
+        """
+        for split in (split for split in _KEYS if split in needed):
+            places = {entry: self._resolved(root, entry) for entry in self._entries(split)}
+            lost = [entry for entry, place in places.items() if not place]
+            if has_spare_images:  # a mistyped extra/images may have been taken for images
+                lost += [entry for entry, place in places.items() if [*places.values()].count(place) > 1][-1:]
+            if lost and (has_spare_images or split == "train" or any(places.values())):
+                raise InputError(
+                    f"{self.path}: {lost[0]!r}, in {split}, leads to no folder or file of its own under {root}. "
+                    "Correct it, or take it out."
+                )
 
     def _entries(self, split: str) -> list[str]:
         value: object = next((self._given[key] for key in _KEYS[split] if key in self._given), [])

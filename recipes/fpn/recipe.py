@@ -138,7 +138,8 @@ class FPN(Labelled):
 
     @torch.compiler.disable(recursive=False)  # see model.py
     def loss(self, model: Any, batch: Any) -> Any:
-        return model(batch["image"], batch["target"])
+        losses = model(batch["image"], batch["target"])
+        return trainkit.Local(losses) if self.pad == "rank" else losses  # the rank's images then decide the padding
 
     def predict(self, model: Any, batch: Any) -> Any:
         """A dict for each image, in the pixels of the annotations."""

@@ -31,7 +31,7 @@ def _layout(seed: int) -> Record:
     names = [SHAPES[number] for number in random.randint(0, len(SHAPES), len(table))]
     areas = (table[:, 2:] - table[:, :2]).prod(1)
     scene = Scene(seed + 1, seed, (int(size[0]), int(size[1])), names, table, areas, np.zeros(len(table), bool))
-    return Record(f"scene-{seed}", sorted(set(names)), float(size.prod()), scene)
+    return Record(f"scene-{seed}", sorted(set(names)), float(size.prod()), scene, identity=seed)
 
 
 def draw(scene: Scene) -> Image.Image:

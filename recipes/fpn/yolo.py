@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from trainkit import InputError
@@ -29,6 +30,9 @@ class Yolo:
         self._label_files = self._pair_with_label_files()
         self._refuse_long_names()
         self._is_listed = False  # whether lists of images choose the splits
+        self.missing: dict[
+            Path, tuple[list[str], int]
+        ] = {}  # by list: its lines without an image, and how many have one
 
     def label_file(self, image: Path) -> Path | None:
         return self._label_files.get(image)
@@ -99,17 +103,23 @@ class Yolo:
             raise InputError(f"{one} and {other} list different classes. Keep one of them, or write a data.yaml.")
         return next(((dict(enumerate(names)), path) for names, path in lists.items()), (None, None))
 
-    def splits(self, dropped: Counter[str]) -> list[tuple[Path, str | None]]:
-        """Each image with its split: as data.yaml says, or lists such as train.txt, or else the folders' names."""
+    def splits(self, needed: Collection[str], dropped: Counter[str]) -> list[tuple[Path, str | None]]:
+        """Each image with its split: as data.yaml says, or lists such as train.txt, or else the folders' names.
+
+        Only the splits that are `needed` must be whole.
+        """
         sources: list[tuple[Path, str | None]] = []
         if self.description:
-            self.description.check_names(dropped)
+            self.description.check_names()
             sources = self.description.sources(self.root, dropped)
         if not sources:
             sources = [(path, split_named(path.stem)) for path in self._texts if _lists_images(path)]
-        pairs = [(image, split) for path, split in sources for image in self._images_in(path, dropped)]
+        pairs = [(image, split) for path, split in sources for image in self._images_in(path, split in needed)]
         listed = {image for image, _ in pairs}
         given = {split for _, split in pairs}
+        if self.description:
+            has_spare = any(image not in listed for image in self._label_files)
+            self.description.refuse_lost_sources(self.root, needed, has_spare)
         for image in self.images.paths:
             split = split_of(image.parent / "image", self.root)
             if image not in listed and (not sources or split not in {None, *given}):
@@ -124,13 +134,15 @@ class Yolo:
         strays = [path for path in self._texts if path.parent in folders and path not in claimed]
         return [] if self._is_listed else list(filter(_has_labels, strays))
 
-    def count_unlabelled_folders(self, images: list[Path], dropped: Counter[str]) -> None:
+    def refuse_unlabelled_folders(self, images: list[Path]) -> None:
         """One image may lack a label file. If a whole folder does, its labels have more likely been left behind."""
         labelled = {image.parent for image in self._label_files}
-        bare = Counter(image.parent for image in images if image.parent not in labelled)
-        folders = [str(folder) for folder in bare]
-        listed = ", ".join(folders[:3]) + (f" and {len(folders) - 3} more folders" if folders[3:] else "")
-        dropped[f"images taken to have no objects, since there are no label files for {listed}"] += bare.total()
+        if bare := [image for image in images if image.parent not in labelled]:
+            count = sum(image.parent == bare[0].parent for image in bare)
+            raise InputError(
+                f"there are no label files for the {count} images in {bare[0].parent}. Add them. If these images show "
+                f"no objects, say so with one empty file, such as {bare[0].with_suffix('.txt')}."
+            )
 
     def photo(self, image: Path, names: dict[int, str] | None, dropped: Counter[str]) -> Photo:
         name = image.relative_to(self.root).as_posix()
@@ -153,7 +165,7 @@ class Yolo:
                 raise InputError(f"{file}, line {number}: {error}.") from None
         return photo
 
-    def _images_in(self, source: Path, dropped: Counter[str]) -> list[Path]:
+    def _images_in(self, source: Path, is_needed: bool) -> list[Path]:
         if source.is_dir():
             return [image for image in self.images.paths if source in image.parents]
         self._is_listed = True
@@ -163,7 +175,9 @@ class Yolo:
         exact = [known.get(os.path.abspath(source.parent / line.replace("\\", "/"))) for line in lines]
         located = self.images.locate([(source, [line]) for line in lines])
         found = [image or guess for image, guess in zip(exact, located)]
-        dropped[f"entries of {source.name} dropped because they have no image"] += found.count(None)
+        if is_needed:
+            missing = [line for line, image in zip(lines, found) if not image]
+            self.missing[source] = (missing, len(lines) - len(missing))
         return [image for image in found if image]
 
 

@@ -16,6 +16,10 @@ class Nodes(NamedTuple):
     kinds: np.ndarray  # [nodes]: their labels, as the file has them
     attributes: np.ndarray  # [nodes, attributes]
 
+    def identity(self) -> tuple[np.ndarray, ...]:
+        """The graph, in whatever order its edges are listed."""
+        return self.edges[:, np.lexsort(self.edges)], self.kinds, self.attributes
+
 
 class Table:
     """A file of numbers, a row a line. It remembers the lines, for messages."""
@@ -115,7 +119,7 @@ def _graphs(indicator: Path, texts: list[Path], reading: Reading) -> list[Record
         local[nodes] = np.arange(len(nodes))
         if len(nodes):
             graph = Nodes(local[pairs[links]].T.copy(), kinds[nodes], attributes[nodes])
-            records.append(Record(f"graph {number}", [str(label)], len(nodes) + len(links), graph))
+            records.append(Record(f"graph {number}", [str(label)], len(nodes) + len(links), graph, graph.identity()))
     reading.dropped["graphs dropped because they have no nodes"] += len(labels) - len(records)
     if not records:
         raise InputError(f"{indicator} lists no nodes.")
@@ -146,5 +150,5 @@ def generate(graphs: int = 300) -> Reading:
         }[name]
         edges = np.array(pairs + [pair[::-1] for pair in pairs]).T.copy()
         nodes = Nodes(edges, random.randint(0, 3, size), np.zeros((size, 0)))
-        records.append(Record(f"graph {seed}", [name], size + edges.shape[1], nodes))
+        records.append(Record(f"graph {seed}", [name], size + edges.shape[1], nodes, nodes.identity()))
     return _with_facts(Reading(records, notes=["These are generated graphs; recipe.data=DIR reads your own."]))

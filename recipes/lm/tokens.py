@@ -1,5 +1,7 @@
 """Turns texts and chats into tokens, and labels those that the loss is taken on."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,13 +23,15 @@ def tokenize(reading: Reading, tokenizer: Any, limit: int) -> Reading:
             found = list(_pieces(record.data, tokenizer, limit) if is_text else _turns(record.data, tokenizer))
         except Exception as error:  # a chat template may raise anything
             raise InputError(f"{record.name}: the model's tokenizer or chat template refuses it: {error}") from None
+        # A row's samples share its identity, and so stay in one split. Hashed once, since a long text has many.
+        identity = hashlib.sha256(json.dumps(_plain(record.data), sort_keys=True).encode()).digest()
         for tokens, labels in found:
             if set(labels[1:limit]) <= {IGNORED}:
                 reading.dropped[f"samples dropped for having no answer in their first {limit} tokens"] += 1
                 continue
             reading.dropped[f"chats cut off after {limit} tokens (recipe.max_tokens)"] += len(tokens) > limit
             rows = np.array([tokens[:limit], labels[:limit]], np.int32)
-            yield Record("", [], rows.shape[1], rows)  # without the file's name, a run knows data that has moved
+            yield Record("", [], rows.shape[1], rows, identity)
 
     reading.train = [sample for record in reading.train for sample in samples(record)]
     if reading.val is not None:
@@ -35,6 +39,13 @@ def tokenize(reading: Reading, tokenizer: Any, limit: int) -> Reading:
     if not reading.train:
         raise InputError(f"no sample has a text, or an answer within {limit} tokens. See recipe.max_tokens.")
     return reading
+
+
+def _plain(data: str | list[dict[str, Any]]) -> object:
+    """Give a text's words, or what each message of a chat says."""
+    if isinstance(data, str):
+        return " ".join(data.split())
+    return [(each["role"], _plain(str(each.get("content") or "")), each.get("tool_calls")) for each in data]
 
 
 def _pieces(text: str, tokenizer: Any, limit: int) -> Iterator[Sample]:

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class Cloud(NamedTuple):
     labels: np.ndarray  # [n]: positions in the record's classes, or -1
 
 
-def read(root: Path, voxel: float, ignore: int | None, wanted: str = "val") -> Reading:
+def read(root: Path, voxel: float, ignored: Collection[int | None], wanted: str = "val") -> Reading:
     if not (paths := find(root, {".npz"})):
         raise InputError(f"{root} holds no .npz files.")
     reading = Reading([], split=wanted)
@@ -36,7 +37,7 @@ def read(root: Path, voxel: float, ignore: int | None, wanted: str = "val") -> R
         found = []
         for path in part:
             coords, feats, labels = _arrays(path)
-            if record := _record(path.name, coords, feats, labels, ignore, reading.dropped):
+            if record := _record(path.name, coords, feats, labels, ignored, reading.dropped):
                 found.append(record)
                 widths.setdefault(feats.shape[1], path)
                 if record.data.points.max() / voxel >= MAX_EXTENT / 2:
@@ -92,7 +93,7 @@ def _record(
     coords: np.ndarray,
     feats: np.ndarray,
     labels: np.ndarray,
-    ignore: int | None,
+    ignored: Collection[int | None],
     dropped: Counter[str],
 ) -> Record | None:
     finite = np.isfinite(coords).all(1) & np.isfinite(feats).all(1) & np.isfinite(labels)
@@ -102,15 +103,10 @@ def _record(
         return None
     # Survey coordinates run into the millions, where float32 is coarser than a voxel. So shift first.
     points, labels = coords[finite].astype(np.float64), labels[finite].astype(np.int64)
-    values = np.array([value for value in np.unique(labels).tolist() if value != ignore], dtype=np.int64)
+    values = np.array([value for value in np.unique(labels).tolist() if value not in ignored], dtype=np.int64)
     positions = np.where(np.isin(labels, values), values.searchsorted(labels), -1).astype(np.int32)
     cloud = Cloud((points - points.min(0)).astype(np.float32), feats[finite].astype(np.float32), positions)
-    return Record(
-        name,
-        list(map(str, values.tolist())),
-        len(points),
-        cloud,
-    )
+    return Record(name, list(map(str, values.tolist())), len(points), cloud, identity=(cloud.points, cloud.feats))
 
 
 def _with_facts(reading: Reading, names: list[str]) -> Reading:
@@ -134,7 +130,7 @@ def generate(clouds: int = 80) -> Reading:
         parts.append(random.normal(random.uniform((2, 2, 3), (8, 8, 6)), 0.8, (random.randint(50, 250), 3)))
         labels = np.repeat(np.arange(3), [len(part) for part in parts])
         record = _record(
-            f"cloud-{seed}", np.concatenate(parts), random.rand(len(labels), 1), labels, None, reading.dropped
+            f"cloud-{seed}", np.concatenate(parts), random.rand(len(labels), 1), labels, (), reading.dropped
         )
         reading.train += [record] if record else []
     return _with_facts(reading, ["ground", "roof", "tree"])

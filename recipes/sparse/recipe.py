@@ -38,7 +38,19 @@ class Sparse(Labelled):
     def read(self) -> Reading:
         if not self.data:
             return clouds.generate()
-        return clouds.read(Path(self.data).expanduser(), self.voxel, self.ignore_label, self.wanted)
+        is_a_class = self.saved and "-1" in self.saved["classes"]  # a model keeps the classes that it has
+        ignored = {self.ignore_label} if is_a_class else {self.ignore_label, -1}
+        reading = clouds.read(Path(self.data).expanduser(), self.voxel, ignored, self.wanted)
+        records = reading.train + (reading.val or [])
+        if unlabelled := sum(int((record.data.labels < 0).sum()) for record in records):
+            reading.notes.append(f"{unlabelled:,} points are unlabelled, and are neither trained on nor scored.")
+            classes = {name for record in records for name in record.classes}
+            if len(classes) == 1 and self.ignore_label is None and not self.saved:
+                raise trainkit.InputError(
+                    f"the clouds have only the class {min(classes)}, since -1 marks a point without a label. If -1 is "
+                    "a class, number the classes from 0. If it isn't, set recipe.ignore_label=-1."
+                )
+        return reading
 
     def sample(self, record: Record, split: str) -> dict[str, Any]:
         points, feats, positions = map(torch.from_numpy, record.data)

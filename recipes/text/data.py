@@ -101,7 +101,7 @@ def _texts(
             reading.dropped["repeated headers skipped"] += 1
         elif cells[text] and cells[label]:
             name = re.sub(r"^(-?\d+)\.0+$", r"\1", cells[label])  # pandas writes 1 as 1.0 where a column has gaps
-            records.append(Record(path.name, [name], len(cells[text]), cells[text]))
+            records.append(Record(path.name, [name], len(cells[text]), cells[text], identity=cells[text]))
         else:
             lacking = "label" if cells[text] else "text"
             reading.dropped[f"rows of {path.name} dropped because they have no {lacking}"] += 1
@@ -205,5 +205,5 @@ def generate(texts: int = 1500) -> Reading:
         topic = list(topics)[number % len(topics)]
         words = [*random.choice(topics[topic].split(), 2), *random.choice(filler.split(), random.randint(2, 20))]
         text = " ".join(random.permutation(words))
-        records.append(Record("generated", [topic], len(text), text))
+        records.append(Record("generated", [topic], len(text), text, identity=text))
     return Reading(records, notes=["These are generated texts; recipe.data=PATH reads your own."])

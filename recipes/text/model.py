@@ -8,6 +8,7 @@ import functools
 import itertools
 import re
 import zlib
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,24 +59,29 @@ class HashedBag(nn.Module):
         return self.classify(summed * sizes.clamp(min=1)[:, None].to(summed.dtype).rsqrt())
 
 
+def pretrained(kind: str, name: str) -> Any:
+    """Load with one of transformers' Auto classes. Every rank must call it."""
+    try:
+        import transformers
+    except ImportError:
+        raise trainkit.InputError(
+            'recipe.encoder needs transformers. In the checkout, run: pip install ".[text]"'
+        ) from None
+    transformers.logging.disable_progress_bar()
+    with trainkit.main_first():
+        try:
+            return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise trainkit.InputError(f"recipe.encoder: can't load {name}: {str(error).splitlines()[0]}") from None
+
+
 class Encoder(nn.Module):
     """A Hugging Face encoder, with its tokens averaged. Padding is masked, so a text's result is its own."""
 
     def __init__(self, classes: int, name: str, max_tokens: int) -> None:
         super().__init__()
-        try:
-            import transformers
-        except ImportError:
-            raise trainkit.InputError(
-                'recipe.encoder needs transformers. In the checkout, run: pip install ".[text]"'
-            ) from None
-        transformers.logging.disable_progress_bar()
-        with trainkit.main_first():
-            try:
-                self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-                self.encoder = transformers.AutoModel.from_pretrained(name, trust_remote_code=False).train()
-            except (OSError, ValueError) as error:
-                raise trainkit.InputError(f"recipe.encoder: can't load {name}: {str(error).splitlines()[0]}") from None
+        self.tokenizer = pretrained("AutoTokenizer", name)
+        self.encoder = pretrained("AutoModel", name).train()
         self.classify = nn.Linear(self.encoder.config.hidden_size, classes)
         self.max_tokens = max_tokens
 

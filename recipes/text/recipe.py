@@ -10,7 +10,9 @@ import trainkit
 from trainkit_recipes import Classifier, Reading, Record
 
 from . import data as texts
-from .model import Encoder, HashedBag
+from .model import Encoder, HashedBag, pretrained
+
+_AT_ONCE = 1024  # texts whose tokens are counted in one call
 
 
 class Text(Classifier):
@@ -45,11 +47,28 @@ class Text(Classifier):
         self.encoder_lr = encoder_lr
         self.max_tokens = max_tokens
         self.encoding = encoding
+        self._tokenizer: Any = None
+
+    def dataset(self, split: str) -> Any:
+        if self.encoder and self._tokenizer is None:  # all ranks load it, and one reads the data
+            self._tokenizer = pretrained("AutoTokenizer", self.encoder)
+        return super().dataset(split)
 
     def read(self) -> Reading:
-        if not self.data:
-            return texts.generate()
-        return texts.read(Path(self.data).expanduser(), *self.columns, self.wanted)
+        reading = (
+            texts.read(Path(self.data).expanduser(), *self.columns, self.wanted) if self.data else texts.generate()
+        )
+        if self._tokenizer is not None:
+            self._count_cuts(reading)
+        return reading
+
+    def _count_cuts(self, reading: Reading) -> None:
+        found = [record.data for record in reading.train + (reading.val or [])]
+        lengths: list[int] = []
+        for start in range(0, len(found), _AT_ONCE):
+            lengths += map(len, self._tokenizer(found[start : start + _AT_ONCE], verbose=False)["input_ids"])
+        what = f"texts cut off after {self.max_tokens} tokens (recipe.max_tokens), of up to {max(lengths)}"
+        reading.dropped[what] += sum(length > self.max_tokens for length in lengths)
 
     def sample(self, record: Record, split: str) -> dict[str, Any]:
         return {"text": record.data, "label": self.number(record.classes[0])}

@@ -23,6 +23,8 @@ def photo(path, mode="RGB", **options):
     pixels[5:15, 10:30] = 255
     image = Image.fromarray(pixels.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(pixels).convert(mode)
     image.save(path, **options)
+    if path.suffix in (".png", ".jpg"):  # equal files would be one sample
+        path.write_bytes(path.read_bytes() + str(path).encode())
 
 
 def document(count=2, suffix="png"):

@@ -10,8 +10,9 @@ import pytest
 from trainkit import InputError
 from trainkit.metrics.reporter import describe
 from trainkit_recipes.graph import Graph
-from trainkit_recipes.labelled import Record, hold_out
+from trainkit_recipes.records import Record
 from trainkit_recipes.sparse import Sparse
+from trainkit_recipes.splitting import held_positions
 from trainkit_recipes.text import Text
 from trainkit_recipes.text import data as texts
 
@@ -96,9 +97,7 @@ def test_a_bad_table_is_named_with_its_line(tmp_path, name, text, message):
 
 def test_the_split_is_stratified_and_keeps_rare_classes_for_training():
     records = [Record(str(k), [name], 1, None) for k, name in enumerate("a" * 50 + "b" * 10 + "c")]
-    train, val = hold_out(records)
-    assert sorted(record.classes[0] for record in val) == ["a"] * 10 + ["b"] * 2
-    assert sorted(train + val) == sorted(records)
+    assert sorted(records[position].classes[0] for position in held_positions(records)) == ["a"] * 10 + ["b"] * 2
 
 
 def evaluated(recipe):
@@ -113,8 +112,8 @@ def test_clouds_in_survey_coordinates_with_odd_labels(tmp_path, dtype):
     np.savez(tmp_path / "empty.npz", coords=np.zeros((0, 3), "u2"), labels=np.zeros(0))
     (sample,) = evaluated(recipe := Sparse(str(tmp_path), voxel=0.25))
     np.testing.assert_allclose(sample["coords"], local * 4, atol=1e-5)
-    assert recipe.classes == ["-1", "7", "40"] and sample["labels"].tolist() == [2, 0, 1]
-    assert evaluated(Sparse(str(tmp_path), ignore_label=-1))[0]["labels"].tolist() == [1, -1, 0]
+    assert recipe.classes == ["7", "40"] and sample["labels"].tolist() == [1, -1, 0]
+    assert evaluated(Sparse(str(tmp_path), ignore_label=7))[0]["labels"].tolist() == [0, -1, -1]
 
 
 @pytest.mark.parametrize(
@@ -181,9 +180,9 @@ def test_a_word_in_a_clouds_name_is_no_split(tmp_path):
         "split/train/dev_room",
         *(f"flat/{n}" for n in ("a", "b", "c", "d", "train_station")),
     ]
-    for name in names:
+    for number, name in enumerate(names):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        np.savez(tmp_path / name, coords=np.zeros((2, 3)), labels=np.array([1, np.nan]))
+        np.savez(tmp_path / name, coords=np.zeros((2, 3)), feats=[number, 0], labels=np.array([1, np.nan]))
     assert Sparse(str(tmp_path / "split")).record("val", 0).name == "train_station.npz"
     assert len(Sparse(str(tmp_path / "flat")).dataset("train")) == 4
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.checkpoint.listing import paths_in
-from trainkit.checkpoint.run_config import settings_beside
+from trainkit.checkpoint.run_config import config_beside, settings_beside
 from trainkit.data.fetch import ODDITIES
 
 # What held for every run from before these could be chosen.
@@ -23,6 +23,8 @@ def migrate(state: dict[str, Any], out: Path) -> dict[str, Any]:
     added: dict[str, Any] = {"identity": _FIRST_FACTS | state["identity"]}
     added["ranks"] = _UNKNOWN_RANKS | state.get("ranks", {})
     added["stale"] = state.get("stale", 0)
+    if of_the_recipe := migrate_recipe(state.get("recipe"), out):
+        added["recipe"] = state["recipe"] | of_the_recipe
     if "verified" not in state:  # it isn't stopped for a cut that it has been making all along
         ranks = added["ranks"]["virtual"] or added["ranks"]["began_on"]
         cuts = {"ranks": ranks, "microbatches": state["identity"].get("train.accumulate", 1)}
@@ -32,3 +34,11 @@ def migrate(state: dict[str, Any], out: Path) -> dict[str, Any]:
         told = settings_beside(out).get("keep_checkpoints", 2)
         added["keep"] = {"newest": told and max(told, len(paths_in(out))), "until": -1}
     return added
+
+
+def migrate_recipe(state: object, weights: Path) -> dict[str, Any]:
+    """Give the keys that a recipe's state lacks. A `Labelled` without a list of its samples needs its data's path."""
+    if not isinstance(state, dict) or state.keys() != {"classes", "facts", "source"}:
+        return {}
+    arguments = config_beside(weights).get("recipe", {})
+    return {"data": arguments["data"]} if "data" in arguments else {}

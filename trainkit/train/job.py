@@ -19,6 +19,7 @@ from trainkit import world
 from trainkit.checkpoint import run_config, run_folder
 from trainkit.checkpoint import weights as weights_files
 from trainkit.checkpoint.listing import is_sharded_run
+from trainkit.checkpoint.migrate import migrate_recipe
 from trainkit.checkpoint.weights import Weights
 from trainkit.comm import launcher, notices
 from trainkit.comm.calls import Call
@@ -207,7 +208,10 @@ class Job:
         if weights.source != source:
             log.info(f"The weights are {weights.source}.")
         if weights.recipe:
-            self.recipe.load_state_dict(weights.recipe)
+            added = on_main(
+                self.group, "reading the weights' config", lambda: migrate_recipe(weights.recipe, weights.source)
+            )
+            self.recipe.load_state_dict(weights.recipe | added if added else weights.recipe)
         if self.config and self.mode != "train" and self.group.is_main:
             run_config.point_out_changes(weights.source, self.config["recipe"])
         return weights

@@ -1,0 +1,66 @@
+"""Gives each record a key of 64 bits, by which it is known again after its file has changed or moved."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainkit import InputError
+from trainkit_recipes.records import Record
+
+# Of these, the size and a piece from the middle tell two files apart. Other files may differ in a few bytes only.
+_COMPRESSED = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif"}
+_PIECE_BYTES = 2**15
+
+
+def keys_of(records: Sequence[Record], split: str) -> list[int]:
+    """Hash each record's identity. One that has none is known by its place, while its split stays as it is."""
+    files = list({record.identity for record in records if isinstance(record.identity, Path)})
+    with ThreadPoolExecutor() as threads:  # a network's file system is slow to open each
+        by_file = dict(zip(files, threads.map(_key_of_file, files)))
+    whole = split + outline(records) if any(record.identity is None for record in records) else ""
+
+    def key(position: int, identity: Any) -> int:
+        if isinstance(identity, Path):
+            return by_file[identity]
+        return key_of(f"{whole} {position}" if identity is None else identity)
+
+    return [key(position, record.identity) for position, record in enumerate(records)]
+
+
+def key_of(identity: Any) -> int:
+    """Runs store these numbers, so the way to compute them must stay."""
+    digest = hashlib.sha256()
+    for part in identity if isinstance(identity, tuple) else (identity,):
+        if isinstance(part, np.ndarray):
+            digest.update(repr(part.shape).encode() + part.tobytes())
+        elif isinstance(part, bytes):
+            digest.update(part)
+        elif isinstance(part, str):
+            digest.update(" ".join(part.casefold().split()).encode(errors="replace"))
+        else:
+            digest.update(json.dumps(part, sort_keys=True).encode())
+        digest.update(b"\0")
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+
+
+def _key_of_file(path: Path) -> int:
+    try:
+        size = path.stat().st_size
+        with open(path, "rb") as file:
+            if path.suffix.lower() not in _COMPRESSED:
+                return key_of((size, file.read()))
+            file.seek(max(0, (size - _PIECE_BYTES) // 2))
+            return key_of((size, file.read(_PIECE_BYTES)))
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}.") from None
+
+
+def outline(records: Sequence[Record]) -> str:
+    """Hash the records' names, costs and classes, in their order."""
+    described = repr([(record.name, record.cost, record.classes) for record in records])
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
