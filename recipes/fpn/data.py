@@ -94,8 +94,9 @@ def _yolo_splits(labels: yolo.Yolo, reader: "_Reader", only_val: bool) -> Splits
     """Of images, since one without objects needs no file."""
     reading = reader.reading
     needed = {reading.split} if only_val else {"train", "trainval", reading.split}
-    train, val = by_split(labels.splits(needed, reading.dropped), reading.dropped, reading.split)
-    if only_val and not val:
+    named = labels.splits(needed, reading.dropped)
+    train, val = by_split(named, reading.dropped, reading.split)
+    if only_val and not val and any(split == "train" for _, split in named):  # then those are evaluated
         return _yolo_splits(labels, reader, only_val=False)
     for listing, (missing, present) in labels.missing.items():
         reader.refuse_missing(missing, present, str(listing), labels.root)

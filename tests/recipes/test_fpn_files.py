@@ -123,7 +123,7 @@ LAYOUTS = {
     "coco": ("annotations/instances_{}2017.json", "{}2017", ("train", "val")),
     "roboflow": ("{}/_annotations.coco.json", "{}", ("train", "valid")),
     "cvat": ("annotations/instances_{}.json", "images/{}", ("Train", "Validation")),
-    "test for val": ("{}.JSON", "Images/{}", ("TRAIN", "TEST")),
+    "capitals": ("{}.JSON", "Images/{}", ("TRAIN", "DEV")),
 }
 
 
@@ -149,6 +149,9 @@ def test_no_split_ambiguous_files_and_another_file_to_evaluate(tmp_path):
     trained = recipe(tmp_path, "train")
     assert sorted(targets(trained)) == CLEAN and "no split" in said(trained)
     dogs = document() | {"categories": [{"id": 1, "name": "dog"}, {"id": 2, "name": "fox"}]}
+    for entry in dogs["images"]:  # those of a.json were trained on
+        entry["file_name"] = f"new{entry['file_name']}"
+        photo(tmp_path / entry["file_name"])
     write(tmp_path / "b.json", dogs)
     with pytest.raises(InputError, match=r"a.json, b.json.*recipe.train_file"):
         recipe(tmp_path, "train").dataset("train")
@@ -333,7 +336,7 @@ def test_a_bad_file_is_named_with_its_record(tmp_path, name, text, message):
 def test_truncated_and_oversized_files(tmp_path):
     write(tmp_path / "a.json", document(1, "jpg"))
     photo(image := tmp_path / "0.jpg")
-    image.write_bytes(image.read_bytes()[:-60])
+    image.write_bytes(image.read_bytes()[: -60 - len(str(image))])
     with pytest.raises(InputError, match=r"can't read the image .*0.jpg"):
         targets(recipe(tmp_path))
     image.write_bytes(b"P5 20000 20000 255\n")

@@ -97,6 +97,21 @@ def test_fpn_trains_on_exports_as_they_are(data, tmp_path, name, setting):
     assert json.loads((tmp_path / "predictions.json").read_text()) and (tmp_path / "pictures/val-0.png").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive(but=["text", "graph", "sparse", "lm", "fpn", "fpn recipe.pad=rank"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("text", "graph", "sparse", "lm", "fpn", "fpn recipe.pad=rank", "lm recipe.lora=2 train.strategy=fsdp"),
+        *("fpn recipe.head=faster_rcnn", "fpn recipe.head=faster_rcnn recipe.pad=rank", "fpn train.accumulate=2"),
+        *("fpn_finetune recipe.backbone_weights=null", "fpn train.precision=bf16", "sparse train.accumulate=2"),
+    ],
+)
+def test_each_recipe_passes_the_check_at_the_start(tmp_path, case):
+    run_on(2, main, [*f"+recipe={case}".split(), "train.steps=2", f"out={tmp_path}"])
+    assert len(metrics(tmp_path)) == 2 and "train.verify" not in (tmp_path / "train.log").read_text()
+
+
 def test_backbone_weights_from_a_file(tmp_path):
     weights = torchvision.models.resnet18(num_classes=5).state_dict()
     torch.save(weights, tmp_path / "weights.pth")
@@ -121,6 +136,11 @@ def test_an_encoder_from_a_folder_is_fine_tuned(tmp_path):
     encoder.save_pretrained(folder)
     run_on(2, main, ["+recipe=text", f"recipe.encoder={folder}", "train.steps=3", f"out={tmp_path}/run"])
     tuned = torch.load(tmp_path / "run/model.pt")["encoder.embeddings.word_embeddings.weight"]
+    assert not logged_warnings(tmp_path / "run")
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"{'rain ' * k},{k % 2}\n" for k in range(1, 11)))
+    short = [f"recipe.encoder={folder}", "recipe.max_tokens=9", f"recipe.data={tmp_path}/a.csv", f"out={tmp_path}/cut"]
+    run_on(2, main, ["+recipe=text", "train.steps=1", *short])
+    assert logged_warnings(tmp_path / "cut") == ["texts cut off after 9 tokens (recipe.max_tokens), of up to 12: 3"]
     assert 0 < (tuned - encoder.embeddings.word_embeddings.weight).abs().max() < 1e-3  # at the encoder's own, low rate
 
 

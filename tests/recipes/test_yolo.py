@@ -150,16 +150,50 @@ def test_a_yaml_file_without_names_still_gives_the_splits(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("names", "warning"),
+    ("names", "message"),
     [
         ("nc: 3\nnames: [cat, dog fox]", "has 2 names, but says nc: 3"),
-        ("names: cat, dog", "names of data.yaml ignored"),
-        ("names: {cat: 0, dog: 1}", "names of data.yaml ignored"),
+        ("names: cat, dog", "its names must be a list"),
+        ("names: {cat: 0, dog: 1}", "its names must be a list"),
     ],
 )
-def test_doubtful_names_give_a_warning(tmp_path, names, warning):
+def test_doubtful_names_are_refused(tmp_path, names, message):
     write(tmp_path, ("images/{}", "labels/{}", {"data.yaml": "train: images/A\nval: images/B\n" + names}))
-    assert warning in warned(recipe(tmp_path, "train"))
+    with pytest.raises(InputError, match=message):
+        recipe(tmp_path, "train").dataset("train")
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        "train: [images/A, images/CC]\nval: images/B",
+        "train: [images/A, c/images/A]\nval: images/B",
+        "train: images/AA\nval: images/B",
+        "train: images/A\nval: [images/B, images/CC]",
+        "train: [images/A, images/C]\nval: images/BB",
+    ],
+)
+def test_a_mistyped_folder_is_refused(tmp_path, sources):
+    write(tmp_path, ("images/{}", "labels/{}", {"data.yaml": f"{sources}\n{NAMES}"}), splits="ABC")
+    with pytest.raises(InputError, match=r"data.yaml: '.*(AA|BB|CC|c/images/A)', in (train|val), leads to no folder"):
+        recipe(tmp_path, "train").dataset("train")
+
+
+def test_a_split_that_is_empty_or_not_needed_may_be_absent(tmp_path):
+    write(tmp_path / "only train", LAYOUTS["Roboflow"], splits="A")
+    built = recipe(tmp_path / "only train", "train")
+    assert sorted(file_names(built, "train") + file_names(built, "val")) == A and not warned(built)
+    write(tmp_path / "only val", LAYOUTS["Roboflow"], splits="B")
+    assert_clean(recipe(tmp_path / "only val"))
+
+
+def test_a_listed_image_that_is_absent_is_refused(tmp_path):
+    write(tmp_path, LAYOUTS["CVAT"])
+    (tmp_path / "obj_A_data/A2.png").unlink()
+    with pytest.raises(InputError, match=r"train.txt: 1 of its 3 images are missing.*A2.png.*skip_missing"):
+        recipe(tmp_path, "train").dataset("train")
+    assert file_names(recipe(tmp_path, "train", skip_missing=True), "train") == A[:2]
+    assert_clean(recipe(tmp_path))
 
 
 @pytest.mark.parametrize("text", ["", "\n# to do\n"])
@@ -257,11 +291,14 @@ def test_a_source_without_labels_is_named(tmp_path):
     text = "train: [A/images, C/images]\nval: B/images\n" + NAMES
     write(tmp_path, ("{}/images", "{}/labels", {"data.yaml": text}))
     write(tmp_path, ("{}/images", "{}/elsewhere", {}), splits="C")
-    built = recipe(tmp_path, "train")
-    assert len(built.dataset("train")) == 6
-    assert f"no label files for {tmp_path / 'C/images'}: 3" in warned(built)
-    write(tmp_path, ("{}/images", "{}/labels", {}), splits="C", lines=[""])  # backgrounds, and marked as such
-    assert not warned(recipe(tmp_path, "train"))
+    with pytest.raises(InputError, match=r"no label files for the 3 images in .*C/images.* such as .*C/images/C0.txt"):
+        recipe(tmp_path, "train").dataset("train")
+    for mark in ("C/images/C0.txt", "C/labels/C1.txt"):  # backgrounds, and marked as such
+        (tmp_path / mark).parent.mkdir(exist_ok=True)
+        (tmp_path / mark).touch()
+        built = recipe(tmp_path, "train")
+        assert len(built.dataset("train")) == 6 and not warned(built)
+        (tmp_path / mark).unlink()
 
 
 @pytest.mark.parametrize("renamed", [["B0"], ["A0", "A1", "B0", "B1"]])
