@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,7 @@ from trainkit_recipes.records import Record
 # Of these, the size and a piece from the middle tell two files apart. Other files may differ in a few bytes only.
 _COMPRESSED = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif"}
 _PIECE_BYTES = 2**15
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")  # an editor may curl these
 
 
 def keys_of(records: Sequence[Record], split: str) -> list[int]:
@@ -41,7 +43,8 @@ def key_of(identity: Any) -> int:
         elif isinstance(part, bytes):
             digest.update(part)
         elif isinstance(part, str):
-            digest.update(" ".join(part.casefold().split()).encode(errors="replace"))
+            plain = unicodedata.normalize("NFKC", part).casefold().translate(_STRAIGHT)
+            digest.update(" ".join(plain.split()).encode(errors="replace"))
         else:
             digest.update(json.dumps(part, sort_keys=True).encode())
         digest.update(b"\0")

@@ -195,7 +195,7 @@ class Labelled(trainkit.Recipe):
             history, first = first_splits.recall(
                 saved, reading, train, self._read_again, self.validation_share, history
             )
-        splitter = Splitter(reading, history, self.validation_share, mode)
+        splitter = Splitter(reading, history, self.validation_share, mode, saved.get("scored", 0))
         if first and mode in ("resume", "eval", "extract") and self.wanted == "val":
             splits = first if mode == "extract" else (first[0], splitter.unseen(first[1], history.trained))
         else:
@@ -205,7 +205,7 @@ class Labelled(trainkit.Recipe):
                 raise splitting.nothing_to_score()
             reading.notes.append("The weights were trained on all of this data, so nothing is left for validation.")
         stays = {key: saved.get(key) for key in ("source", "data")} if first and mode == "resume" else {}
-        return splits, history.after(*splits).state_dict() | stays
+        return splits, history.after(*splits).state_dict() | {"scored": len(splits[1])} | stays
 
     def _read_again(self, split: str, **changes: object) -> Reading | None:
         """Read as a training job with these other attributes would, or give None if that fails."""

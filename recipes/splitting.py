@@ -61,6 +61,7 @@ class Splitter:
     history: History
     share: float  # to hold out
     mode: str  # the job's, or "resume"
+    scored: int = 0  # how many samples the weights' run validated on
 
     def split(self, train: list[Keyed], val: list[Keyed] | None) -> Splits:
         if val is None:
@@ -108,6 +109,8 @@ class Splitter:
             held.update(
                 distinct[position].key for position in held_positions([each.record for each in distinct], self.share)
             )
+        elif len(_among(samples, held)) + len(new) == self.scored:  # mended ones, such as a damaged image
+            held |= _keys(new)
         if len(new) == len(samples):
             how = "seeded, stratified" if any(record.classes for _, record in samples) else "seeded"
             notes.append(f"The data has no split for validation, so a {how} {self.share:.0%} is held out.")

@@ -28,7 +28,7 @@ ROWS = [(" ".join(f"w{word}" for word in RANDOM.randint(0, 10**6, 4)), "ab"[RAND
 
 def save(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(table(rows))
+    path.write_text(table(rows), "utf-8")
     return path
 
 
@@ -72,6 +72,21 @@ def test_a_changed_table_keeps_its_split(tmp_path, change, mode):
     train, val = (set(held(later, split, plain)) for split in ("train", "val"))
     assert len(train) + len(val) == len(rows)
     assert val.isdisjoint(held(first, "train")) and train.isdisjoint(held(first, "val"))
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_sample_that_is_mended_before_a_resume_stays_in_its_split(tmp_path, split):
+    first = job(Text(str(save(tmp_path / "a.csv", ROWS[:100]))))
+    broken, *others = held(first, split)
+    save(tmp_path / "a.csv", [("mended" if text == broken else text, label) for text, label in ROWS[:100]])
+    assert held(job(Text(str(tmp_path / "a.csv")), "resume", first), split) == ["mended", *others]
+
+
+def test_a_text_is_known_in_another_editors_spelling(tmp_path):
+    rows = [(f"l'\u00e9t\u00e9 {text}", label) for text, label in ROWS[:100]]
+    first = job(Text(str(save(tmp_path / "a.csv", rows))))
+    saved = [(text.replace("'", "\u2019").replace("\u00e9", "e\u0301"), label) for text, label in rows]
+    assert len(job(Text(str(save(tmp_path / "b.csv", saved))), "eval", first).dataset("val")) == 20
 
 
 def test_what_earlier_runs_trained_on_is_passed_on(tmp_path):
