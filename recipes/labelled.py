@@ -200,10 +200,11 @@ class Labelled(trainkit.Recipe):
             splits = first if mode == "extract" else (first[0], splitter.unseen(first[1], history.trained))
         else:
             splits = splitter.split(train, val)
-        if (val or train) and not splits[1] and history.trained and self.run_split != "train":
-            if mode in ("eval", "extract"):
+        if not splits[1] and (val or train) and history.trained:
+            if mode not in ("eval", "extract"):
+                reading.notes.append("No sample is left for validation that the weights weren't trained on.")
+            elif self.run_split != "train":
                 raise splitting.nothing_to_score()
-            reading.notes.append("The weights were trained on all of this data, so nothing is left for validation.")
         stays = {key: saved.get(key) for key in ("source", "data")} if first and mode == "resume" else {}
         return splits, history.after(*splits).state_dict() | {"scored": len(splits[1])} | stays
 

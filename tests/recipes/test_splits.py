@@ -103,6 +103,7 @@ def test_the_training_file_alone_is_not_scored_and_the_validation_file_may_be_tr
     with pytest.raises(InputError, match=r"none is left to score.*split=train"):
         job(Text(str(train)), "eval", first).dataset("val")
     assert held(job(Text(str(train)), "eval", first, "train"), "train") == texts(ROWS[:100])
+    assert "No sample is left for validation" in logged(job(Text(str(train)), after=first))
     assert len(held(job(Text(str(val)), after=first), "train")) == 40
 
 
