@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 import trainkit
-from tests.ranks import Job, on_ranks, one_warning
+from tests.ranks import on_ranks
 from trainkit import InputError, Loader, RankMismatch
 
 SETTINGS = {
@@ -84,23 +84,6 @@ def test_a_hugging_face_stream_is_shuffled_anew_in_each_epoch(workers):
     assert next(iter(loader))["k"].tolist() == [row["k"] for row in reference]
 
 
-OWN_GENERATOR = """
-import numpy as np, torch, trainkit
-class Noisy:
-    own = np.random.default_rng(0)
-    def __len__(self): return 8
-    def __getitem__(self, position): return {"own": self.own.normal(), "global": torch.rand(())}
-loader = trainkit.Loader(Noisy(), 4, workers=2)
-for _ in range(3): list(loader)
-"""
-
-
-@pytest.mark.slow
-def test_a_generator_of_its_own_in_workers_gives_one_warning(tmp_path):
-    job = Job(tmp_path, "python", "-c", OWN_GENERATOR).finish()
-    assert job.code == 0 and job.output.count("sample['own'] draws from a generator of its own") == 1, job.output
-
-
 class RunsOut:
     def __len__(self):
         return 40
@@ -116,27 +99,3 @@ def test_stop_iteration_in_a_sample_or_the_collate_is_an_error(workers):
         list(Loader(RunsOut(), 8, shuffle=False, workers=workers))
     with pytest.raises(RuntimeError, match="collate of the samples 0, 1 raised StopIteration"):
         list(Loader(range(4), 2, shuffle=False, workers=workers, collate=lambda samples: next(iter([]))))
-
-
-def test_samples_written_as_lists_give_one_warning_but_tokens_none():
-    with one_warning(r"return a tuple \(x, y\)"):
-        list(Loader([[torch.ones(3), 1]] * 6, 2))
-    with one_warning(None):
-        trainkit.collate([[1, 2], [3, 4]])
-        trainkit.collate([["a", "b"], ["c", "d"]])
-        trainkit.collate([{"views": [torch.ones(1)] * 2}] * 2)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("torch_geometric")
-def test_node_numbers_outside_offset_give_one_warning_whose_remedy_equals_pyg():
-    from torch_geometric.data import Batch, Data
-
-    edges = torch.tensor([[0, 1], [1, 2]])
-    graphs = [{"x": torch.ones(3, 1), "edge_index": edges, "edge_label_index": edges}] * 2
-    with one_warning(r"offset=\('edge_index', 'edge_label_index'\)"):
-        trainkit.graph_collate(graphs)
-        trainkit.graph_collate(graphs)
-    with one_warning(None):
-        batch = trainkit.graph_collate(graphs, offset=("edge_index", "edge_label_index"))
-    assert torch.equal(batch["edge_label_index"], Batch.from_data_list([Data(**g) for g in graphs]).edge_label_index)

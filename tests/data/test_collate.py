@@ -68,7 +68,7 @@ def test_a_sparse_sample_of_unequal_lengths_is_named_though_the_totals_agree():
 def test_graphs_shift_only_what_is_named():
     edges = [torch.tensor([[0], [1]]), torch.empty(0), torch.tensor([[1], [0]])]
     samples = [{"x": torch.ones(2, 1), "edge_index": edge, "class_index": torch.tensor([1])} for edge in edges]
-    batch = graph_collate(samples)
+    batch = graph_collate(samples, offset="edge_index")
     torch.testing.assert_close(batch["edge_index"], torch.tensor([[0, 5], [1, 4]]))
     assert batch["class_index"].tolist() == [1, 1, 1] and batch["ptr"].tolist() == [0, 2, 4, 6]
     assert graph_collate(samples[1:2])["edge_index"].shape == (2, 0)
@@ -100,3 +100,36 @@ def test_graphs_equal_pytorch_geometric(data):
 def test_samples_that_lack_boxes_or_labels():
     assert collate([{"b": []}, {"b": [[1.0, 2.0]]}], {"b": "pad"})["b"].tolist() == [[[0, 0]], [[1, 2]]]
     assert sparse_collate([(torch.zeros(1, 3), torch.ones(1, 1), None)])[2] == [None]
+
+
+@pytest.mark.parametrize("sample", [[torch.ones(3), 1], [np.ones(2), np.zeros(2)], [{"x": torch.ones(1)}, 2]])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_list_of_fields_is_collated_as_torch_does(sample, count):
+    torch.testing.assert_close(collate([sample] * count), torch.utils.data.default_collate([sample] * count))
+
+
+def test_other_lists_stay_lists_whatever_their_lengths():
+    for samples in ([[1, 2], [3, 4]], [[1, 2], [3], []], [["a", "b"]], [[{"role": "user"}] * 2] * 2):
+        assert collate(samples) == samples
+    views = [torch.ones(1)] * 2
+    assert collate([{"views": views}] * 3)["views"] == [views] * 3
+    assert sparse_collate([(torch.zeros(1, 3), torch.ones(1, 1), 0, views)] * 3)[3] == [views] * 3
+    assert collate([[torch.ones(n), n] for n in (1, 2)], {0: "pad"})[0].tolist() == [[1, 0], [1, 1]]
+    with pytest.raises(InputError, match=r"list of 2 fields.*sample 1 isn't.*put it in a dict"):
+        collate([views, views[:1]])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("torch_geometric")
+def test_graphs_shift_what_pytorch_geometric_shifts():
+    from torch_geometric.data import Batch, Data
+
+    edges = torch.tensor([[0, 1], [1, 2]])
+    numbers = {"root_index": torch.tensor([1]), "centre_index": 2, "leaf_index": torch.tensor(0)}
+    others = {"edge_label_index": edges, "face": torch.arange(3)[:, None], "part_batch": torch.tensor([0, 1, 1])}
+    graphs = [{"x": torch.ones(nodes, 1), "edge_index": edges} | numbers | others for nodes in (3, 4, 5)]
+    theirs = Batch.from_data_list([Data(**graph) for graph in graphs])
+    torch.testing.assert_close(graph_collate(graphs), theirs.to_dict())
+    assert graph_collate([graph | {"index": 0.5} for graph in graphs])["index"].tolist() == [0.5] * 3
+    with pytest.raises(InputError, match=r"its index names node 17.*`offset`"):
+        graph_collate([graph | {"index": 17} for graph in graphs])

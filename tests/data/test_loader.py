@@ -64,7 +64,7 @@ class Noisy:
 
     def __getitem__(self, position):
         self.loaded.append(position)
-        return [position, torch.rand(()).item(), np.random.rand(), random.random()]
+        return [float(position), torch.rand(()).item(), np.random.rand(), random.random()]
 
 
 def two_epochs(workers):

@@ -114,8 +114,6 @@ def test_the_loader_takes_dataloaders_spelling():
         Loader(pids, 2, workers=1, num_workers=2)
     with pytest.raises(InputError, match="takes no sampler"):
         Loader(pids, 2, sampler=[0, 1])
-    with one_warning("seed=N"):
-        Loader(pids, 2, generator=torch.Generator())
     with one_warning(None):
         Loader(pids, 2, workers=1, num_workers=1, sampler=None, generator=None, prefetch_factor=4)
 

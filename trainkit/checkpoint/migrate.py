@@ -5,7 +5,7 @@ from typing import Any
 
 from trainkit.checkpoint.listing import paths_in
 from trainkit.checkpoint.run_config import config_beside, settings_beside
-from trainkit.data.fetch import ODDITIES
+from trainkit.data.oddities import ODDITIES
 
 # What held for every run from before these could be chosen.
 _FIRST_FACTS = {

@@ -78,6 +78,7 @@ def gather(
 def _gather(
     tree: Tree, index: Index | None, dst: int | None, pad: float | None, group: ProcessGroup | None, site: str = ""
 ) -> Tree:
+    context.joined += dst is None
     return gather_over(world.group(group), tree, index, dst, pad, site)
 
 

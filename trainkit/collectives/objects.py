@@ -15,6 +15,7 @@ from trainkit.collectives.pickling import Packed, pack, unpack
 from trainkit.comm import network
 from trainkit.comm.calls import Call
 from trainkit.comm.callsite import user_line
+from trainkit.comm.context import context
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values, handshake, on_main, shared_errors
 from trainkit.comm.transport import Transfer
@@ -36,6 +37,7 @@ def all_gather_object(obj: T, *, group: ProcessGroup | None = None) -> list[T]:
 
     Tensors come without gradients, and one from a GPU arrives on this rank's device.
     """
+    context.joined += 1
     return all_gather_over(world.group(group), obj)
 
 

@@ -80,6 +80,7 @@ def _all_reduce(tensor: Tensor, op: str, name: str | None, group: ProcessGroup |
 
 
 def _sum(group: Group, call: Call, tensor: Tensor) -> Tensor:
+    context.joined += 1
     total = differentiable_sum(group, call, tensor)
     assert total is not None
     return total
@@ -212,6 +213,7 @@ def _own_rows(size: int, given: Index, source: Tensor) -> tuple[Tensor, Tensor]:
     outside = index[(index < 0) | (index >= size)]
     if len(outside):
         raise InputError(f"index holds {int(outside[0])}, which is out of range for size {size}.")
+    context.joined += 1
     if context.is_filler():
         return index[:0], source[:0]
     return index, source
@@ -293,6 +295,7 @@ def _mean(
     with shared_errors(ranks, call):
         is_filler = context.is_filler() or was_filler
         total, count = unpack_mean(Mean(given, things))
+    context.joined += 1
     mine = torch.zeros_like(total) if is_filler else total
     dtype = None
     if isinstance(given, Tensor) and total.is_floating_point():

@@ -23,9 +23,13 @@ from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
 from trainkit.errors import InputError
 
+WEIGH_THE_LOSS = (
+    "Put the loop's body in `with loader.step():`. In there, go backward from `loader.mean(loss)` if the loss is a "
+    "mean over samples, and from `trainkit.Mean(total, count).reduce()` if it is one over tokens, boxes or the like."
+)
 UNGUARDED_FILLER = (
     "this rank's local batch is empty, so it got a filler, and the loop would count that sample twice. "
-    "Put the loop's body in `with loader.step():`."
+    f"{WEIGH_THE_LOSS} Join scores with that too, or with `trainkit.gather`."
 )
 EvalWeights = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -51,6 +55,7 @@ class StepContext:
     eval_weights: EvalWeights | None = None  # what `Recipe.eval_weights` does, where it may be called
     loading: Callable[[], str] | None = None  # while the rank waits for its workers: says what they are reading
     batches_loaded: int = 0  # so far, which shows the watchdog that the rank makes progress
+    joined: int = 0  # the gathers and sums so far, by which a user's own loop may have weighted its loss
     # A `Loader` has handed a filler to the user's own loop, and ...
     filler_is_unguarded: bool = False  # that loop has never entered `loader.step()`
     filler_in_backward: bool = False  # a backward pass after `loader.step()` may recompute what ran inside it

@@ -21,19 +21,29 @@ from trainkit.data.collate import Collate
 from trainkit.data.fetch import (
     ITEM,
     SAMPLE,
-    SECOND_LOOKS,
     AnyDataset,
     Fetched,
     LocalBatch,
     MapFetcher,
     Microbatch,
     Request,
-    SampleKeeper,
     unwrap,
 )
-from trainkit.data.sampler import Costs, RankSampler, Turns, cut, global_batches, local_batch, require_count, steps_in
+from trainkit.data.oddities import SampleKeeper
+from trainkit.data.own_generators import OwnSeeding, States
+from trainkit.data.sampler import (
+    Costs,
+    RankSampler,
+    Turns,
+    cut,
+    global_batches,
+    is_uneven,
+    local_batch,
+    require_count,
+    steps_in,
+)
 from trainkit.data.skips import BadSample
-from trainkit.data.stream import StreamFetcher
+from trainkit.data.stream import EndOfStream, StreamFetcher, untouched_generators
 from trainkit.data.stream_state import StreamState
 from trainkit.data.uneven_inputs import Steps
 from trainkit.data.workers import MAX_WORKERS, Workers, WorkerStatus
@@ -129,6 +139,8 @@ class Batches:
         self._streams_epoch = 0  # as we last set it
         self._stream_state: StreamState | None = None  # at the position
         self._next_stream_state: StreamState | None = None  # after the step that was read last
+        self._generators: States = {}  # a stream's own, as the last epoch left them
+        self._next_generators: States = {}  # and as this one did
         self._reader: Steps | None = None
         self._next: list[Microbatch] | None = None
 
@@ -164,6 +176,8 @@ class Batches:
     def seek(self, epoch: int, step: int = 0) -> None:
         if (epoch, step) != (self.epoch, self.step):
             self._stream_state = None
+        if epoch != self.epoch:
+            self._generators = self._next_generators
         self.epoch = epoch
         self.step = step
         self.close()
@@ -174,12 +188,22 @@ class Batches:
         self._worker_status.forget()
 
     def state_dict(self) -> dict[str, Any]:
-        position = {"epoch": self.epoch, "step": self.step}
+        position: dict[str, Any] = {"epoch": self.epoch, "step": self.step}
+        if self._generators and not self.is_sharded:
+            position["generators"] = self._generators
         return position | {"stream": self._stream_state} if self._stream_state else position
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.seek(state["epoch"], state["step"])
         self._stream_state = state.get("stream") if self.is_stream and not self.is_sharded else None
+        if self.is_stream and not self.is_sharded:
+            self._generators = state.get("generators", {})
+            self._hand_the_stream(self._generators)
+
+    def _hand_the_stream(self, generators: States) -> None:
+        self._next_generators = generators
+        if generators:
+            untouched_generators(self.dataset, self.is_sharded).restore(generators)
 
     def steps_in(self, epoch: int) -> int | None:
         """None for a stream that doesn't say."""
@@ -193,6 +217,14 @@ class Batches:
             return None
         return whole + 1 if rest and not self.sampler.drop_last else whole
 
+    def will_be_uneven(self, epoch: int, start: int) -> bool:
+        """Tell whether the plan gives the ranks unequal numbers of samples, in a step from `start` on."""
+        sampler, ranks = self.sampler, self.sampler.world_size
+        if not self.is_stream:
+            return any(is_uneven(sampler, batch) for batch in global_batches(sampler, epoch, start))
+        has_a_rest = self.steps_in(epoch) is not None and not sampler.drop_last
+        return has_a_rest and len(self.dataset) % sampler.batch_size % ranks > 0
+
     # ---- Reading ----
 
     def read(self) -> Steps:
@@ -205,15 +237,14 @@ class Batches:
         self._requests.source = (
             self._request(epoch, batch) for batch in global_batches(self.sampler, epoch, self.step)
         )
-        is_first_pass = self._map_workers is None
-        self._fetcher.second_looks = SECOND_LOOKS if is_first_pass and self.sampler.rank == 0 else 0
+        self._fetcher.own = OwnSeeding()  # it knows objects by their ids, which a spawned worker's copies don't have
         if self._map_workers is None:
             self._fetcher.dataset = self.dataset
             self._map_workers = Workers(self._fetcher, self.workers, self._device, self._options, self._requests)
         steps = self._watched(iter(self._map_workers))
         return map(self._without_bad_samples, steps) if self._fetcher.skips else steps
 
-    def _watched(self, fetching: Iterator[Fetched]) -> Steps:
+    def _watched(self, fetching: Iterator[Fetched | EndOfStream]) -> Steps:
         """The watchdog can tell what the workers are reading, and an error says if one of them has died."""
         while True:
             context.loading = self._worker_status.busy if self.workers else None
@@ -228,6 +259,9 @@ class Batches:
             if fetched is None:
                 self._worker_status.forget()
                 return
+            if isinstance(fetched, EndOfStream):
+                self._hand_the_stream(fetched.generators)
+                continue
             microbatches = unwrap(fetched)
             self._next_stream_state = microbatches[0].stream_state
             yield microbatches
@@ -253,7 +287,7 @@ class Batches:
                 own = local_batch(self.sampler, microbatch, rank or 0, size)
                 draw_ids = own or microbatch[:1]
                 positions = [draw_id % self.sampler.n for draw_id in draw_ids]
-                local_batches.append(LocalBatch(positions, draw_ids, is_filler=rank is None or not own))
+                local_batches.append(LocalBatch(positions, draw_ids, rank is None or not own, len(microbatch)))
         return Request(epoch, local_batches)
 
     def _read_stream(self) -> Steps:

@@ -10,7 +10,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -26,6 +26,7 @@ from trainkit.comm.handshake import all_gather_values
 from trainkit.data import rng
 from trainkit.data.batches import Batches
 from trainkit.data.fetch import AnyDataset
+from trainkit.data.own_generators import OwnSeeding
 from trainkit.data.sampler import global_batches
 from trainkit.data.workers import Workers
 from trainkit.device import CPU
@@ -164,13 +165,15 @@ class _Reader(Dataset):
     seed: int
     epoch: int
     describe: Callable[[Tree], object]
+    own: OwnSeeding = field(default_factory=OwnSeeding)
 
     def __getitem__(self, position: int) -> object:
         """Give None for a sample that can't be read, which is for the step that needs it to report."""
-        with rng.borrowed():
-            rng.seed_cpu(rng.derive(self.seed, self.epoch, position))
+        seed = rng.derive(self.seed, self.epoch, position)
+        with rng.borrowed(), self.own:
+            rng.seed_cpu(seed)
             try:
-                return self.describe(self.dataset[position])
+                return self.describe(self.own.read(self.dataset, position, seed))
             except Exception:
                 return None
 

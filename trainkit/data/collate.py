@@ -12,13 +12,11 @@ import torch
 from torch import Tensor
 
 from trainkit import tree
-from trainkit.comm.notices import warn_once
 from trainkit.errors import InputError, suggest
 from trainkit.tree import Tree
 
 Collate = Callable[[list[Tree]], Tree]
 RULES = ("list", "pad", "cat")
-MAX_FIELDS_IN_A_LIST = 8
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -66,6 +64,7 @@ def columns_of(samples: Sequence[Tree], where: str) -> dict[Any, list[Tree]]:
 def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> Tree:
     """Stack tensors, arrays and numbers through dicts, tuples and dataclasses, and list all else.
 
+    A sample that is a list of tensors, or of values of several types, stands for a tuple, as in torch.
     `rules` maps a field to "list" (leave the values as they are), "pad" (with zeros, to the largest) or "cat"
     (join on dim 0). A field is a key, a position in a tuple, or a dotted path such as "target.boxes".
     """
@@ -74,8 +73,8 @@ def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> 
     for field, rule in wanted.items():
         if rule not in RULES:
             raise InputError(f"there is no collate rule {rule!r} (for {field}). {suggest(rule, RULES)}")
-    if not wanted:
-        _warn_of_fields_in_lists(samples)
+    if "" not in wanted and isinstance(samples[0], list) and any(map(_holds_fields, samples)):
+        samples = _as_tuples(samples)
     seen: set[str] = set()
 
     def join(values: Sequence[Tree], path: tuple[str, ...], outer_rule: str | None) -> Tree:
@@ -104,18 +103,22 @@ def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> 
     return batch
 
 
-def _warn_of_fields_in_lists(samples: Sequence[Tree]) -> None:
-    """torch's collate takes `[x, y]` for two fields. Tokens and words, which are of one plain type, aren't meant so."""
-    first = samples[0]
-    if not isinstance(first, list) or not 2 <= len(first) <= MAX_FIELDS_IN_A_LIST:
-        return
-    if not all(isinstance(sample, list) and len(sample) == len(first) for sample in samples):
-        return
-    if len(set(map(type, first))) > 1 or isinstance(first[0], (Tensor, np.ndarray)):
-        warn_once(
-            f"each sample is a list of {len(first)} values, so the batch is a list of samples, and not of fields as "
-            "with torch's default_collate. For `x, y = batch`, return a tuple (x, y) or a dict from the data set."
-        )
+def _holds_fields(sample: Tree) -> bool:
+    """Tell `[x, y]` from tokens, words or messages, by types alone: lengths may agree by chance in a local batch."""
+    kinds = set(map(type, sample)) if isinstance(sample, list) else set()
+    return len(kinds) > 1 or any(issubclass(kind, (Tensor, np.ndarray)) for kind in kinds)
+
+
+def _as_tuples(samples: Sequence[Tree]) -> list[tuple[Tree, ...]]:
+    for place, sample in enumerate(samples):
+        if not isinstance(sample, (list, tuple)) or len(sample) != len(samples[0]):
+            raise SampleError(
+                f"sample 0 is a list of {len(samples[0])} fields, as in [x, y], but sample {place} isn't. To keep each "
+                'sample\'s list as it is, put it in a dict, as {"items": [...]}, or use `list` as the collate.',
+                0,
+                place,
+            )
+    return list(map(tuple, samples))
 
 
 def _where(field: str) -> str:

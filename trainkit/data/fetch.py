@@ -7,7 +7,6 @@ InputError and doesn't raise it, since DataLoader would put a traceback into its
 import contextlib
 import copy
 import functools
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -17,9 +16,10 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from trainkit import compat, fingerprint, tree
-from trainkit.comm.notices import warn_once
 from trainkit.data import rng
 from trainkit.data.collate import Collate, SampleError
+from trainkit.data.oddities import SampleKeeper, dropped_from
+from trainkit.data.own_generators import OwnSeeding
 from trainkit.data.rng import LazySeeding, Seeder
 from trainkit.data.shared import SharedDataset
 from trainkit.data.skips import BadSample
@@ -30,9 +30,7 @@ from trainkit.tree import Tree
 
 AnyDataset: TypeAlias = Any  # with __len__ and __getitem__, or an IterableDataset
 SAMPLE, ITEM = "dataset[{}]", "item {} of the stream"
-ODDITIES = ("None", "rows")
 COMPARED = 4  # samples of `__getitems__` that are also read singly, once
-SECOND_LOOKS = 8  # samples that a worker reads twice, to see whether the data set has a generator of its own
 # Seeding would take longer than reading a sample from these.
 _DRAW_NOTHING = (list, tuple, range, torch.Tensor, np.ndarray, TensorDataset, SharedDataset)
 
@@ -43,6 +41,8 @@ class Microbatch:
 
     batch: Tree
     index: list[int]  # the samples' positions in the data set; none for a filler
+    global_size: int = 0  # the samples of this microbatch on all ranks
+    is_uneven: bool = False  # skips or shards have left the ranks with unequal numbers of them
     digest: str | None = None  # of a stream that all ranks read: of the whole microbatch, for them to compare
     spare: Tree = None  # of a sharded stream: a sample to lend to a rank that has run out
     bad: tuple[BadSample, ...] = ()  # those that were left out of it
@@ -87,6 +87,7 @@ class LocalBatch(NamedTuple):
     positions: list[int]
     draw_ids: list[int]  # these seed the draws; see sampler.py
     is_filler: bool
+    global_size: int = 0
 
 
 class Request(NamedTuple):
@@ -115,16 +116,20 @@ class BatchedReader:
         self._has_given_up = False
         self._has_compared = False
 
-    def read(self, dataset: Any, positions: list[int], seed: int) -> list[Tree] | None:
+    def read(self, dataset: Any, positions: list[int], seed: int, own: OwnSeeding) -> list[Tree] | None:
         """None where they must be read one by one. That also finds a sample that raises."""
         if self._has_given_up or not _reads_batches(dataset):
             return None
         rng.seed_cpu(seed)
         before = rng.Generators()
+        generators = own.of(dataset)
         try:
-            samples = dataset.__getitems__(list(positions))
-            is_alike = isinstance(samples, list) and len(samples) == len(positions)
-            is_alike = is_alike and self._equals_single_readings(dataset, positions, samples)
+            with generators.borrowed():
+                states = generators.states()
+                samples = dataset.__getitems__(list(positions))
+                is_alike = isinstance(samples, list) and len(samples) == len(positions)
+                is_alike = is_alike and self._equals_single_readings(dataset, positions, samples)
+                is_alike = is_alike and not generators.moved_from(states)
         except Exception:
             return None
         self._has_given_up = not is_alike or before.have_drawn()
@@ -161,14 +166,16 @@ class MapFetcher(Dataset):
     keep_draws: bool = True  # leave the global generators as they were
     skips: bool = False  # leave out a sample that raises
     remedy: str = ""  # for one that is not left out
-    keeper: "SampleKeeper | None" = None
-    second_looks: int = 0
+    keeper: SampleKeeper | None = None
     batched_reader: BatchedReader = field(default_factory=BatchedReader)
     seeding: LazySeeding = field(default_factory=LazySeeding)
+    own: OwnSeeding = field(default_factory=OwnSeeding)
 
     def __getitem__(self, request: Request) -> Fetched:
+        if self.own.epoch != request.epoch:  # the data set may have got other transforms
+            self.own = OwnSeeding(request.epoch)
         try:
-            with rng.borrowed() if self.keep_draws else contextlib.nullcontext():
+            with rng.borrowed() if self.keep_draws else contextlib.nullcontext(), self.own:
                 return [self._microbatch(request.epoch, local) for local in request.local_batches]
         except InputError as error:
             return error
@@ -182,7 +189,7 @@ class MapFetcher(Dataset):
         self.worker_status.note(local.positions[0])
         positions = local.positions
         bad: dict[int, BadSample] = {}
-        samples = self.batched_reader.read(self.dataset, positions, seeds[-1]) if draws else None
+        samples = self.batched_reader.read(self.dataset, positions, seeds[-1], self.own) if draws else None
         if not draws:
             rng.seed_cpu(seeds[-1])
             samples, bad = self._one_by_one(positions, seeds, None)
@@ -193,10 +200,8 @@ class MapFetcher(Dataset):
         reported = () if local.is_filler else tuple(bad.values())  # by the rank that the sample belongs to
         if not samples:
             return Microbatch(None, [], bad=reported, is_empty=True)
-        batch = collated(self.collate, samples, positions, SAMPLE)
-        if draws and self.second_looks:
-            self._look_for_own_generator(epoch, positions)
-        microbatch = Microbatch(batch, [] if local.is_filler else positions, bad=reported)
+        batch = collated(self.own.seeded(self.collate, seeds[-1]), samples, positions, SAMPLE)
+        microbatch = Microbatch(batch, [] if local.is_filler else positions, local.global_size, bad=reported)
         microbatch.dropped = dropped_from(batch, samples)
         return self.keeper.note(microbatch, samples) if self.keeper else microbatch
 
@@ -205,6 +210,7 @@ class MapFetcher(Dataset):
     ) -> tuple[list[Tree], dict[int, BadSample]]:
         """The samples that could be read, and the others by their place in the batch."""
         samples, bad = [], {}
+        dataset, own = self.dataset, self.own
         is_in_a_worker = self.worker_status.has_workers
         for place, position in enumerate(positions):
             if is_in_a_worker:
@@ -212,36 +218,13 @@ class MapFetcher(Dataset):
             if seed:
                 seed(seeds[place])
             try:
-                samples.append(self.dataset[position])
+                is_plain = not seed or own.has_none
+                samples.append(dataset[position] if is_plain else own.read(dataset, position, seeds[place]))
             except Exception as error:
                 if not self.skips:
                     raise _naming_the_sample(error, position, self.remedy)  # noqa: B904 (it is the same error)
                 bad[place] = BadSample(position, f"{type(error).__name__}: {error}")
         return samples, bad
-
-    def _sample(self, epoch: int, position: int) -> Tree:
-        self.worker_status.note(position)
-        rng.seed_cpu(*rng.of_samples(self.seed, epoch, [position]))
-        return self.dataset[position]
-
-    def _look_for_own_generator(self, epoch: int, positions: list[int]) -> None:
-        worker = torch.utils.data.get_worker_info()
-        if worker is None or worker.id != 0:
-            return
-        for position in positions[: self.second_looks]:
-            self.second_looks -= 1
-            try:
-                first, second = (fingerprint.of(self._sample(epoch, position)) for _ in range(2))
-            except Exception:  # it has been read once, which is all that the run needs
-                continue
-            changed = fingerprint.differing(first, second)
-            if changed:
-                warn_once(
-                    f"{changed[0]} draws from a generator of its own. Each loader worker starts from a copy of it, so "
-                    "the same draws come again in every epoch and worker, and on every rank that seeds it alike. "
-                    "Use the global generators (torch.rand, np.random, random), which are seeded for each sample.",
-                    about="own generator",
-                )
 
 
 def collated(collate: Collate, samples: list[Tree], positions: list[int], name: str) -> Tree:
@@ -253,51 +236,6 @@ def collated(collate: Collate, samples: list[Tree], positions: list[int], name: 
         places = [place for place in error.places if place < len(positions)]
         lines = [f"Sample {place} of this batch is {name.format(positions[place])}." for place in places]
         raise InputError("\n".join([str(error), *lines])) from None
-
-
-def oddity_of(batch: Tree, samples: list[Tree]) -> str:
-    """Name a sign that the collate may have dropped or added rows, which is a reason to verify the loss."""
-    if type(None) in map(type, samples):
-        return "None"
-    return "" if _rows_of(batch) in (None, len(samples)) else "rows"
-
-
-def _rows_of(batch: Tree) -> int | None:
-    """Give the length of the batch's first array, or else of its first list."""
-    while fields := tree.fields(batch):
-        batch = next(filter(_is_an_array, fields.values()), next(iter(fields.values())))
-    return len(batch) if isinstance(batch, list) or _is_an_array(batch) else None
-
-
-def _is_an_array(value: object) -> bool:
-    return isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim > 0 and not getattr(value, "is_nested", False)
-
-
-def dropped_from(batch: Tree, samples: list[Tree]) -> int:
-    """Count the samples that are None, if the batch has a row for each of the others."""
-    nones = list(map(type, samples)).count(type(None))
-    return nones if nones and _rows_of(batch) == len(samples) - nones else 0
-
-
-def pickled(sample: Tree) -> bytes:
-    """Give nothing for one that can't be pickled. A view is cloned, since pickle would take all of its base."""
-    with contextlib.suppress(Exception):
-        return pickle.dumps(tree.map_tensors(torch.clone, sample))
-    return b""
-
-
-class SampleKeeper:
-    """Gives `train.verify` the samples of the first local batch that shows each oddity."""
-
-    def __init__(self) -> None:
-        self._seen = {""}
-
-    def note(self, local: Microbatch, samples: list[Tree]) -> Microbatch:
-        local.oddity = "" if local.is_filler else oddity_of(local.batch, samples)
-        if local.oddity not in self._seen:
-            self._seen.add(local.oddity)
-            local.samples = list(filter(None, map(pickled, samples)))
-        return local
 
 
 def _naming_the_sample(error: Exception, position: int, remedy: str) -> Exception:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.utils.data import IterableDataset
 
@@ -23,11 +24,22 @@ from trainkit.data.batches import Batches
 from trainkit.data.checks import compare_with_others
 from trainkit.data.collate import Collate
 from trainkit.data.collate import collate as default_collate
-from trainkit.data.fetch import AnyDataset
+from trainkit.data.fetch import AnyDataset, Microbatch
 from trainkit.data.sampler import Costs, require_count
 from trainkit.data.skips import Skips
+from trainkit.data.weighting import WeightingCheck
 from trainkit.errors import InputError
 from trainkit.tree import Tree
+
+_DROPPED = (
+    "the collate has dropped samples that are None, which the other ranks can't know, so loader.mean can't weight "
+    "this batch. Go backward from `trainkit.Mean(total, rows).reduce()`, or let such samples raise and pass skip=N."
+)
+_NO_BATCH = (
+    "loader.mean and loader.step are for the batch that the loader handed out last, but no pass is under way. Take "
+    "each batch only when its turn has come. A prefetcher reads ahead, and so does Lightning unless a stream has a "
+    "__len__. With drop_last=True and a batch_size that the ranks divide, all batches are alike."
+)
 
 
 class _Epochs(NamedTuple):
@@ -39,6 +51,7 @@ class Loader:
 
     A rank whose local batch is empty gets a filler, a sample of the same global batch, so that its code runs in step.
     Inside `with loader.step():` a filler adds nothing to gather, Mean, all_index_* or BatchNorm statistics.
+    Where local batches are unequal, the loss must go through one of the first three, or through `loader.mean`.
     Each rank reads an IterableDataset whole and keeps its local batch, unless it is `sharded` by rank already.
     Up to `skip` samples that raise when they are read are left out; every rank must then iterate.
     With `group`, its ranks share each batch. Other groups of that size with the same arguments get the same batches.
@@ -65,6 +78,9 @@ class Loader:
     ) -> None:
         workers = _either_spelling(options, "num_workers", "workers", workers, default=0)
         collate = _either_spelling(options, "collate_fn", "collate", collate, default=default_collate)
+        if (generator := options.pop("generator", None)) is not None:
+            options["generator's seed"] = generator.initial_seed()
+        seed = _either_spelling(options, "generator's seed", "seed", seed, default=0)
         _drop_what_orders_the_samples(options)
         require_count(skip, "skip", least=0)
         if skip and isinstance(dataset, IterableDataset):
@@ -96,6 +112,8 @@ class Loader:
         self._resume_at = 0  # the step at which the next pass begins
         self._entered_this_step = False
         self._entered_this_pass = False
+        self._weighting = WeightingCheck(self._made_at)
+        self._weight: float | str = _NO_BATCH  # of this rank's mean, or why it isn't known
 
     @property
     def dataset(self) -> AnyDataset:
@@ -144,13 +162,35 @@ class Loader:
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         self._entered_this_step = self._entered_this_pass = True
+        if self.is_filler and self._weight == _NO_BATCH:
+            raise InputError(f"rank {world.current().rank}: {_NO_BATCH}")
+        self._weighting.note_step()
         context.filler_is_unguarded = False
         with context.microbatch(self.is_filler):
             yield
 
+    def mean(self, loss: Tensor) -> Tensor:
+        """Weight this rank's mean over its samples, so that DDP's average is the mean over the global batch.
+
+        It is 0 for a filler, and doesn't communicate. A tensor of several values is averaged first.
+        """
+        if not isinstance(loss, Tensor):
+            raise InputError(f"loader.mean takes a tensor, not a {type(loss).__name__}.")
+        if isinstance(self._weight, str):
+            raise InputError(f"rank {world.current().rank}: {self._weight}")
+        self._weighting.has_weighted = self._entered_this_step = True
+        loss = loss.mean() if loss.dim() else loss
+        return loss * self._weight if self._weight else loss.nan_to_num() * 0
+
     def __iter__(self) -> Iterator[Tree]:
         self._begin_pass()
+        plan = functools.partial(self._batches.will_be_uneven, self.epoch, self._batches.step)
+        with self._weighting.watching(plan):
+            yield from self._steps()
+
+    def _steps(self) -> Iterator[Tree]:
         device = self._device or world.current().device
+        weights = set()
         try:
             for microbatches in self._batches.read():
                 for skip in self._skips.add_samples(self._batches.step + 1, self._batches.bad, "skip"):
@@ -161,6 +201,8 @@ class Loader:
                 (microbatch,) = microbatches
                 self.index = microbatch.index
                 self.is_filler = microbatch.is_filler
+                self._weigh(microbatch)
+                weights.add(self._weight)
                 self._entered_this_step = False
                 context.filler_is_unguarded = self.is_filler and not self._entered_this_pass
                 context.filler_in_backward = self.is_filler
@@ -168,8 +210,19 @@ class Loader:
                 if self.is_filler and not self._entered_this_step:
                     raise InputError(f"rank {world.current().rank}: {UNGUARDED_FILLER}")
             self.set_epoch(self.epoch + 1)
+            if len(weights) > 1:  # a loop that still asks has read ahead
+                self._weight = _NO_BATCH
         finally:
             context.filler_is_unguarded = context.filler_in_backward = False
+
+    def _weigh(self, local: Microbatch) -> None:
+        """The objective is the sum over all samples, over their number. DDP divides by the ranks, which is undone."""
+        ranks = self._batches.sampler.world_size
+        self._weight = len(local.index) * ranks / local.global_size
+        if ranks > 1:
+            self._weighting.note_batch(local.is_uneven or local.global_size % ranks > 0 or local.dropped > 0)
+            if local.dropped:
+                self._weight = _DROPPED
 
     def _begin_pass(self) -> None:
         """A pass that was left early is repeated, unless it had taken every batch, as under zip or islice."""
@@ -195,7 +248,5 @@ def _drop_what_orders_the_samples(options: dict[str, Any]) -> None:
     for name in ("sampler", "batch_sampler"):
         if options.pop(name, None) is not None:
             raise InputError(f"Loader takes no {name}, since it deals out the samples. Use shuffle, weights or cost.")
-    if options.pop("generator", None) is not None:
-        warn_once("Loader doesn't use its generator. Give it seed=N to change the order and the draws.")
     if not options.pop("in_order", True):
         warn_once("Loader doesn't heed in_order=False, since the ranks' local batches would no longer belong together.")

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from trainkit import tree
-from trainkit.comm.notices import warn_once
 from trainkit.data.collate import (
     Collate,
     SampleError,
@@ -82,29 +81,31 @@ def _numbered(coords: list[Tensor]) -> Tensor:
 
 def _stacked_or_listed(values: list[Tree]) -> Tree:
     try:
-        return collate(values)
+        return collate([(value,) for value in values])[0]  # as a field, in which a list stays one
     except InputError:
         return values
 
 
 def graph_collate(
-    samples: Sequence[Mapping[str, Tree]], *, nodes: str = "x", offset: Sequence[str] = ("edge_index",)
+    samples: Sequence[Mapping[str, Tree]], *, nodes: str = "x", offset: Sequence[str] | None = None
 ) -> dict[str, Tree]:
     """Batch dicts as PyTorch Geometric does, adding `batch` (each node's graph) and `ptr` (each graph's first node).
 
     `nodes` names the field with a row per node, or their number. The fields in `offset` hold node numbers: they are
-    shifted, and joined on their last dimension. Other tensors are joined on dim 0, numbers are stacked, and the rest is
-    listed.
+    shifted, and joined on their last dimension. By default they are those that PyTorch Geometric shifts. Other tensors
+    are joined on dim 0, numbers are stacked, and the rest is listed.
     """
     require_samples(samples)
     geometric = sys.modules.get("torch_geometric.data")
     if geometric and isinstance(samples[0], geometric.Data):  # its class says how each field is joined
         return geometric.Batch.from_data_list(list(samples)).to_dict()
     columns = columns_of(samples, "the batch")
-    if isinstance(offset, str):
+    numbered = []  # fields such as `x_batch`, whose numbers go on from graph to graph
+    if offset is None:
+        numbered = [field for field, values in columns.items() if "batch" in str(field) and _are_whole(values)]
+        offset = [field for field in _node_numbers(columns) if field not in numbered]
+    elif isinstance(offset, str):
         offset = (offset,)
-    if tuple(offset) == ("edge_index",) and "edge_index" not in columns and any("adj" in str(key) for key in columns):
-        offset = ()
     for field in (nodes, *offset):
         if field not in columns:
             raise InputError(f"the graphs have no field {field!r}. {suggest(field, columns)}")
@@ -118,19 +119,34 @@ def graph_collate(
     for field, values in columns.items():
         if field in offset:
             batch[field] = _shifted([as_tensor(value) for value in values], counts, ptr, field)
+        elif field in numbered and isinstance(values[0], Tensor):
+            starts = np.cumsum([0, *(int(value.max()) + 1 if value.numel() else 0 for value in values)])
+            batch[field] = torch.cat([torch.atleast_1d(value) + start for value, start in zip(values, starts)])
         elif field == "num_nodes" == nodes:
             batch[field] = int(ptr[-1])
         elif "adj" in str(field) and isinstance(values[0], Tensor) and values[0].layout != torch.strided:
             batch[field] = _block_diagonal(values)
         elif isinstance(values[0], (Tensor, np.ndarray)) and values[0].ndim and is_numeric(values[0]):
-            tensors = [as_tensor(value) for value in values]
-            _warn_of_node_numbers(field, tensors[0], offset)
-            batch[field] = concatenate(tensors, 0, f"field {field!r}")
+            batch[field] = concatenate([as_tensor(value) for value in values], 0, f"field {field!r}")
         else:
             batch[field] = _stacked_or_listed(values)
     batch["batch"] = torch.from_numpy(np.arange(len(counts)).repeat(counts))
     batch["ptr"] = torch.from_numpy(ptr)
     return batch
+
+
+def _node_numbers(columns: dict[Any, list[Tree]]) -> list[str]:
+    """Name the fields that PyTorch Geometric shifts. It insists on edges, which another name would leave unshifted."""
+    named = [field for field in columns if field != "edge_index" and ("index" in str(field) or field == "face")]
+    has_other_edges = "edge_index" not in columns and any("adj" in str(field) or field == "face" for field in columns)
+    return [*([] if has_other_edges else ["edge_index"]), *(field for field in named if _are_whole(columns[field]))]
+
+
+def _are_whole(values: list[Tree]) -> bool:
+    tensors = [as_tensor(value) for value in values if is_numeric(value)]
+    filled = [tensor for tensor in tensors if tensor.numel()] or tensors
+    is_whole = (not (each.is_floating_point() or each.dtype == torch.bool or each.is_sparse) for each in filled)
+    return len(tensors) == len(values) and all(is_whole)
 
 
 def _node_count(value: Any, field: str) -> int:
@@ -153,16 +169,6 @@ def _block_diagonal(matrices: list[Tensor]) -> Tensor:
     return joined.to_sparse(layout=matrices[0].layout)
 
 
-def _warn_of_node_numbers(field: str, example: Tensor, offset: Sequence[str]) -> None:
-    """These are the fields that PyTorch Geometric would shift."""
-    is_whole = not (example.is_floating_point() or example.dtype == torch.bool)
-    if is_whole and ("index" in str(field) or field == "face") and example.numel() != 1:
-        warn_once(
-            f"the field {field!r} seems to hold node numbers, but it isn't in `offset`, so it is joined on dim 0 and "
-            f"not shifted. Pass graph_collate(samples, offset={(*offset, field)!r}), or else give it another name."
-        )
-
-
 def _shifted(tensors: list[Tensor], counts: np.ndarray, ptr: np.ndarray, field: str) -> Tensor:
     tensors = [tensor if tensor.dim() else tensor[None] for tensor in tensors]
     if field == "edge_index":  # no edges, however that was written
@@ -179,7 +185,8 @@ def _shifted(tensors: list[Tensor], counts: np.ndarray, ptr: np.ndarray, field: 
         where = tuple(np.argwhere(outside)[0])
         place = int(graph[where[-1]])
         problem = f"sample {place} of the batch has {counts[place]} nodes, but its {field} names node {numbers[where]}."
-        raise SampleError(problem, place)
+        remedy = " If that field holds no node numbers, name those that do in graph_collate's `offset`."
+        raise SampleError(problem if field == "edge_index" else problem + remedy, place)
     return torch.from_numpy(numbers + ptr[graph]).to(joined.device)
 
 

@@ -164,6 +164,15 @@ def local_batch(sampler: RankSampler, batch: list[int], rank: int, ranks: int) -
     return [sample for sample, owner in zip(batch, owners) if owner == rank]
 
 
+def is_uneven(sampler: RankSampler, batch: list[int]) -> bool:
+    """Tell whether the ranks get unequal numbers of a global batch's samples."""
+    ranks = sampler.world_size
+    if sampler.cost is None or len(batch) % ranks:
+        return len(batch) % ranks > 0
+    owners = deal(sampler.cost[np.remainder(batch, sampler.n)].tolist(), ranks)
+    return bool(np.bincount(owners).max() * ranks != len(batch))
+
+
 def _order(sampler: RankSampler, epoch: int) -> np.ndarray:
     high, low = divmod(sampler.seed % 2**64, 2**32)
     # NumPy keeps RandomState's stream fixed across its versions, which a resumed run relies on.

@@ -18,7 +18,9 @@ from trainkit import compat, fingerprint
 from trainkit.data import rng
 from trainkit.data import stream_state as stream_states
 from trainkit.data.collate import Collate
-from trainkit.data.fetch import ITEM, Fetched, Microbatch, SampleKeeper, collated, dropped_from, pickled
+from trainkit.data.fetch import ITEM, Fetched, Microbatch, collated
+from trainkit.data.oddities import SampleKeeper, dropped_from, pickled
+from trainkit.data.own_generators import OwnGenerators, OwnSeeding, States
 from trainkit.data.sampler import RankSampler, Turns, cut, split_slice
 from trainkit.data.stream_state import StreamState
 from trainkit.data.workers import WorkerStatus
@@ -26,6 +28,11 @@ from trainkit.errors import InputError
 from trainkit.tree import Tree
 
 KEPT = 32  # samples of the first step, for `train.verify`, since a stream may not bear being read twice
+
+
+@dataclass
+class EndOfStream:
+    generators: States  # those of the stream's own that have drawn in this pass
 
 
 class _Item(NamedTuple):
@@ -52,9 +59,12 @@ class StreamFetcher(IterableDataset):
     stream_state: StreamState | None  # at `start`
     keeper: SampleKeeper | None
 
-    def __iter__(self) -> Iterator[Fetched]:
+    def __iter__(self) -> Iterator[Fetched | EndOfStream]:
+        generators = untouched_generators(self.stream, self.is_sharded)
+        before = generators.states()
         try:
             yield from self._steps()
+            yield EndOfStream(generators.moved_from(before))
         except InputError as error:
             yield error
         self.worker_status.note_the_end()
@@ -63,17 +73,19 @@ class StreamFetcher(IterableDataset):
         worker = torch.utils.data.get_worker_info()
         turn, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         compat.hide_worker_info()
+        self._own = OwnSeeding()
+        self._transforms = OwnGenerators(None if self.is_sharded else self.stream, of_transforms=True)
         wanted = self.sampler.batch_size
         if self.is_sharded:
             own = split_slice(wanted, self.sampler.rank, self.sampler.world_size)
             wanted = own.stop - own.start
-        with rng.borrowed():
+        with rng.borrowed(), self._transforms.borrowed():
             stream, items, first_step = self._open()
         # The collate's draws follow those of the batch's last item, so that mustn't be the one that is read ahead.
         keeps_state = stream_states.has_state(stream) and not self.is_sharded and wanted > 1
         ahead: list[_Item] = []
         for step in itertools.count(first_step):
-            with rng.borrowed():
+            with rng.borrowed(), self._transforms.borrowed(), self._own:
                 batch, ahead = ahead + list(itertools.islice(items, wanted - len(ahead))), []
                 if not batch or (self.sampler.drop_last and len(batch) < wanted):
                     return
@@ -101,7 +113,9 @@ class StreamFetcher(IterableDataset):
 
     def _seed(self, position: int) -> None:
         self.worker_status.note(position)
-        rng.seed_cpu(rng.derive(self.sampler.seed, self.epoch, position))
+        seed = rng.derive(self.sampler.seed, self.epoch, position)
+        rng.seed_cpu(seed)
+        self._transforms.seed(seed)
 
     def _items(self, samples: Any, first: int) -> Iterator[_Item]:
         """The generators are seeded before each item is drawn. Shards number their items as if dealt out in turn."""
@@ -115,12 +129,12 @@ class StreamFetcher(IterableDataset):
     def _local_batches(self, microbatches: list[list[_Item]]) -> list[Microbatch]:
         """Each virtual rank's collates draw and find what a real rank's would, so they share no item."""
         are_compared = not self.is_sharded and self.sampler.world_size > 1
-        digests = [_digest(items) if are_compared else None for items in microbatches]
+        wholes = [(len(items), _digest(items) if are_compared else None) for items in microbatches]
         dealt = [[self._deal(items, rank) for items in microbatches] for rank in self.turns.ranks]
         by_turn = []
         for own in dealt:
             with rng.borrowed() if len(dealt) > 1 else contextlib.nullcontext():
-                by_turn.append([self._collate(*local, digest) for local, digest in zip(own, digests)])
+                by_turn.append([self._collate(*local, *whole) for local, whole in zip(own, wholes)])
         return [local for local_batches in zip(*by_turn) for local in local_batches]
 
     def _deal(self, items: list[_Item], rank: int | None) -> tuple[list[_Item], bool]:
@@ -133,13 +147,22 @@ class StreamFetcher(IterableDataset):
         filler = own or items[:1]
         return copy.deepcopy(filler) if len(self.turns.ranks) > 1 else filler, True
 
-    def _collate(self, items: list[_Item], is_filler: bool, digest: str | None) -> Microbatch:
+    def _collate(self, items: list[_Item], is_filler: bool, global_size: int, digest: str | None) -> Microbatch:
         samples, positions = [item.sample for item in items], [item.position for item in items]
         spare = samples[0] if self.is_sharded else None
-        batch = collated(self.collate, samples, positions, ITEM)
-        microbatch = Microbatch(batch, [] if is_filler else positions, digest, spare)
+        collate = self._own.seeded(self.collate, rng.derive(self.sampler.seed, self.epoch, positions[-1]))
+        batch = collated(collate, samples, positions, ITEM)
+        microbatch = Microbatch(batch, [] if is_filler else positions, global_size, digest=digest, spare=spare)
         microbatch.dropped = dropped_from(batch, samples)
         return self.keeper.note(microbatch, samples) if self.keeper else microbatch
+
+
+def untouched_generators(stream: IterableDataset, is_sharded: bool) -> OwnGenerators:
+    """Give those that aren't seeded for each item, since they may decide the order, a split or the ranks' shards.
+
+    They go on from epoch to epoch as in one plain process, also where a worker has read the stream.
+    """
+    return OwnGenerators(stream, of_transforms=None if is_sharded else False)
 
 
 def _digest(items: list[_Item]) -> str:

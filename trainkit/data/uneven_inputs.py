@@ -5,7 +5,8 @@ the ranks tell each other what they have. One with nothing borrows a filler, and
 compared.
 """
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from trainkit.collectives.objects import broadcast_over
@@ -53,7 +54,8 @@ def evened_out(get_group: Callable[[], Group], call: Call, steps: Steps, collate
     """Shards end at different times. A rank that has run out borrows fillers until all have."""
     while True:
         microbatches: list[Microbatch] = next(steps, [])
-        counts = all_gather_values(get_group(), call, len(microbatches))
+        sizes = all_gather_values(get_group(), call, [len(microbatch.index) for microbatch in microbatches])
+        counts = list(map(len, sizes))
         most = max(counts)
         if most == 0:
             return
@@ -62,7 +64,13 @@ def evened_out(get_group: Callable[[], Group], call: Call, steps: Steps, collate
             spare = broadcast_over(get_group(), microbatches[0].spare if microbatches else None, lender)
             while len(microbatches) < most:
                 microbatches.append(Microbatch(collate([spare]), []))
-        yield microbatches
+        yield list(map(_among, microbatches, itertools.zip_longest(*sizes, fillvalue=0)))
+
+
+def _among(local: Microbatch, sizes: Sequence[int]) -> Microbatch:
+    """Note how many samples the ranks have of this microbatch."""
+    local.global_size, local.is_uneven = sum(sizes), len(set(sizes)) > 1
+    return local
 
 
 def without_bad_samples(group: Group, microbatches: list[list[Microbatch]]) -> tuple[list[Microbatch], list[BadSample]]:
@@ -76,14 +84,14 @@ def without_bad_samples(group: Group, microbatches: list[list[Microbatch]]) -> t
     bad = []
     for local_batches, by_rank in zip(microbatches, zip(*everyone)):
         bad += [sample for left in by_rank for sample in left.bad]
-        lenders = [rank for rank, left in enumerate(by_rank) if left.has_samples]
+        lenders = [rank for rank, left in enumerate(by_rank) if left.samples]
         if not lenders:
             continue
         if any(left.lacks_a_batch for left in by_rank):
             offer = next((local.batch for local in local_batches if not local.is_filler), None)
             lent = broadcast_over(group, offer, src=group.members[lenders[0]])
             local_batches = [Microbatch(lent, []) if local.is_empty else local for local in local_batches]
-        kept += local_batches
+        kept += [_among(local, [left.samples for left in by_rank]) for local in local_batches]
     return kept, bad
 
 
@@ -91,13 +99,13 @@ class _Left(NamedTuple):
     """What is left of a rank's local batches of one microbatch, without the samples that raised."""
 
     bad: list[BadSample]
-    has_samples: bool
+    samples: int
     lacks_a_batch: bool
 
     @staticmethod
     def of(local_batches: list[Microbatch]) -> "_Left":
         return _Left(
             [sample for local in local_batches for sample in local.bad],
-            has_samples=not all(local.is_filler for local in local_batches),
+            samples=sum(len(local.index) for local in local_batches),
             lacks_a_batch=any(local.is_empty for local in local_batches),
         )

@@ -15,7 +15,8 @@ from trainkit.comm.calls import Call
 from trainkit.comm.handshake import all_gather_values
 from trainkit.comm.notices import warn_once
 from trainkit.data.batches import Batches
-from trainkit.data.fetch import ODDITIES, Microbatch
+from trainkit.data.fetch import Microbatch
+from trainkit.data.oddities import ODDITIES
 from trainkit.optim.phases import Phases
 from trainkit.train.recipe import defines
 from trainkit.train.replica import Replica

@@ -12,7 +12,7 @@ import numpy as np
 from trainkit.collectives.objects import all_gather_over
 from trainkit.data.batches import Batches
 from trainkit.data.checks import coming_positions, read_apart
-from trainkit.data.fetch import oddity_of, pickled
+from trainkit.data.oddities import oddity_of, pickled
 from trainkit.data.sampler import cut, global_batches
 from trainkit.train.replica import Replica
 from trainkit.train.verify.evidence import BATCHES
