@@ -33,7 +33,6 @@ class Tokens(torch.utils.data.Dataset):
         self.noise, self.fault = noise, fault
         if fault in ("corrupt", "worker dies", "worker sleeps"):  # rank 1's first sample in that step
             self.faulty = list(trainkit.RankSampler(count, 4, rank=1, world_size=2))[at][0]
-        self.own = np.random.default_rng(int(os.environ.get("RANK", 0)))
 
     def __len__(self):
         return len(self.rows)
@@ -47,7 +46,7 @@ class Tokens(torch.utils.data.Dataset):
             raise OSError("a corrupt file")
         x = self.rows[position] + self.noise * torch.randn(4)
         if self.fault == "own generator":
-            x = x + self.own.normal()
+            x = x + np.random.default_rng().normal()
         if self.fault == "worker" and os.environ["RANK"] == "1":
             raise KeyError(announce("a corrupt sample"))
         return {"x": x, "y": x.sum(1).sin(), "rare": torch.full((len(x),), position == 3), "size": len(x)}

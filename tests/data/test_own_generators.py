@@ -173,3 +173,29 @@ def test_the_generators_seed_is_used():
     assert sorted(order(generator=torch.Generator().manual_seed(2**64 - 1))) == list(range(50))
     with pytest.raises(InputError, match="seed=1 and generator's seed=7"):
         order(generator=torch.Generator().manual_seed(7), seed=1)
+
+
+class OnAugmented(trainkit.Recipe):
+    def dataset(self, split):
+        return ConcatDataset([Augmented() for _ in range(3)]) if split == "train" else None
+
+    def model(self):
+        return torch.nn.Linear(8, 1)
+
+    def loss(self, model, batch):
+        return model(batch.to(model.weight)).square().mean()
+
+
+def trained(out, **settings):
+    trainkit.fit(OnAugmented(), out, batch_size=5, steps=6, **settings)
+    return torch.load(out / "model.pt") if trainkit.init().is_main and "stop_at" not in settings else None
+
+
+def test_a_run_is_the_same_on_any_ranks_and_across_a_resume(tmp_path):
+    run_on(2, trained, tmp_path / "two", stop_at=3, workers=1)
+    torch.testing.assert_close(run_on(2, trained, tmp_path / "two")[0], run_on(1, trained, tmp_path / "one")[0])
+
+
+@on_ranks(2)
+def test_verify_passes_such_a_data_set(tmp_path):
+    assert trainkit.verify(OnAugmented(), out=tmp_path, batch_size=6).passed

@@ -50,7 +50,7 @@ class OwnGenerators:
 
     def seed(self, seed: int) -> None:
         for generator, key in zip(self._by_path.values(), self._keys):
-            _seed(generator, rng.derive(seed, key))
+            _seed(generator, seed ^ key)
 
     def states(self) -> States:
         return {path: _state(generator) for path, generator in self._by_path.items()}
@@ -125,7 +125,9 @@ class OwnSeeding:
         if id(collate) in self._found and id(collate) not in self._rehearsed:
             self._rehearsed.add(id(collate))
             del self._found[id(collate)]
-        self._seed(self.of(collate, leave_out=(ConcatDataset,)), ~seed)  # which a recipe's method would lead to
+        self._seed(
+            self.of(collate, leave_out=(ConcatDataset,)), rng.derive("collate", seed)
+        )  # which a recipe's method would lead to
         return collate
 
     def _seed(self, generators: OwnGenerators, seed: int) -> None:
@@ -151,6 +153,9 @@ def _seed(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
     elif isinstance(generator, random.Random):
         generator.seed(seed)
+    elif isinstance(generator, np.random.Generator) and type(generator.bit_generator) is np.random.PCG64:
+        numbers: Any = {"state": seed << 64 | seed, "inc": seed << 1 | 1}  # far quicker than making a new one
+        generator.bit_generator.state = {"bit_generator": "PCG64", "state": numbers, "has_uint32": 0, "uinteger": 0}
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     else:

@@ -15,6 +15,7 @@ from trainkit.comm.callsite import is_in_a_library, script_line, user_line
 from trainkit.comm.context import context
 from trainkit.data import rng
 from trainkit.data.fetch import AnyDataset
+from trainkit.data.own_generators import OwnSeeding
 from trainkit.tree import Tree
 
 _GENERATORS = ("random", "numpy")
@@ -59,9 +60,11 @@ class Watched:
     def __init__(self, dataset: AnyDataset) -> None:
         self.dataset = dataset
         self.readings: set[Reading] = set()
+        self._own = OwnSeeding()
 
     def __getitem__(self, position: int) -> Tree:
-        sample = self.dataset[position]
+        with self._own:  # the fetcher has given torch the sample's seed
+            sample = self._own.read(self.dataset, position, torch.initial_seed())
         self.readings.add(Reading(position, fingerprint.digest(sample)))
         return sample
 
