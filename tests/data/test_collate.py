@@ -109,6 +109,8 @@ def test_a_list_of_fields_is_collated_as_torch_does(sample, count):
 
 
 def test_other_lists_stay_lists_whatever_their_lengths():
+    assert [field.tolist() for field in collate([[0.5, 1.0], [2.0, 3.0]])] == [[0.5, 2], [1, 3]]
+    assert collate([[0.5, 1.0], [2.0]]) == [[0.5, 1.0], [2.0]]
     for samples in ([[1, 2], [3, 4]], [[1, 2], [3], []], [["a", "b"]], [[{"role": "user"}] * 2] * 2):
         assert collate(samples) == samples
     views = [torch.ones(1)] * 2

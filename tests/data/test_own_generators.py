@@ -188,12 +188,13 @@ class OnAugmented(trainkit.Recipe):
 
 def trained(out, **settings):
     trainkit.fit(OnAugmented(), out, batch_size=5, steps=6, **settings)
-    return torch.load(out / "model.pt") if trainkit.init().is_main and "stop_at" not in settings else None
 
 
 def test_a_run_is_the_same_on_any_ranks_and_across_a_resume(tmp_path):
     run_on(2, trained, tmp_path / "two", stop_at=3, workers=1)
-    torch.testing.assert_close(run_on(2, trained, tmp_path / "two")[0], run_on(1, trained, tmp_path / "one")[0])
+    run_on(2, trained, tmp_path / "two")
+    run_on(1, trained, tmp_path / "one")
+    torch.testing.assert_close(*(torch.load(tmp_path / out / "model.pt") for out in ("one", "two")))
 
 
 @on_ranks(2)

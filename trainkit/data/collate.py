@@ -64,7 +64,7 @@ def columns_of(samples: Sequence[Tree], where: str) -> dict[Any, list[Tree]]:
 def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> Tree:
     """Stack tensors, arrays and numbers through dicts, tuples and dataclasses, and list all else.
 
-    A sample that is a list of tensors, or of values of several types, stands for a tuple, as in torch.
+    A sample that is a list of tensors, of two floats, or of values of several types, stands for a tuple, as in torch.
     `rules` maps a field to "list" (leave the values as they are), "pad" (with zeros, to the largest) or "cat"
     (join on dim 0). A field is a key, a position in a tuple, or a dotted path such as "target.boxes".
     """
@@ -73,7 +73,8 @@ def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> 
     for field, rule in wanted.items():
         if rule not in RULES:
             raise InputError(f"there is no collate rule {rule!r} (for {field}). {suggest(rule, RULES)}")
-    if "" not in wanted and isinstance(samples[0], list) and any(map(_holds_fields, samples)):
+    are_lists = "" not in wanted and isinstance(samples[0], list)
+    if are_lists and (any(map(_holds_fields, samples)) or all(map(_is_a_pair, samples))):
         samples = _as_tuples(samples)
     seen: set[str] = set()
 
@@ -107,6 +108,10 @@ def _holds_fields(sample: Tree) -> bool:
     """Tell `[x, y]` from tokens, words or messages, by types alone: lengths may agree by chance in a local batch."""
     kinds = set(map(type, sample)) if isinstance(sample, list) else set()
     return len(kinds) > 1 or any(issubclass(kind, (Tensor, np.ndarray)) for kind in kinds)
+
+
+def _is_a_pair(sample: Tree) -> bool:
+    return isinstance(sample, list) and len(sample) == 2 and isinstance(sample[0], (float, np.floating))
 
 
 def _as_tuples(samples: Sequence[Tree]) -> list[tuple[Tree, ...]]:
