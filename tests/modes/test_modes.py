@@ -31,7 +31,7 @@ FAULTS = {
     "train.sync_bn=false": (1, "output of layer 'body.1' (BatchNorm1d). This BatchNorm isn't synchronised"),
     "recipe.fault=own count": (1, "They part in the loss (loss at step 1)"),
     "recipe.fault=centre": (1, "input of the model (Net). The code just before it mixes the samples"),
-    "recipe.fault=own generator": (1, "draws from a generator of its own"),
+    "recipe.fault=own generator": (1, "an unseeded generator of its own"),
     "recipe.fault=random": (2, "INCONCLUSIVE"),
 }
 

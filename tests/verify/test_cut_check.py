@@ -348,6 +348,13 @@ def test_a_sound_loss_that_is_awkward_to_check_trains(tmp_path, of, strategy):
     assert len(metrics(tmp_path)) == 2
 
 
+@on_ranks(1, 2)
+def test_microbatches_may_draw_from_python_and_numpy(tmp_path):
+    recipe = Tagger(lambda recipe, logits, tokens: (logits - random.random() - np.random.rand()).square().mean())
+    fit(recipe, tmp_path, batch_size=8, accumulate=2)
+    assert "train.verify" not in log_of(tmp_path)
+
+
 @on_ranks(3)
 def test_virtual_ranks_stand_in_for_many_real_ones(tmp_path):
     with mock.patch("trainkit.train.verify.dealer.MOST_REAL_RANKS", 2):

@@ -107,7 +107,8 @@ def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> 
 def _holds_fields(sample: Tree) -> bool:
     """Tell `[x, y]` from tokens, words or messages, by types alone: lengths may agree by chance in a local batch."""
     kinds = set(map(type, sample)) if isinstance(sample, list) else set()
-    return len(kinds) > 1 or any(issubclass(kind, (Tensor, np.ndarray)) for kind in kinds)
+    is_a_row_of_numbers = kinds == {int, float} and len(sample) > 2
+    return (len(kinds) > 1 and not is_a_row_of_numbers) or any(issubclass(kind, (Tensor, np.ndarray)) for kind in kinds)
 
 
 def _is_a_pair(sample: Tree) -> bool:

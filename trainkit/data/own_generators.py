@@ -28,7 +28,7 @@ from trainkit.data.collate import Collate
 
 States = dict[str, Any]
 MOST_ITEMS = 100  # that are searched, of a container of records
-_KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL = [getattr(draw, "__self__", None) for draw in (random.random, np.random.rand)] + [torch.default_generator]
 _LEAVES = (*tree.SCALARS, bytes, np.ndarray, np.generic, torch.Tensor, ModuleType, random.SystemRandom)
 _WRAPPERS = (Subset.__getitem__, ConcatDataset.__getitem__)
@@ -53,7 +53,7 @@ class OwnGenerators:
             _seed(generator, seed ^ key)
 
     def states(self) -> States:
-        return {path: _state(generator) for path, generator in self._by_path.items()}
+        return {path: state_of(generator) for path, generator in self._by_path.items()}
 
     def moved_from(self, before: States) -> States:
         """Give the states of those that have drawn since, as plain values, which a checkpoint can hold."""
@@ -63,7 +63,7 @@ class OwnGenerators:
 
     def restore(self, states: States) -> None:
         for path in states.keys() & self._by_path.keys():
-            _set_state(self._by_path[path], states[path])
+            set_state(self._by_path[path], states[path])
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -125,9 +125,8 @@ class OwnSeeding:
         if id(collate) in self._found and id(collate) not in self._rehearsed:
             self._rehearsed.add(id(collate))
             del self._found[id(collate)]
-        self._seed(
-            self.of(collate, leave_out=(ConcatDataset,)), rng.derive("collate", seed)
-        )  # which a recipe's method would lead to
+        generators = self.of(collate, leave_out=(ConcatDataset,))  # to which a recipe's method would lead
+        self._seed(generators, rng.derive("collate", seed))
         return collate
 
     def _seed(self, generators: OwnGenerators, seed: int) -> None:
@@ -162,11 +161,11 @@ def _seed(generator: Any, seed: int) -> None:
         try:
             generator.seed(seed >> 32)
         except TypeError:  # it isn't a Mersenne Twister
-            kind = getattr(np.random, _state(generator)["bit_generator"])
-            generator.set_state(_state(np.random.RandomState(kind(seed))))
+            kind = getattr(np.random, state_of(generator)["bit_generator"])
+            generator.set_state(state_of(np.random.RandomState(kind(seed))))
 
 
-def _state(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()
     if isinstance(generator, random.Random):
@@ -176,7 +175,7 @@ def _state(generator: Any) -> Any:
     return generator.get_state(legacy=False)
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.as_tensor(state, dtype=torch.uint8))
     elif isinstance(generator, random.Random):
@@ -197,7 +196,7 @@ def _search(root: object, leaves: tuple[type, ...]) -> Iterator[tuple[str, Any, 
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if issubclass(kind, _KINDS):
+        if issubclass(kind, GENERATORS):
             yield path, value, is_in_a_transform
             continue
         is_in_a_transform |= callable(value) and _is_a_transform(kind)
@@ -264,17 +263,17 @@ def _used_by(function: FunctionType) -> Iterator[tuple[object, object]]:
             yield name, cell.cell_contents
     yield from enumerate(function.__defaults__ or ())
     yield from (function.__kwdefaults__ or {}).items()
-    for name in _names(function.__code__) if _package(function) not in _LIBRARIES else ():
+    for name in names_in(function.__code__) if _package(function) not in _LIBRARIES else ():
         value = function.__globals__.get(name)
         if not issubclass(type(value), (type, FunctionType)) or value.__module__ == function.__module__:
             yield name, value
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
 def _package(code: Any) -> str:

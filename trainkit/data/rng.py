@@ -38,11 +38,11 @@ def of_samples(seed: int, epoch: int, draw_ids: list[int]) -> tuple[int, ...]:
 
 def seed_cpu(seed: int) -> None:
     """Seed Python's, NumPy's and torch's global generators, each differently, since they share an algorithm."""
-    _seed_python_and_numpy(seed)
+    seed_python_and_numpy(seed)
     torch.default_generator.manual_seed(seed)
 
 
-def _seed_python_and_numpy(seed: int) -> None:
+def seed_python_and_numpy(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed >> 32)
 
@@ -115,10 +115,10 @@ class LazySeeding:
             self._look_for_draws()
             return result
         if not self._seeds_all:
-            _seed_python_and_numpy(_PROBE)
+            seed_python_and_numpy(_PROBE)
             result = read(torch.default_generator.manual_seed)
             if (random.random(), np.random.random()) == _FIRST_DRAWS:  # ten times as quick as comparing their states
-                _seed_python_and_numpy(last_seed)
+                seed_python_and_numpy(last_seed)
                 return result
             self._seeds_all = True
         return read(seed_cpu)

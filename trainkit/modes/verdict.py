@@ -153,8 +153,8 @@ def _cause(many: Record, one: Record, model: nn.Module, gaps: dict[str, Gap]) ->
     if odd_readings:
         return (
             f"They part in the data: sample {min(odd_readings).position} isn't the same on every rank or at every "
-            "reading. Its augmentation probably draws from a generator of its own. Use the global ones (torch.rand, "
-            "np.random, random), which are seeded per sample."
+            "reading. It probably makes an unseeded generator of its own for each sample. Keep one in the data set, "
+            "or use the global ones (torch.rand, np.random, random). Those are seeded for each sample."
         )
     if many.buffer_mismatch:
         return many.buffer_mismatch

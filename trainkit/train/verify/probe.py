@@ -69,6 +69,7 @@ class _Trial(Step):
         self.has_plain_loss = self.has_collectives = False
 
     def _loss(self, *arguments: Any) -> dict[str, Term]:
+        rng.seed_python_and_numpy(0)  # or each microbatch would draw other numbers than the whole batch
         group = world.group()
         before = group.handshakes.length, compat.raw_collectives(dist.group.WORLD)
         is_alone = self.group is not self.job

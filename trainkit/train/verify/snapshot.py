@@ -12,7 +12,7 @@ import io
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableSequence
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,13 +25,14 @@ from trainkit import device as devices
 from trainkit.comm import launcher
 from trainkit.comm.callsite import is_installed
 from trainkit.comm.transport import as_bytes, dense, is_plain
+from trainkit.data.own_generators import GENERATORS, names_in, set_state, state_of
 from trainkit.parallel.fsdp import copy_to_cpu, is_sharded, own_part
 from trainkit.train.recipe import Recipe
 from trainkit.world import World
 
 MOST_ITEMS = 1000  # of a container whose items are entered. A longer one holds data, and no objects that change
 MOST_BYTES = 2**26  # of a tensor outside the recipe and the model that is copied, for the same reason
-_NOT_ENTERED = (*tree.SCALARS, bytes, ModuleType, IterableDataset, io.IOBase)
+_NOT_ENTERED = (*tree.SCALARS, bytes, ModuleType, IterableDataset, io.IOBase, random.SystemRandom)
 _OUTSIDE = (Dataset, type, FunctionType, MethodType, functools.partial)
 _MACHINERY = ("trainkit.", "torch.distributed", "torch._", "logging", "threading")  # by their classes' modules
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
@@ -141,7 +142,7 @@ def _variables_of(value: Any) -> list[Place]:
     if isinstance(value, FunctionType):
         if is_installed(value.__code__.co_filename) or value.__module__.startswith(_MACHINERY):
             return []
-        names = _names_in(value.__code__) & value.__globals__.keys()
+        names = set(names_in(value.__code__)) & value.__globals__.keys()
         places = [Place(functools.partial(value.__globals__.__setitem__, key), value.__globals__[key]) for key in names]
         return places + [place for cell in value.__closure__ or () for place in _variables_of(cell)]
     if isinstance(value, type):
@@ -166,21 +167,9 @@ def _set_if_changed(owner: object, name: str, value: object) -> None:
         setattr(owner, name, value)
 
 
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
-
-
 def _keep_generator_or_cache(value: Any) -> Undo | None:
-    state: Any
-    if isinstance(value, np.random.Generator):
-        state = value.bit_generator.state
-        return lambda: setattr(value.bit_generator, "state", state)
-    if isinstance(value, (torch.Generator, np.random.RandomState)):
-        state = value.get_state()
-        return lambda: value.set_state(state)
-    if type(value) is random.Random:
-        state = value.getstate()
-        return lambda: value.setstate(state)
+    if isinstance(value, GENERATORS):
+        return functools.partial(set_state, value, state_of(value))
     if hasattr(type(value), "cache_clear") and not value.cache_info().currsize:  # functools.cache
         return value.cache_clear
     return None
