@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -62,6 +63,8 @@ def announce(text):
 
 
 class Toy(trainkit.Recipe):
+    config_keys: ClassVar = {"output": ("fault", "at", "pause")}  # a test resumes without its fault
+
     def __init__(
         self,
         samples: int = 11,

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import ClassVar
 from unittest import mock
 
 import pytest
@@ -20,6 +21,8 @@ FAULT = 8
 
 
 class Hooked(Toy):
+    config_keys: ClassVar = {"output": ("hook",)}
+
     """Each hook changes the run before it fails, so a save that kept its changes would resume to other weights."""
 
     def __init__(self, hook: str | None = None, rank: int = 0, then_raw: bool = False):

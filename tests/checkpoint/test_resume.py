@@ -105,7 +105,7 @@ def test_changes_are_refused_by_name_and_a_finished_run_can_only_grow(tmp_path):
     before = {name: (tmp_path / name).read_bytes() for name in ("metrics.jsonl", "model.pt")}
     for change, message in (
         ({"batch_size": 5}, "train.batch_size was 4, and is now 5"),
-        ({"recipe": {"samples": 12}}, "the number of training samples was 11, and is now 12"),
+        ({"recipe": {"samples": 12}}, "recipe.samples was 11, and is now 12"),
         ({"optimizer": functools.partial(torch.optim.AdamW, lr=0.5)}, "optimizer.lr was 0.001, and is now 0.5"),
         ({"epochs": 2}, "train.epochs"),
     ):

@@ -179,8 +179,9 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, damage):
     train(out, stop_at=6, checkpoint_every=4, **SHARDED)
     if trainkit.init().is_main:
         DAMAGES[damage](out / "checkpoints/step-00000006")
-        with pytest.warns(UserWarning, match="falls back to step-00000004"):
+        with pytest.raises(InputError, match=f"give {out}/checkpoints/step-00000004 as the weights"):
             trainkit.load(out, Everything())
+        trainkit.load(out / "checkpoints/step-00000004", Everything())
         with pytest.raises(InputError, match=r"is missing|doesn't hold the bytes"):
             trainkit.load(out / "checkpoints/step-00000006", Everything())
     train(out, **SHARDED)

@@ -18,7 +18,7 @@ import trainkit
 from tests.ranks import logged_warnings, metrics, on_ranks, one_warning, torchrun
 from trainkit import InputError, Mean, RankMismatch, fit
 from trainkit.checkpoint import io
-from trainkit.metrics.best import is_lower_better
+from trainkit.metrics.best import sign_of
 from trainkit.run import main
 
 SGD = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
@@ -303,12 +303,18 @@ def test_numpys_pickles_are_read_as_data_alone(tmp_path, monkeypatch):
 # ---- Scores ----
 
 LOWER = "loss val_loss valLoss wer nll fid FID50k top5_error test/rmse logloss dice_loss ppl neg_log_likelihood MSELoss"
-HIGHER = "accuracy AP AP/terrier IoU/kid gloss_accuracy answer_f1 confidence accuracy_per_class neg_mean_squared_error"
+HIGHER = (
+    "accuracy AP AP50 mAP@0.5:0.95 miou AP/terrier IoU/kid macro_f1 f1_score top1_acc roc_auc ndcg@10 log_likelihood"
+)
+NEITHER = """
+    accuracy_drop tpr_at_fpr ade20k_miou mean_rank loss_reduction neg_loss neg_mean_squared_error gloss confidence top1
+    score delta_f1 1-accuracy
+"""
 
 
-def test_a_scores_direction_comes_from_whole_words():
-    assert [name for name in LOWER.split() if not is_lower_better(f"val/{name}")] == []
-    assert [name for name in HIGHER.split() if is_lower_better(f"val/{name}")] == []
+def test_only_a_plain_name_gives_a_scores_direction():
+    for sign, names in ((-1, LOWER), (1, HIGHER), (0, NEITHER)):
+        assert [name for name in names.split() if sign_of(f"val/{name}") != sign] == []
 
 
 class Scored(Words):

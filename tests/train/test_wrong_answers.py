@@ -199,15 +199,29 @@ class Named(Toy):
     [
         ("misclassification_rate", None, True),
         ("bits_per_dim", "bits_per_dim", True),
+        ("accuracy_drop", None, True),
+        ("tpr_at_fpr", None, True),
         ("mean_rank", "-mean_rank", False),
         ("ndcg@10", None, False),
         ("top1_error", None, False),
     ],
 )
 @on_ranks(1)
-def test_a_score_of_unknown_mode_gets_one_warning(tmp_path, name, monitor, is_asked):
+def test_a_score_of_unknown_mode_picks_no_best_weights(tmp_path, name, monitor, is_asked):
     fit(Named(name), tmp_path, epochs=2, monitor=monitor)
     assert [f"train.monitor=-{name}" in text for text in logged_warnings(tmp_path)] == [True] * is_asked
+    assert (tmp_path / "best.pt").exists() != is_asked
+
+
+@pytest.mark.parametrize("follower", ["patience", "plateau"])
+@on_ranks(2)
+def test_what_follows_a_score_of_unknown_mode_asks_for_its_sign(tmp_path, follower):
+    options = {"patience": 2} if follower == "patience" else {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau}
+    for _ in range(2):
+        with pytest.raises(trainkit.InputError, match=r"train\.monitor=-mean_rank if lower"):
+            trainkit.fit(Named("mean_rank"), tmp_path, epochs=4, **options)
+    trainkit.fit(Named("mean_rank"), tmp_path, epochs=4, monitor="-mean_rank", **options)
+    assert torch.load(tmp_path / "checkpoints/step-00000004.pt")["best"]["step"] == 4
 
 
 @on_ranks(2)

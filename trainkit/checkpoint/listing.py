@@ -9,7 +9,6 @@ from trainkit.checkpoint import disk, io, sharded
 from trainkit.collectives.objects import load_on_main
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import on_main
-from trainkit.comm.notices import warn_once
 from trainkit.errors import Damaged, InputError
 
 State = dict[str, Any]
@@ -18,7 +17,7 @@ State = dict[str, Any]
 class Newest(NamedTuple):
     path: Path
     state: State
-    damaged: list[Path]  # those that are newer
+    damaged: dict[Path, Damaged]  # those that are newer, the newest first
 
 
 def path_of(out: Path, step: int, is_sharded: bool) -> Path:
@@ -50,12 +49,10 @@ def read_newest(group: Group, out: Path, keys: Collection[str] | None = None) ->
         except Damaged as error:
             damaged[path] = error
             continue
-        for reason in damaged.values():
-            warn_once(f"A checkpoint is damaged, so the run falls back to {path.name}: {reason}")
-        return Newest(path, state, list(damaged))
+        return Newest(path, state, damaged)
     if damaged:
         newest_reason = next(iter(damaged.values()))
-        raise InputError(f"every checkpoint in {out} is damaged; {newest_reason} Restore it, or choose another out.")
+        raise InputError(f"every checkpoint in {out} is damaged; {newest_reason} Restore it, or use another folder.")
     return None
 
 

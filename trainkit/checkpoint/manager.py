@@ -25,6 +25,7 @@ from trainkit.checkpoint.weights import averaged_model, plain_model
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values, on_each, on_main
+from trainkit.comm.notices import warn_once
 from trainkit.errors import InputError, override
 from trainkit.parallel.chunks import Chunked, as_chunked, joined
 from trainkit.parallel.fsdp import whole
@@ -52,6 +53,7 @@ class CheckpointManager:
         self._writing: Future[Files] | None = None
         self._written: Files = {}  # by this rank, for the draft
         self._exported_best: tuple[str, int] | None = None
+        self._damaged: list[Path] = []  # they are set aside once the job can no longer be refused
         self._outdated: list[Path] = []  # by the first sharded checkpoint
 
     # ---- Starting ----
@@ -62,7 +64,9 @@ class CheckpointManager:
         if newest is None:
             on_main(self.group, "looking for weights", self._refuse_weights_alone)
             return None
-        on_main(self.group, "setting damaged checkpoints aside", lambda: _set_aside(newest.damaged))
+        self._damaged = list(newest.damaged)
+        for reason in newest.damaged.values():
+            warn_once(f"A checkpoint is damaged, so the run falls back to {newest.path.name}: {reason}")
         newest.state.update(on_main(self.group, "reading the checkpoint", lambda: migrate(newest.state, self.out)))
         return newest
 
@@ -90,6 +94,7 @@ class CheckpointManager:
                 on_main(self.group, "restoring the weights files", lambda: self._export(saved))
 
     def _prepare_folder(self, is_sharded: bool) -> None:
+        _set_aside(self._damaged)
         for unfinished in (self.out / "checkpoints").glob("*.partial"):
             disk.remove(unfinished)
         disk.require_writable(self.out, renames_folders=is_sharded, changes_modes=is_sharded)

@@ -30,6 +30,9 @@ def migrate(state: dict[str, Any], out: Path) -> dict[str, Any]:
         cuts = {"ranks": ranks, "microbatches": state["identity"].get("train.accumulate", 1)}
         made = [name for name, parts in cuts.items() if parts != 1]
         added["verified"] = made and [*made, *ODDITIES]
+    if "origin" not in state:
+        added["origin"] = {"weights": config_beside(out).get("weights"), "hash": None, "data": {}}
+        added["places"] = {}
     if "keep" not in state:
         told = settings_beside(out).get("keep_checkpoints", 2)
         added["keep"] = {"newest": told and max(told, len(paths_in(out))), "until": -1}

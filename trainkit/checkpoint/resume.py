@@ -7,12 +7,18 @@ resumes compares its own with them, and names each that has changed.
 import functools
 import inspect
 import logging
+import math
+import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainkit import fingerprint
+from trainkit import fingerprint, tree
+from trainkit.checkpoint import places
 from trainkit.checkpoint.listing import is_sharded_run
+from trainkit.comm.group import Group
+from trainkit.comm.handshake import on_main
 from trainkit.data.batches import Batches
 from trainkit.errors import InputError, override
 from trainkit.optim.lr_scheduler import SchedulerFactory
@@ -25,28 +31,37 @@ ALTER_THE_RUN = ("batch_size", "max_cost", "precision", "seed", "clip_norm", "dr
 _KERNEL_KEYS = ("fused", "foreach", "capturable")
 _OPTIMIZER_KEYS = ("lr", "weight_decay", "momentum", "betas")
 _MAY_CHANGE = "train.accumulate"
-_MAY_MOVE = "recipe.data"
+# A script's whole config may be a recipe's argument. Its `epochs`, for one, may then change along with train.epochs.
+_COPIES = "the arguments that repeat a train.* key"
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
+_OUTPUT_REMEDY = 'A recipe lists the arguments that don\'t bear on the result as config_keys = {"output": ("NAME",)}.'
+_HIDDEN = "a text with the hash "
 
-Facts = dict[str, object]  # plain values by dotted name
+Facts = dict[str, Any]  # plain values by dotted name
 
 
 def facts_of_the_command(
-    settings: Mapping[str, object],
-    recipe: type,
-    arguments: Mapping[str, object],
-    optimizer: OptimizerFactory,
-    scheduler: SchedulerFactory,
+    settings: Mapping[str, object], optimizer: OptimizerFactory, scheduler: SchedulerFactory
 ) -> Facts:
-    """These are known at once, so that a changed run is refused before any work. `arguments` are the recipe's."""
+    """List the facts that are known at once, so that a changed run is refused before any work."""
     facts: Facts = {f"train.{key}": settings[key] for key in ALTER_THE_RUN}
     facts["train.sync_bn"] = bool(settings["sync_bn"])  # skippable only lets more models run
     facts[_MAY_CHANGE] = settings["accumulate"]
-    facts["recipe"] = recipe.__name__
-    facts |= _factory_facts("optimizer", optimizer) | _factory_facts("scheduler", scheduler)
-    facts |= _flatten({key: value for key, value in arguments.items() if not key.startswith("_")}, "recipe")
-    for key in getattr(recipe, "config_keys", {}).get("output", ()):
-        facts.pop(f"recipe.{key}", None)
-    return facts
+    return facts | _factory_facts("optimizer", optimizer) | _factory_facts("scheduler", scheduler)
+
+
+def facts_of_the_recipe(recipe: Any, arguments: Mapping[str, object], settings: Mapping[str, object]) -> Facts:
+    """List the recipe's class and arguments, apart from those that a resume may change."""
+    free = ("recipe._", *(f"recipe.{key}." for key in recipe.config_keys.get("output", ())))
+    facts = {key: value for key, value in _flatten(arguments, "recipe").items() if not f"{key}.".startswith(free)}
+    facts[_COPIES] = [key for key, value in facts.items() if (key.rpartition(".")[2], value) in list(settings.items())]
+    return {"recipe": type(recipe).__name__} | facts
+
+
+def hidden(value: object) -> object:
+    """Replace a text that may be a secret by its hash."""
+    is_secret = isinstance(value, str) and not (value.startswith(_HIDDEN) or _DEVICE.fullmatch(value))
+    return _HIDDEN + fingerprint.digest(value) if is_secret and places.contents_of(str(value)) is None else value
 
 
 def facts_once_built(batches: Batches, phases: Phases) -> Facts:
@@ -61,35 +76,63 @@ def facts_once_built(batches: Batches, phases: Phases) -> Facts:
 
 
 class ResumeCheck:
-    def __init__(self, out: Path, saved: Facts | None) -> None:
+    def __init__(self, group: Group, out: Path, saved: Mapping[str, Any] | None, recipe: Any) -> None:
+        self.group = group
         self.out = out
         self.facts: Facts = {}  # this job's, for its checkpoints
-        self._saved = saved or {}
+        self.places: dict[str, places.Contents] = dict(saved["places"]) if saved else {}  # as they first were
+        self._saved: Facts = saved["identity"] if saved else {}
+        self._remedy = "" if recipe.config_keys else _OUTPUT_REMEDY
+        self._of_the_data = [f"recipe.{key}" for key in ("data", *recipe.config_keys.get("paths", ()))]
 
     def add(self, facts: Facts) -> None:
-        """Raises if they differ. Only keys that both have count, so a run from before a setting existed resumes."""
+        """Raise on every rank if rank 0's facts differ from the checkpoint's.
+
+        Only keys that both have count, so a run from before a setting existed resumes.
+        """
+        facts, self.places, changes = on_main(self.group, "comparing the settings", lambda: self._compare(facts))
         self.facts |= facts
+        if changes:
+            has_arguments = any(change.startswith("recipe.") for change in changes)
+            raise refusal(self.out, changes, self._remedy if has_arguments else "")
+
+    def _compare(self, facts: Facts) -> tuple[Facts, dict[str, places.Contents], list[str]]:
         changes = []
+        copies = [key for key in facts.get(_COPIES, ()) if key in self._saved.get(_COPIES, ())]
         for key, now in facts.items():
             before = self._saved.get(key, now)
-            if before == now:
-                continue
             change = f"{key} was {before!r}, and is now {now!r}"
-            if key == _MAY_MOVE and before and now:
-                log.warning(f"{change}. The resume is exact only if it is the same data.")
-            elif key == _MAY_CHANGE:
+            if key == _MAY_CHANGE and before != now:
                 log.info(f"{change}. BatchNorm sees one microbatch at a time, so it gives other results.")
-            else:
+            elif key not in (_COPIES, *copies) and not self._is_same(key, before, now):
                 changes.append(change)
-        if changes:
-            raise refusal(self.out, changes)
+        for _, name in tree.leaves([value for key, value in facts.items() if key.startswith("recipe.")]):
+            if isinstance(name, str) and name not in self.places and (found := places.contents_of(name)) is not None:
+                self.places[name] = found
+        return facts, self.places, changes
+
+    def _is_same(self, key: str, before: Any, now: Any) -> bool:
+        """Compare two values. A recipe's argument may also be another device, or a path to the same things."""
+        if before == now or not key.startswith("recipe."):
+            return before == now
+        if isinstance(before, list) and isinstance(now, list):
+            return len(before) == len(now) and all(self._is_same(key, *pair) for pair in zip(before, now))
+        if isinstance(before, float) and isinstance(now, float):  # a script may have computed it
+            return math.isclose(before, now, rel_tol=1e-6) or (math.isnan(before) and math.isnan(now))
+        if not (isinstance(before, str) and isinstance(now, str)):
+            return False
+        if key in self._of_the_data and places.contents_of(now) is not None:  # its samples tell
+            return True
+        is_a_device = bool(_DEVICE.fullmatch(before) and _DEVICE.fullmatch(now))
+        return is_a_device or hidden(before) == hidden(now) or places.may_have_moved(self.places.get(before), now)
 
 
-def refusal(out: Path, changes: list[str]) -> InputError:
+def refusal(out: Path, changes: list[str], remedy: str = "") -> InputError:
     lines = "".join(f"  {change}\n" for change in changes)
     return InputError(
         f"{out} holds a run with other settings:\n{lines}Restore them to resume it, or choose another out. "
         f"The same model can start there from {override('weights', out if is_sharded_run(out) else out / 'model.pt')}."
+        + (remedy and f"\n{remedy}")
     )
 
 
@@ -141,6 +184,8 @@ def _flatten(value: object, key: str) -> Facts:
         return facts
     if isinstance(value, (list, tuple)):
         return {key: list(_flatten(dict(enumerate(value)), key).values())}
+    if isinstance(value, os.PathLike):
+        return {key: os.path.abspath(os.path.expanduser(value))}
     if type(value) in SCALARS:
         return {key: value}
     return {}

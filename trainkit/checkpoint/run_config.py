@@ -19,15 +19,15 @@ def write_config(folder: Path, config: Mapping[str, object]) -> None:
 
 def config_beside(weights: Path) -> dict[str, Any]:
     """The config of the run that made a weights file, folder or checkpoint. It is empty unless a command made it."""
-    return _config_in(_run_of(weights), whose_recipe_has="_target_")
+    return _config_in(run_of(weights), whose_recipe_has="_target_")
 
 
 def settings_beside(weights: Path) -> dict[str, Any]:
     """The `train.*` keys of that run, whether a command or `fit` made it."""
-    return (config_beside(weights) or _config_in(_run_of(weights), whose_recipe_has="class")).get("train", {})
+    return (config_beside(weights) or _config_in(run_of(weights), whose_recipe_has="class")).get("train", {})
 
 
-def _run_of(weights: Path) -> Path:
+def run_of(weights: Path) -> Path:
     if weights.is_dir() and not sharded.is_checkpoint(weights):
         return weights
     return sharded.run_of(weights)

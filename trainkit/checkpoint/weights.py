@@ -20,7 +20,7 @@ from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values, on_main
 from trainkit.comm.transport import as_bytes
-from trainkit.errors import InputError, missing_path, override
+from trainkit.errors import Damaged, InputError, missing_path, override
 from trainkit.parallel.chunks import Chunked
 
 _READING = "reading the weights"
@@ -120,7 +120,15 @@ def _mapped(source: Path) -> dict[str, Chunked]:
 def _read_torch_file(path: Path, averaged: bool) -> Weights:
     if not path.is_file():
         raise missing_path("weights", path)
-    content = io.load(path)
+    try:
+        content = io.load(path)
+    except Damaged as error:
+        run = path.parent.parent if path.parent.name == "checkpoints" else path.parent
+        for other in [each for each in listing.paths_in(run) if each != path][-1:]:
+            raise Damaged(
+                f"{error} For the model of step {listing.step_of(other)}, give {other} as the weights."
+            ) from None
+        raise
     if isinstance(content, dict) and {"format", "model", "recipe"} <= content.keys():
         return Weights(averaged_model(content) if averaged else plain_model(content), content["recipe"], path)
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
@@ -149,6 +157,11 @@ def _read_sharded(group: Group, path: Path, averaged: bool) -> Weights:
     else:
         newest = listing.read_newest(group, run, _KEYS)
         assert newest is not None
+        for damage in newest.damaged.values():
+            raise InputError(
+                f"the newest checkpoint of {run} is damaged: {damage} For the older model of step "
+                f"{listing.step_of(newest.path)}, give {newest.path} as the weights."
+            )
         source, state = newest.path, newest.state
 
     part = path.stem if path not in (run, source) else "ema" if averaged and "ema" in state else "model"

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainkit.checkpoint.run_config import run_of
+from trainkit.cli.inherit import BEAR_ON_SCORES
 from trainkit.errors import InputError, printable
 from trainkit.metrics import runs
 from trainkit.metrics.best import Monitored
 from trainkit.metrics.runs import Run
+from trainkit.train.config import Settings
 
 USAGE = "usage: trainkit compare DIR...\n\nEach DIR is a run's folder, or holds runs, as a sweep's does."
 _NOT_COMPARED = ("out", "train.stop_at")
+_OF_TRAINING = ("train", "optimizer", "scheduler")
 MAX_WIDTH = 60  # of a setting's value
 
 
@@ -28,8 +32,10 @@ def main(arguments: Sequence[str]) -> int:
 
 def table(found: Sequence[Run]) -> str:
     """Each score that one of the runs follows has two columns."""
+    found = [_with_the_weights_settings(run) if _is_evaluation(run) else run for run in found]
     keys = [key for key in dict.fromkeys(key for run in found for key in run.settings) if _differs(key, found)]
     monitors = list(dict.fromkeys(run.monitor for run in found if run.monitor))
+    monitors = [each for each in monitors if each.sign or [other.name for other in monitors].count(each.name) == 1]
     titles = [f"{word} {monitor.name}" for monitor in monitors for word in ("best", "last")]
     rows = [["run", *(key.removesuffix("._target_") for key in keys), *titles, "steps", "status"]]
     for run in found:
@@ -44,6 +50,35 @@ def table(found: Sequence[Run]) -> str:
     if len(found) > 1:
         lines += filter(None, (_winner(found, monitor) for monitor in monitors))
     return "".join(f"{line}\n" for line in lines)
+
+
+def _is_evaluation(run: Run) -> bool:
+    return run.settings.get("mode") == "eval"
+
+
+def _with_the_weights_settings(run: Run) -> Run:
+    """Replace an evaluation's settings for training, which are mere defaults, by those that made its weights."""
+    source = _weights_of(run)
+    theirs = runs.settings_in(run_of(source)) if source and runs.is_run(run_of(source)) else {}
+    own = {key: value for key, value in run.settings.items() if key.split(".")[0] not in _OF_TRAINING}
+    is_a_command = "recipe._target_" in own  # it has inherited these, where a call has the defaults
+    for name in BEAR_ON_SCORES:
+        value = run.settings.get(f"train.{name}", getattr(Settings, name))
+        if is_a_command or value != getattr(Settings, name):
+            own[f"train.{name}"] = value
+    return run._replace(settings=theirs | own)
+
+
+def _weights_of(run: Run) -> Path | None:
+    """Find an evaluation's weights. A relative path starts where its `out` does."""
+    folder, out = run.folder.resolve(), Path(str(run.settings.get("out")))
+    if folder.name == "eval" and runs.is_run(folder.parent):
+        folder = folder.parent
+    if not run.settings.get("weights"):
+        return folder
+    weights = Path(str(run.settings["weights"])).expanduser()
+    start = folder.joinpath(*[".."] * len(out.parts)).resolve()
+    return next((path for path in (start / weights, weights) if path.exists() or runs.is_run(path.parent)), None)
 
 
 def _differs(key: str, found: Sequence[Run]) -> bool:
@@ -63,9 +98,14 @@ def _shown(key: str, value: object) -> str:
 
 
 def _winner(found: Sequence[Run], monitor: Monitored) -> str:
-    bests = {run.folder: best for run in found if run.status != "failed" and (best := run.best(monitor)) is not None}
+    """Name the best run. Evaluations may be of other data, so they compete only with each other."""
+    if not monitor.sign:
+        return monitor.ask_for_the_sign()
+    scored = [run for run in found if run.status != "failed" and run.curve(monitor)]
+    trained = [run for run in scored if not _is_evaluation(run)]
+    bests = {run.folder: best for run in trained or scored if (best := run.best(monitor)) is not None}
     if not bests:
         return ""
     folder = max(bests, key=lambda folder: monitor.sign * bests[folder])
-    word = "highest" if monitor.sign > 0 else "lowest"
-    return printable(f"The best run is {folder}, with the {word} {monitor.name}: {bests[folder]:.4g}.")
+    kind, word = "run" if trained else "evaluation", "highest" if monitor.sign > 0 else "lowest"
+    return printable(f"The best {kind} is {folder}, with the {word} {monitor.name}: {bests[folder]:.4g}.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from trainkit import tree
+from trainkit.checkpoint.listing import paths_in
 from trainkit.checkpoint.run_config import config_beside
 from trainkit.checkpoint.weights import is_hub_name
 from trainkit.cli.config import declared, defaults_of
@@ -14,8 +15,7 @@ from trainkit.comm.handshake import on_main
 from trainkit.train.config import Settings
 from trainkit.train.job import Config
 
-# These bear on the scores.
-_OF_TRAIN = ("batch_size", "accumulate", "max_cost", "precision", "seed", "virtual_ranks", "exact")
+BEAR_ON_SCORES = ("batch_size", "accumulate", "max_cost", "precision", "seed", "virtual_ranks", "exact")
 
 
 def with_the_weights_settings(
@@ -24,9 +24,9 @@ def with_the_weights_settings(
     """Every rank must call it. Keys that are `given` on the command line stay, as do those in a user's own files."""
     is_training = config["mode"] in ("train", "verify")
     source = config["weights"] or (None if is_training else out)
-    if not source:
+    if not source and not out:
         return config
-    stored = on_main(group, "reading the weights' config", lambda: _stored(Path(str(source)).expanduser()))
+    stored = on_main(group, "reading the weights' config", lambda: _stored(source, out if is_training else None))
     config = copy.deepcopy(config)
     recipe = config.setdefault("recipe", {})
     if not stored or not isinstance(recipe, dict) or not isinstance(config["train"], dict):
@@ -57,11 +57,16 @@ def with_the_weights_settings(
         if f"recipe.{key}" not in given and key in defaults and not has_own_files:
             recipe[key] = defaults[key]
     take("recipe", defaults, lambda key: key not in left and (key in defaults or key in recipe))
-    take("train", dataclasses.asdict(Settings()), lambda key: key in _OF_TRAIN)
+    take("train", dataclasses.asdict(Settings()), lambda key: key in BEAR_ON_SCORES)
     if config["train"].get("accumulate") == "auto" and config["train"].get("strategy") in ("fsdp", "hsdp"):
         config["train"]["accumulate"] = 1
     return config
 
 
-def _stored(source: Path) -> Config:
-    return {} if is_hub_name(source) else config_beside(source)
+def _stored(source: object, out: Path | None) -> Config:
+    """Read the weights' config. A run in `out` that began from weights has their settings, wherever they are now."""
+    folder = Path(str(out)).expanduser()
+    if out and paths_in(folder) and config_beside(folder).get("weights"):
+        return config_beside(folder)
+    path = Path(str(source)).expanduser()
+    return {} if not source or is_hub_name(path) else config_beside(path)

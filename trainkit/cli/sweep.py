@@ -18,7 +18,7 @@ from trainkit.cli.trial_folders import CLAIMS
 from trainkit.collectives.objects import broadcast
 from trainkit.errors import InputError
 from trainkit.metrics import runs
-from trainkit.metrics.best import is_mode_known, monitored
+from trainkit.metrics.best import monitored
 
 _SIGNS = {"maximize": 1, "minimize": -1}
 
@@ -62,7 +62,9 @@ def run(hydra: composer.Composer, plan: composer.Sweep, argv: list[str], launch:
     is_optuna = "direction" in draft.hydra.sweeper
     if is_optuna and sign is None:
         ours.append("hydra.sweeper.direction=maximize")
-    if sign and is_mode_known(setting := OmegaConf.select(draft, "train.monitor")):
+    wants_scores = not composer.is_basic(draft.hydra.sweeper)
+    setting = OmegaConf.select(draft, "train.monitor")
+    if wants_scores and setting and "/" not in setting.removeprefix("val/"):  # a part might be a data set's name
         require_direction(sign, monitored(setting, ""))
 
     for each in dict.fromkeys(roots):
@@ -73,7 +75,7 @@ def run(hydra: composer.Composer, plan: composer.Sweep, argv: list[str], launch:
         outcomes=(root / CLAIMS).absolute(),
         swept=plan.swept,
         output_subdir=draft.hydra.output_subdir,
-        wants_scores=not composer.is_basic(draft.hydra.sweeper),
+        wants_scores=wants_scores,
         sign=sign,
         sets_the_sign=is_optuna and sign is None,
     )

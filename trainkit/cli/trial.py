@@ -33,8 +33,11 @@ class TrialFailed(Exception):
     pass
 
 
-def require_direction(sign: int, monitor: Monitored) -> None:
-    if sign != monitor.sign:
+def require_direction(sign: int | None, monitor: Monitored) -> None:
+    """Refuse a sweep that has no direction, or two. `sign` is that of hydra.sweeper.direction, if it is set."""
+    if sign is None:
+        monitor.require_a_sign("the sweeper")
+    elif sign == -monitor.sign:
         asked, word, mark = ("maximize", "lower", "+") if sign > 0 else ("minimize", "higher", "-")
         turned = override("train.monitor", mark + monitor.name.removeprefix("val/"))
         raise InputError(
@@ -82,7 +85,7 @@ class Trial:
             _wait_for_the_tracker(folder)
 
         run, refusal = runs.read(folder), ""
-        best = run.monitor and run.best(run.monitor)
+        best = run.monitor and run.best(run.monitor._replace(sign=self.sign or run.monitor.sign))
         try:
             if self.wants_scores and not exit_code:
                 self._require_a_score(run.monitor)
@@ -103,5 +106,4 @@ class Trial:
     def _require_a_score(self, monitor: Monitored | None) -> None:
         if monitor is None:
             raise InputError('the sweeper needs a score, and the trial has none. Give the recipe a dataset("val").')
-        if self.sign is not None:
-            require_direction(self.sign, monitor)
+        require_direction(self.sign, monitor)

@@ -1,7 +1,7 @@
 """Keeps a run's last scores and its best weights, and counts the evaluations since the best for `train.patience`.
 
-Whether a higher or a lower score is better is the metric's mode. `train.monitor` can say so, and otherwise the words of
-the score's name decide.
+The sign of `train.monitor` says whether a higher or a lower score is better. Without one, only a plain name does: a
+known measure, with nothing around it but numbers and neutral words. Any other name picks no best weights.
 """
 
 import logging
@@ -17,30 +17,38 @@ from trainkit.tree import Tree
 log = logging.getLogger("trainkit")
 NEVER = -1
 _LOWER = """
-    loss losses err error errors nll ce bce xent entropy crossentropy perplexity ppl bpb bpc bpd
-    mse rmse mae mape smape mase msle rmsle rmsd l1 l2 absrel residual deviation
-    wer cer ter der eer fpr fnr ece brier crps regret cost latency
-    fid kid fvd fad lpips kl kld divergence distance chamfer hausdorff hd95 emd epe mpjpe ade fde
+    loss losses err error errors nll negloglikelihood negativeloglikelihood ce bce xent crossentropy perplexity ppl
+    bpb bpc bpd mse rmse nrmse mae mape smape mase msle rmsle rmsd l1 l2 absrel wer cer ter der eer fpr fnr ece brier
+    crps regret cost latency fid fid50k kid fvd fad lpips kl kld divergence distance chamfer hausdorff emd epe mpjpe
 """
 _HIGHER = """
-    acc accuracy ap map ar iou miou dice f1 auc auroc precision recall bleu rouge psnr ssim reward likelihood
+    acc accuracy ap map ar iou miou dice jaccard pq f1 fscore fbeta auc auroc aupr auprc precision recall sensitivity
+    specificity mcc kappa r2 pearson spearman ndcg mrr hits exactmatch bleu rouge rougel meteor chrf cider psnr ssim
+    reward likelihood
 """
-# These count only where no part of the name has one of the words above.
-_ALSO_HIGHER = """
-    aupr auprc ndcg mrr hits r2 pearson spearman meteor chrf cider mcc kappa fscore fbeta jaccard pq
-    sensitivity specificity
+_NEUTRAL = """
+    train val valid validation eval test mean avg average median total overall macro micro weighted balanced binary
+    top at score rate root squared absolute abs relative log roc pr class pixel token word char box bbox mask
 """
-LOWER_IS_BETTER = frozenset(_LOWER.split())
-HIGHER_IS_BETTER = frozenset(_HIGHER.split())
-_ENDINGS = ("loss", "mse", "mae")  # as in logloss and nrmse
-_MERELY_END_SO = ("gloss", "floss")
 
 
 class Monitored(NamedTuple):
     """The score that picks best.pt."""
 
     name: str
-    sign: int  # 1 where higher is better, and else -1
+    sign: int  # 1 where higher is better, -1 where lower is, and 0 where nothing says
+
+    def ask_for_the_sign(self) -> str:
+        name = printable(self.name.partition("/")[2] or self.name)
+        plus, minus = (override("train.monitor", mark + name) for mark in "+-")
+        return (
+            f"The name {printable(self.name)} doesn't say which way is better: set {plus} if higher is, "
+            f"or {minus} if lower is."
+        )
+
+    def require_a_sign(self, follower: str) -> None:
+        if not self.sign:
+            raise InputError(f"{follower} must know which score is the better. {self.ask_for_the_sign()}")
 
 
 class Best(NamedTuple):
@@ -75,6 +83,11 @@ class Scores:
             return
         if self.best and monitor.name != self.best.name:  # train.monitor has changed
             self.best = None
+        if not monitor.sign:
+            if monitor != announced:
+                outcome = f"best.pt stays the model of step {self.best.step}" if self.best else "No best.pt is picked"
+                warn_once(f"{outcome}. {monitor.ask_for_the_sign()}")
+            return
         if monitor != announced:
             word, other = ("highest", "-") if monitor.sign > 0 else ("lowest", "+")
             turned = override("train.monitor", other + monitor.name.removeprefix("val/"))
@@ -94,17 +107,12 @@ class Scores:
         if not scores:
             return None
         first = self.best.name if self.best else next(iter(scores))  # a later evaluation may have another order
-        name, sign = monitored(self.setting, first, self._set_names)
-        if self.setting and name not in scores:
-            raise InputError(f"train.monitor names {name}, which isn't a score. {suggest(name, scores)}")
-        is_told = self.setting and self.setting.startswith(("+", "-"))
-        if not is_told and is_lower_better(_without_set(name, self._set_names)) is None:
-            plus, minus = (override("train.monitor", mark + printable(name.removeprefix("val/"))) for mark in "+-")
-            warn_once(
-                f"The name of the score {printable(name)} doesn't say which way is better, so best.pt takes the "
-                f"highest. Set {plus} if that is right, or {minus} for the lowest."
+        monitor = monitored(self.setting, first, self._set_names)
+        if self.setting and monitor.name not in scores:
+            raise InputError(
+                f"train.monitor names {monitor.name}, which isn't a score. {suggest(monitor.name, scores)}"
             )
-        return Monitored(name, sign)
+        return monitor
 
     def state_dict(self) -> dict[str, Any]:
         best = self.best._asdict() if self.best else None
@@ -121,13 +129,18 @@ class Scores:
         """Also in a job that has made no evaluation itself."""
         return self.monitor or self._monitor(self.last)
 
+    @property
+    def expected(self) -> Monitored | None:
+        """Give the score that is followed, or before any evaluation the one that `train.monitor` names."""
+        return self.followed or (monitored(self.setting, "", self._set_names) if self.setting else None)
+
 
 def monitored(setting: str | None, first_score: str, set_names: Iterable[str | None] = ()) -> Monitored:
     """As far as `train.monitor` and the score's name tell."""
     name = "val/" + setting.lstrip("+-").removeprefix("val/") if setting else first_score
     if setting and setting.startswith(("+", "-")):
         return Monitored(name, 1 if setting.startswith("+") else -1)
-    return Monitored(name, -1 if is_lower_better(_without_set(name, set_names)) else 1)
+    return Monitored(name, sign_of(_without_set(name, set_names)))
 
 
 def _without_set(name: str, set_names: Iterable[str | None]) -> str:
@@ -137,30 +150,14 @@ def _without_set(name: str, set_names: Iterable[str | None]) -> str:
     return next((rest.removeprefix(stem) for stem in stems if rest.startswith(stem)), name)
 
 
-def is_mode_known(setting: str | None) -> bool:
-    """Whether `train.monitor` alone says which way is better. In a longer name, a part may be a data set's."""
-    if not setting or setting.startswith(("+", "-")):
-        return bool(setting)
-    return "/" not in setting.removeprefix("val/") and is_lower_better(setting) is not None
-
-
-def is_lower_better(name: str) -> bool | None:
-    """None if no word of the name is known.
-
-    The first part with a known word decides, so `AP/kid` is a precision. Within a part, `dice_loss` is a loss.
-    """
+def sign_of(name: str) -> int:
+    """Give the sign of a plain name, and else 0. Of `AP/kid`, the first part that is plain decides."""
+    around = rf"(?:{'|'.join(_NEUTRAL.split())}|\d)*"
     for part in name.split("/"):
-        words = _words(part)
-        is_negated = bool(words & {"neg", "negative"})
-        if words & LOWER_IS_BETTER or any(word.endswith(_ENDINGS) and word not in _MERELY_END_SO for word in words):
-            return "neg" not in words  # scikit-learn's neg_mean_squared_error
-        if words & HIGHER_IS_BETTER:
-            return is_negated and "likelihood" in words
-    return False if _words(name).intersection(_ALSO_HIGHER.split()) else None
-
-
-def _words(text: str) -> set[str]:
-    """`top5Error` has top5, top, error and top5error."""
-    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", text)
-    words = re.findall("[a-z0-9]+", f"{spaced} {text}".lower())
-    return {*words, *re.findall("[a-z]+", " ".join(words))}
+        if re.fullmatch(r"(?!neg)[a-zA-Z0-9]+([_ -](loss|error)|Loss|Error)", part):  # such as dice_loss
+            return -1
+        letters = re.sub(r"[\s_@.:-]", "", part.lower())
+        for sign, measures in ((-1, _LOWER), (1, _HIGHER)):
+            if re.fullmatch(f"(?!1){around}({'|'.join(measures.split())}){around}", letters):
+                return sign
+    return 0

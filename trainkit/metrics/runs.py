@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainkit.errors import InputError, missing_path
-from trainkit.metrics.best import Monitored, monitored
+from trainkit.metrics.best import Monitored, monitored, sign_of
 
 STATUS = "status.json"
 
@@ -31,7 +31,8 @@ class Run(NamedTuple):
         return next(reversed(self.curve(monitor)), None)
 
     def best(self, monitor: Monitored) -> float | None:
-        return max(self.curve(monitor), key=lambda score: monitor.sign * score, default=None)
+        curve = self.curve(monitor) if monitor.sign else []
+        return max(curve, key=lambda score: monitor.sign * score, default=None)
 
 
 def write_status(folder: Path, status: str, monitor: Monitored | None) -> None:
@@ -54,18 +55,34 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_run(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("metrics.jsonl", "failure.txt", STATUS))
+    """Tell whether trainkit has written the folder. Other tools have files of the same names."""
+    if _text(folder / STATUS).startswith('{"status": ') and '"monitor": ' in _text(folder / STATUS):
+        return True
+    if not any((folder / name).is_file() for name in ("metrics.jsonl", "failure.txt")):
+        return False
+    if any(" INFO trainkit " in _text(path) for path in folder.glob("*.log")):
+        return True
+    with contextlib.suppress(InputError):
+        return {"mode", "train.batch_size", "train.sync_bn"} <= settings_in(folder).keys()
+    return False
 
 
-def read(folder: Path) -> Run:
+def settings_in(folder: Path) -> dict[str, Any]:
     import yaml
 
     try:
         config = yaml.safe_load(_text(folder / "config.yaml"))
-        stored = json.loads(_text(folder / STATUS) or "{}")
     except (ValueError, yaml.YAMLError):
-        raise InputError(f"{folder} has a damaged config.yaml or {STATUS}.") from None
-    settings = flattened(config) if isinstance(config, dict) else {}
+        raise InputError(f"{folder} has a damaged config.yaml.") from None
+    return flattened(config) if isinstance(config, dict) else {}
+
+
+def read(folder: Path) -> Run:
+    try:
+        stored = json.loads(_text(folder / STATUS) or "{}")
+    except ValueError:
+        raise InputError(f"{folder} has a damaged {STATUS}.") from None
+    settings = settings_in(folder)
     steps, scores = 0, {}
     for record in _records(folder / "metrics.jsonl"):
         steps = record.pop("step")
@@ -78,6 +95,9 @@ def read(folder: Path) -> Run:
     monitor = Monitored(*stored["monitor"]) if stored.get("monitor") else None
     if monitor is None and scores and scores[max(scores)]:
         monitor = monitored(settings.get("train.monitor"), next(iter(scores[max(scores)])))
+    is_told = "train.monitor" not in settings or str(settings["train.monitor"]).startswith(("+", "-"))
+    if monitor and not is_told and not sign_of(monitor.name):  # a stored sign may have been a guess
+        monitor = monitor._replace(sign=0)
     return Run(folder, settings, status, steps, monitor, scores)
 
 
@@ -92,7 +112,7 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
         if '"train/loss"' not in line or number >= len(lines) - 3:
             with contextlib.suppress(ValueError):
                 record = json.loads(line)
-                if isinstance(record, dict) and "step" in record:
+                if isinstance(record, dict) and isinstance(record.get("step"), int):
                     yield record
 
 

@@ -40,6 +40,6 @@ def end(job: Job, progress: Progress, scores: Scores, steps_made: int, seconds: 
     if job.settings.ema is not None:
         line += f" Their average{', which was evaluated,' if scores.last else ''} is {prefix}ema.pt."
     best = scores.best
-    if best:
+    if best and scores.followed and scores.followed.sign:
         line += f" The best {printable(best.name)}, {best.score:.4g} at step {best.step}, is {prefix}best.pt."
     log.info(line)

@@ -1,6 +1,5 @@
 """The `train.*` and `features.*` settings. configs/config.yaml says what each key means."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
@@ -12,6 +11,7 @@ from trainkit.errors import InputError
 from trainkit.parallel.fsdp import NO_AUTO_UNDER_FSDP, NOT_EXACT_UNDER_FSDP
 from trainkit.parallel.precision import PrecisionName
 from trainkit.parallel.strategy import Strategy
+from trainkit.train.arguments import arguments_of
 from trainkit.train.signatures import without_numpy
 from trainkit.tree import SCALARS
 
@@ -104,11 +104,10 @@ def config_of_a_call(
 ) -> dict[str, Any]:
     """Describe a call of `fit` or its like as a command's config. It has no `_target_`, so it builds nothing.
 
-    The recipe's arguments are known only where it keeps them as attributes of the same names.
+    It shows only those of the recipe's arguments that the recipe keeps under their names. Others may be secrets.
     """
-    names = inspect.signature(type(recipe)).parameters
-    attributes = {name: value for name, value in vars(recipe).items() if name in names}
-    sections: dict[str, tuple[object, Mapping[str, object]]] = {"recipe": (type(recipe), attributes)}
+    kept = {name: value for name, value in arguments_of(recipe).items() if name in vars(recipe)}
+    sections: dict[str, tuple[object, Mapping[str, object]]] = {"recipe": (type(recipe), kept)}
     for section, factory in factories.items():
         sections[section] = (getattr(factory, "func", factory), getattr(factory, "keywords", {}))
     config: dict[str, Any] = {"mode": mode, "train": asdict(settings)}

@@ -20,6 +20,7 @@ from trainkit.checkpoint import run_config, run_folder
 from trainkit.checkpoint import weights as weights_files
 from trainkit.checkpoint.listing import is_sharded_run
 from trainkit.checkpoint.migrate import migrate_recipe
+from trainkit.checkpoint.resume import hidden
 from trainkit.checkpoint.weights import Weights
 from trainkit.comm import launcher, notices
 from trainkit.comm.calls import Call
@@ -32,6 +33,7 @@ from trainkit.metrics import runs
 from trainkit.metrics.best import Monitored
 from trainkit.metrics.reporter import NoWriter, Reporter
 from trainkit.metrics.trackers import Tracker
+from trainkit.train.arguments import arguments_of
 from trainkit.train.config import Settings, config_of_a_call
 from trainkit.train.datasets import Data
 from trainkit.train.recipe import Recipe, defines
@@ -89,6 +91,14 @@ class Job:
         world.report_failures_to(None)
 
     @property
+    def recipes_arguments(self) -> Mapping[str, object]:
+        """Give the config's, or else the constructor's. A text that the recipe doesn't keep may be a secret."""
+        if self.config:
+            return self.config["recipe"]
+        given = arguments_of(self.recipe)
+        return {name: value if name in vars(self.recipe) else hidden(value) for name, value in given.items()}
+
+    @property
     def how_to_resume(self) -> str:
         if self.command:
             return f"Run again with this command to resume:\n  {self.command}"
@@ -118,6 +128,7 @@ class Job:
         self._holds_training = on_main(self.group, "looking at the folder", lambda: run_folder.holds_training(self.out))
         self.folder = run_folder.folder_of(self.mode, self.out, self._holds_training)
         on_main(self.group, "opening the folder", lambda: run_folder.occupy(self.folder, self.mode, self._clean_up))
+        self._log_size = _size(self.folder / "train.log")
         if self.mode == "train":
             self.ranks_without_folder = run_folder.check_shared(self.group, self.out)
         if not self._holds_training:  # a run that is there already gets no report of a job that it refuses
@@ -187,6 +198,10 @@ class Job:
 
     def _close_reports(self, kind: type[BaseException] | None, *_error: object) -> None:
         self.reporter.close()
+        if kind is InputError and self.mode == "train" and self._holds_training and not self._has_reports:
+            with contextlib.suppress(OSError):  # a job that a run refuses is no part of that run's log
+                if self.group.is_main:
+                    os.truncate(self.folder / "train.log", self._log_size)
         status = self.status if kind is None else "failed"
         self.note_status(status)
         if self.tracker is not None:
@@ -221,6 +236,10 @@ class Job:
         replica = Replica(self.recipe, self.settings, group or self.group, self.device)
         self._clean_up.callback(replica.close)
         return replica
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
 
 
 def _shares(count: int, ranks: int, kind: str = "") -> str:

@@ -20,10 +20,11 @@ from trainkit.metrics import accumulator
 from trainkit.metrics.reporter import NoWriter
 from trainkit.optim.phases import PhaseName
 from trainkit.parallel import strategy
+from trainkit.train.arguments import RecordsArguments
 from trainkit.tree import Tree
 
 
-class Recipe:
+class Recipe(RecordsArguments):
     """Data, model and loss. The constructor's arguments are the config's `recipe.*` keys.
 
     `model` is typed as Any, since its class is the subclass's own. The attributes below are set before any

@@ -13,9 +13,10 @@ from collections.abc import Iterator
 from trainkit import device as devices
 from trainkit import tree, world
 from trainkit.checkpoint import io, sharded
-from trainkit.checkpoint.listing import State, is_sharded_run
+from trainkit.checkpoint.listing import Newest, State, is_sharded_run
 from trainkit.checkpoint.manager import CheckpointManager
-from trainkit.checkpoint.resume import Ranks, ResumeCheck, facts_of_the_command, facts_once_built
+from trainkit.checkpoint.origin import Origin
+from trainkit.checkpoint.resume import Ranks, ResumeCheck, facts_of_the_command, facts_of_the_recipe, facts_once_built
 from trainkit.checkpoint.run_folder import require_shared
 from trainkit.checkpoint.state import Part, RunState
 from trainkit.checkpoint.weights import Weights
@@ -104,16 +105,21 @@ class Trainer:
         newest = self.checkpoints.read_newest()
         saved = newest.state if newest else None
         self.state = RunState(saved)
-        self.resume_check = ResumeCheck(job.out, saved and saved["identity"])
-        arguments = (job.config or {}).get("recipe", {})
-        self.resume_check.add(facts_of_the_command(vars(settings), type(recipe), arguments, optimizer, scheduler))
+        self.resume_check = ResumeCheck(job.group, job.out, saved, recipe)
+        facts = facts_of_the_command(vars(settings), optimizer, scheduler)
+        self.resume_check.add(facts | facts_of_the_recipe(recipe, job.recipes_arguments, vars(settings)))
         self.ranks = Ranks(job.out, saved, job.group.size, settings.virtual_ranks)
-        weights = Weights(newest.state["model"], {}, newest.path) if newest else job.read_weights()
+        self.origin = Origin(job.group, job.out, saved)
+        weights = self._first_weights(newest)
         self.state.add("recipe", Part(lambda: {"recipe": recipe.state_dict()}, self._load_recipe))
 
-        # 2. Open the data at the run's position, and check that all ranks have the same.
+        # 2. Open the data at the run's position, and check that the run and all ranks have the same.
         batches = self.batches = job.data.for_training()
         self.validation = job.data.for_evaluation("val", required=False)
+        sets = {"training": batches} | {
+            f"val/{name}" if name else "validation": each for name, each in self.validation.by_name.items()
+        }
+        self.origin.require_the_same_data(sets, settings.strict)
         self.state.add("data", Part.under("data", batches))
         job.data.compare(DataSets("train", {None: batches}))
         job.data.compare(self.validation)
@@ -131,6 +137,7 @@ class Trainer:
         self.resume_check.add(facts_once_built(batches, self.phases))
         self._require_scores_where_needed()
         self._require_storable_states()
+        self.origin.note_state(recipe.state_dict())
         self.step = Step(self.replica, self.phases, self._requests)
         self.scores = Scores(settings.monitor, settings.patience, self.validation.by_name)
         self.skipping = Skipping(job.group, job.out, settings.skip)
@@ -143,6 +150,7 @@ class Trainer:
         for name, part in self._other_parts().items():
             self.state.add(name, part)
         self.progress.is_out_of_patience = self.scores.is_out_of_patience
+        self._require_a_sign_where_needed()
         recipe.global_step = self.progress.step
         self._is_saved = saved is not None  # whether the newest checkpoint holds the run as it stands
         self._has_on_metrics = defines(recipe, "on_metrics")
@@ -164,6 +172,7 @@ class Trainer:
         checkpoints, copy, step = self.checkpoints, self.checkpoints.copy, self.step
         parts = {
             "identity": Part(lambda: {"identity": self.resume_check.facts, "ranks": vars(self.ranks).copy()}),
+            "origin": Part(lambda: self.origin.state_dict() | {"places": self.resume_check.places}),
             "model": Part(lambda: {"model": checkpoints.copy_model(self.replica.model)}),
             "optimizers": Part(lambda: copy(self.phases.state_dict(io.is_storable)), self.phases.load_state_dict),
             "ema": Part(lambda: copy(step.ema.state_dict()), step.ema.load_state_dict),
@@ -178,6 +187,18 @@ class Trainer:
         if self.job.settings.exact:
             parts["own buffers"] = own_buffers.part(self.replica, checkpoints)
         return parts
+
+    def _first_weights(self, newest: Newest | None) -> Weights | None:
+        """Give the checkpoint's weights, or else read the job's."""
+        job = self.job
+        if newest is None:
+            weights = job.read_weights()
+            if weights:
+                self.origin.begin_with(str(job.given_weights), weights)
+            return weights
+        self.origin.require_the_same_weights(job.given_weights)
+        job.given_weights = self.origin.weights  # for config.yaml
+        return Weights(newest.state["model"], {}, newest.path)
 
     def _load_recipe(self, saved: State) -> None:
         recipe = self.job.recipe
@@ -201,15 +222,22 @@ class Trainer:
             without_tensors = tree.map_tensors(lambda _: None, list(own_state(optimizer).values()))
             io.require_storable(without_tensors, f"the state of {type(optimizer).__name__}")
 
+    def _followers(self) -> list[str]:
+        """Name what acts on the monitored score, apart from best.pt."""
+        has_plateau = any(scheduler.needs_scores for scheduler in self.phases.schedulers)
+        return ["train.patience"] * bool(self.job.settings.patience) + ["ReduceLROnPlateau"] * has_plateau
+
     def _require_scores_where_needed(self) -> None:
-        settings = self.job.settings
-        if self.validation.by_name and settings.eval_every != 0:
-            return
         remedy = 'It needs Recipe.dataset("val"), and a train.eval_every other than 0.'
-        if settings.patience:
-            raise InputError(f"train.patience follows a score, and the run has none until its end. {remedy}")
-        if any(scheduler.needs_scores for scheduler in self.phases.schedulers):
-            raise InputError(f"ReduceLROnPlateau follows a score, and the run has none until its end. {remedy}")
+        for follower in self._followers():
+            if not self.validation.by_name or self.job.settings.eval_every == 0:
+                raise InputError(f"{follower} follows a score, and the run has none until its end. {remedy}")
+
+    def _require_a_sign_where_needed(self) -> None:
+        monitor = self.scores.expected
+        for follower in self._followers():
+            if monitor and not self.progress.is_finished:
+                monitor.require_a_sign(follower)
 
     def run(self) -> None:
         progress, batches, step = self.progress, self.batches, self.step
@@ -384,6 +412,7 @@ class Trainer:
                 return
             log.info(f"step {step}: {describe(scores) or 'no scores'}")
             self.scores.enter(scores, step, lambda: self.checkpoints.copy_model(self.replica.model))
+        self._require_a_sign_where_needed()
         logged = self._after_eval(scores, scores_before) if has_after_eval else {}
         self.checks.after_evaluation(step)
         self._is_saved = False
@@ -391,7 +420,7 @@ class Trainer:
         if self.scores.monitor != self.job.monitored:
             self.job.monitored = self.scores.monitor
             self.job.note_status("unfinished")
-        if self.scores.monitor and self.scores.monitor.name in scores:
+        if self.scores.monitor and self.scores.monitor.sign and self.scores.monitor.name in scores:
             self.phases.after_evaluation(scores[self.scores.monitor.name], self.scores.monitor.sign)
         self.progress.is_out_of_patience = self.scores.is_out_of_patience
         self._report(step, logged | scores)
@@ -406,10 +435,15 @@ class Trainer:
         self.rescue.release()
         return logged
 
+    def _allow_for_changed_data(self) -> None:
+        is_last = (self.progress.is_finished or self.progress.is_stopping) and not self.progress.is_interrupted
+        self.origin.allow_for_own_changes(self.job.recipe.state_dict(), is_last)
+
     def _save(self) -> None:
         if not self._is_saved:
             self.checks.require_sound(self.progress.step)
             on_main(self.job.group, "writing the metrics", self.job.reporter.flush)
+            on_main(self.job.group, "describing the data", self._allow_for_changed_data)
             if self.checkpoints.sharded:  # the gradients have been applied, and the state's copy needs their room
                 self.step.used.zero_grad()
             self.checkpoints.save(self.state.state_dict)
