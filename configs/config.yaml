@@ -31,7 +31,7 @@ train:
   sync_bn: true           # BatchNorm over all ranks; skippable: a rank may skip a layer
   skip: 0                 # how many bad samples and non-finite steps may be left out
   verify: true            # first check that the loss doesn't depend on how the batch is cut
-  strict: true            # stop if it does, or if the ranks' weights or data differ; false: warn once and go on
+  strict: true            # stop if it does, if the ranks' weights or data differ, or a resume's data; false: warn
   eval_every: null        # steps between evaluations; null: after each epoch; 0: only at the end
   monitor: null           # the score that picks best.pt; +name: higher is better; -name: lower; null: the first score
   checkpoint_every: null  # steps between saves; null: every ten minutes, and after epochs if cheap; 0: only at the end

@@ -21,9 +21,9 @@ FAULT = 8
 
 
 class Hooked(Toy):
-    config_keys: ClassVar = {"output": ("hook",)}
-
     """Each hook changes the run before it fails, so a save that kept its changes would resume to other weights."""
+
+    config_keys: ClassVar = {"output": ("hook", "rank", "then_raw")}
 
     def __init__(self, hook: str | None = None, rank: int = 0, then_raw: bool = False):
         super().__init__(samples=30)

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from typing import ClassVar
 
 import pytest
 import torch
@@ -40,6 +41,8 @@ def started(recipe, start):
 
 class TwoPhases(Faulty):
     """The head learns first, and then the body. Faults strike in the second phase, after the first update."""
+
+    config_keys: ClassVar = {"output": ("place",)}
 
     def parameters(self, model):
         return {"head": model[2].parameters(), "body": model[:2].parameters()}
@@ -154,6 +157,8 @@ def test_phases_lists_and_the_average_resume_exactly_in_fp16(tmp_path, device, s
 
 class Scripted(Faulty):
     """Its score is read from a list, by the step."""
+
+    config_keys: ClassVar = {"output": ("fails_at",)}
 
     def __init__(self, values, name="accuracy", fails_at=None):
         super().__init__()
