@@ -94,8 +94,8 @@ def on_main(function):
 def test_other_arguments_are_refused(tmp_path):
     fit(Scaled(1, extra=argparse.Namespace(loss=nn.L1Loss(), mode="sum")), tmp_path, stop_at=2)
     assert_refused(r"recipe\.scale was 1, and is now 10", Scaled(10), tmp_path)
-    assert_refused("'L1Loss', and is now 'MSELoss'", Scaled(extra={"loss": nn.MSELoss()}), tmp_path)
-    assert_refused("extra.mode was 'sum'", Scaled(extra=argparse.Namespace(mode="mean")), tmp_path)
+    assert_refused("extra.loss.class was", Scaled(extra={"loss": nn.MSELoss()}), tmp_path)
+    assert_refused("extra.mode was", Scaled(extra=argparse.Namespace(mode="mean")), tmp_path)
 
 
 @on_ranks(2)
@@ -143,7 +143,7 @@ def test_other_weights_are_refused_and_the_same_may_move_or_go(tmp_path, is_shar
 def test_one_changed_row_is_refused_unless_it_is_meant(tmp_path):
     fit(Scaled(samples=Table()), tmp_path, stop_at=1, sharded_checkpoints=True)
     assert_refused(r"dataset\.rows .* has changed", Scaled(samples=Table([777])), tmp_path)
-    assert_refused("were 1000 samples, and are now 300", Scaled(), tmp_path)
+    assert_refused("samples was 1000, and is now 300", Scaled(), tmp_path)
     fit(Scaled(samples=Table(rounding=2e-7)), tmp_path, stop_at=2)
     fit(Scaled(samples=Table([777])), tmp_path, stop_at=3, strict=False)
     fit(Scaled(samples=Table([777])), tmp_path)
@@ -163,6 +163,22 @@ def test_files_may_move_but_not_change(tmp_path):
     assert_refused(r"in sample \d+, sample has changed", InAFolder(tmp_path / "other"), tmp_path / "run")
     fit(InAFolder(tmp_path / "moved"), tmp_path / "run")
     torch.testing.assert_close(*(torch.load(tmp_path / name / "model.pt") for name in ("whole", "run")), rtol=0, atol=0)
+
+
+class Validated(Scaled):
+    def __init__(self, val):
+        super().__init__()
+        self.val = val
+
+    def dataset(self, split):
+        return super().dataset(split) if split == "train" else self.val
+
+
+@on_ranks(2)
+def test_the_validation_data_may_change_until_there_are_scores(tmp_path):
+    fit(Validated(Table([5])), tmp_path, stop_at=1, eval_every=2)
+    fit(Validated(Table()), tmp_path, stop_at=3, eval_every=2)
+    assert_refused("the validation data is another", Validated(Table([5])), tmp_path)
 
 
 def fit_a_table(out, table, **settings):

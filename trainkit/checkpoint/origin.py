@@ -25,7 +25,7 @@ STRETCHES, STRETCH = 16, 2**14  # that are hashed of each tensor, and their byte
 
 
 class Origin:
-    """Every rank must call its methods alike, unless one says otherwise. Rank 0 does the reading."""
+    """Every rank must call its methods alike. Rank 0 does the reading."""
 
     def __init__(self, group: Group, out: Path, saved: State | None) -> None:
         self.group = group
@@ -90,17 +90,20 @@ class Origin:
 
     def note_state(self, recipes_state: object) -> bool:
         """Tell whether the recipe's state has changed since the last call."""
-        before, self._recipes_state = self._recipes_state, fingerprint.digest(recipes_state)
+        before, self._recipes_state = self._recipes_state, fingerprint.sampled_digest([recipes_state])
         return before != self._recipes_state
 
     def allow_for_own_changes(self, recipes_state: object, is_last: bool) -> None:
-        """Forget, on rank 0, what the run has changed in its data.
+        """Forget what the run has changed in its data.
 
         Such a change outlasts the job in the recipe's state, or after the last save in the recipe itself.
         """
-        if self.note_state(recipes_state) or is_last:
-            sets = self._sets.items()
-            self._records = {name: samples.without_changes(self._records[name], batches) for name, batches in sets}
+        is_due = self.note_state(recipes_state) or is_last
+
+        def look() -> dict[str, samples.Record]:
+            return {name: samples.without_changes(self._records[name], each) for name, each in self._sets.items()}
+
+        self._records = on_main(self.group, "describing the data", lambda: is_due and look()) or self._records
 
 
 def _hash_of(model: Mapping[str, Any]) -> str:

@@ -64,13 +64,16 @@ def hidden(value: object) -> object:
     return _HIDDEN + fingerprint.digest(value) if is_secret and places.contents_of(str(value)) is None else value
 
 
-def facts_once_built(batches: Batches, phases: Phases) -> Facts:
-    """Such as the settings of an optimiser whose factory is no partial."""
+def facts_of_the_data(batches: Batches) -> Facts:
     facts: Facts = {"the number of training samples": None if batches.is_stream else len(batches.dataset)}
     weights = batches.sampler.weights
     facts["the sampling weights' hash"] = None if weights is None else fingerprint.digest(weights.astype("float32"))
-    facts["the list of phases"] = list(phases.by_name)
-    facts["the number of optimisers"] = len(phases.optimizers)
+    return facts
+
+
+def facts_once_built(phases: Phases) -> Facts:
+    """List the facts of the optimisers themselves, whose factory may be no partial."""
+    facts: Facts = {"the list of phases": list(phases.by_name), "the number of optimisers": len(phases.optimizers)}
     defaults = getattr(phases.optimizers[0], "defaults", {})
     return facts | _flatten({key: defaults.get(key) for key in _OPTIMIZER_KEYS}, "optimizer")
 

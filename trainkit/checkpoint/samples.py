@@ -9,6 +9,7 @@ import copy
 import functools
 import itertools
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
@@ -26,6 +27,7 @@ MAX_LEAVES = 50_000  # of a list
 MAX_PARTS = 64  # of a tuple or dict of tables
 BLOCK = 2**16  # floats that are summed together
 ROUNDING = 1e-5  # by which floats may differ between machines
+_FOLDER = re.compile(r"\A.*/(?=[^/\n]*\.\w{1,5}\Z)")  # before a file's name
 
 Summary = dict[str, Any]  # a `hash` of what must be equal, and the `sums` and `norms` of the floats' blocks
 Record = dict[str, Any]  # the `length`, the `tables` by name, and the fields of the `samples` by position
@@ -85,11 +87,13 @@ def _fields(sample: object) -> dict[str, Summary]:
 
 
 def _tables(batches: Batches) -> dict[str, Summary]:
-    """Summarise each table under its name and length. The costs come last, since they say least of what has changed."""
+    """Summarise each table under its name and length. The costs count where they decide the batches."""
     found = {}
     with contextlib.suppress(Exception):  # a data set may hold anything, and what can't be gone through isn't compared
         tables = _tables_in(batches.dataset, "dataset", batches.sampler.n, 0)
-        for name, table in itertools.chain(tables, [("Recipe.cost", batches.sampler.cost)]):
+        for name, table in itertools.chain(
+            tables, [("Recipe.cost", batches.sampler.max_cost and batches.sampler.cost)]
+        ):
             if table is not None:
                 found[f"{name} ({len(table)} rows)"] = _summary(_leaves(table))
     return found
@@ -133,7 +137,8 @@ def _summary(leaves: Iterable[Any]) -> Summary:
     floats = [np.empty(0, np.float32)]
     for leaf in leaves:
         if isinstance(leaf, (str, bytes, os.PathLike)):  # a file's folder is left out
-            hashed = zlib.crc32(ascii(fingerprint.of(leaf)).encode(), hashed)
+            text = _FOLDER.sub("", leaf) if isinstance(leaf, str) else leaf
+            hashed = zlib.crc32(ascii(fingerprint.of(text)).encode(), hashed)
             continue
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
             leaf = (leaf.float() if leaf.is_floating_point() else leaf).numpy(force=True)

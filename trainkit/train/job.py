@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from trainkit import device as devices
-from trainkit import world
+from trainkit import tree, world
 from trainkit.checkpoint import run_config, run_folder
 from trainkit.checkpoint import weights as weights_files
 from trainkit.checkpoint.listing import is_sharded_run
@@ -92,11 +92,12 @@ class Job:
 
     @property
     def recipes_arguments(self) -> Mapping[str, object]:
-        """Give the config's, or else the constructor's. A text that the recipe doesn't keep may be a secret."""
+        """Give the config's, or else the constructor's. A text that config.yaml doesn't show may be a secret."""
         if self.config:
             return self.config["recipe"]
         given = arguments_of(self.recipe)
-        return {name: value if name in vars(self.recipe) else hidden(value) for name, value in given.items()}
+        shown = {name: value for name, value in given.items() if isinstance(value, str) and name in vars(self.recipe)}
+        return tree.map_leaves(hidden, given) | shown
 
     @property
     def how_to_resume(self) -> str:

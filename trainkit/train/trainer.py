@@ -16,7 +16,14 @@ from trainkit.checkpoint import io, sharded
 from trainkit.checkpoint.listing import Newest, State, is_sharded_run
 from trainkit.checkpoint.manager import CheckpointManager
 from trainkit.checkpoint.origin import Origin
-from trainkit.checkpoint.resume import Ranks, ResumeCheck, facts_of_the_command, facts_of_the_recipe, facts_once_built
+from trainkit.checkpoint.resume import (
+    Ranks,
+    ResumeCheck,
+    facts_of_the_command,
+    facts_of_the_data,
+    facts_of_the_recipe,
+    facts_once_built,
+)
 from trainkit.checkpoint.run_folder import require_shared
 from trainkit.checkpoint.state import Part, RunState
 from trainkit.checkpoint.weights import Weights
@@ -119,6 +126,7 @@ class Trainer:
         sets = {"training": batches} | {
             f"val/{name}" if name else "validation": each for name, each in self.validation.by_name.items()
         }
+        self.resume_check.add(facts_of_the_data(batches))
         self.origin.require_the_same_data(sets, settings.strict)
         self.state.add("data", Part.under("data", batches))
         job.data.compare(DataSets("train", {None: batches}))
@@ -134,7 +142,7 @@ class Trainer:
 
         # 4. Build the optimizers, which need the sharded parameters, and the rest of the step.
         self.phases = self.replica.build_phases(optimizer, scheduler, self.progress.total)
-        self.resume_check.add(facts_once_built(batches, self.phases))
+        self.resume_check.add(facts_once_built(self.phases))
         self._require_scores_where_needed()
         self._require_storable_states()
         self.origin.note_state(recipe.state_dict())
@@ -435,15 +443,12 @@ class Trainer:
         self.rescue.release()
         return logged
 
-    def _allow_for_changed_data(self) -> None:
-        is_last = (self.progress.is_finished or self.progress.is_stopping) and not self.progress.is_interrupted
-        self.origin.allow_for_own_changes(self.job.recipe.state_dict(), is_last)
-
     def _save(self) -> None:
         if not self._is_saved:
             self.checks.require_sound(self.progress.step)
             on_main(self.job.group, "writing the metrics", self.job.reporter.flush)
-            on_main(self.job.group, "describing the data", self._allow_for_changed_data)
+            is_last = (self.progress.is_finished or self.progress.is_stopping) and not self.progress.is_interrupted
+            self.origin.allow_for_own_changes(self.job.recipe.state_dict(), is_last)
             if self.checkpoints.sharded:  # the gradients have been applied, and the state's copy needs their room
                 self.step.used.zero_grad()
             self.checkpoints.save(self.state.state_dict)
