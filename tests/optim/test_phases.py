@@ -42,8 +42,6 @@ def started(recipe, start):
 class TwoPhases(Faulty):
     """The head learns first, and then the body. Faults strike in the second phase, after the first update."""
 
-    config_keys: ClassVar = {"output": ("place",)}
-
     def parameters(self, model):
         return {"head": model[2].parameters(), "body": model[:2].parameters()}
 

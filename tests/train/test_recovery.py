@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from typing import ClassVar
 
 import pytest
 import torch
@@ -44,6 +45,8 @@ class RunsOut(torch.autograd.Function):
 
 class Faulty(trainkit.Recipe):
     """`fits(step, ids)` says whether those samples fit in memory, and `place` where it runs out if they don't."""
+
+    config_keys: ClassVar = {"output": ("bad", "nan_loss", "nan_gradient", "place", "bad_val")}
 
     def __init__(self, bad=(), nan_loss=(), nan_gradient=(), fits=None, place=None, bad_val=(), norm=True):
         self.bad, self.nan_loss, self.nan_gradient = bad, nan_loss, nan_gradient

@@ -103,7 +103,7 @@ class Origin:
         def look() -> dict[str, samples.Record]:
             return {name: samples.without_changes(self._records[name], each) for name, each in self._sets.items()}
 
-        self._records = on_main(self.group, "describing the data", lambda: is_due and look()) or self._records
+        self._records = on_main(self.group, "describing the data", look if is_due else dict) or self._records
 
 
 def _hash_of(model: Mapping[str, Any]) -> str:

@@ -90,10 +90,9 @@ def _tables(batches: Batches) -> dict[str, Summary]:
     """Summarise each table under its name and length. The costs count where they decide the batches."""
     found = {}
     with contextlib.suppress(Exception):  # a data set may hold anything, and what can't be gone through isn't compared
+        costs = batches.sampler.cost if batches.sampler.max_cost else None
         tables = _tables_in(batches.dataset, "dataset", batches.sampler.n, 0)
-        for name, table in itertools.chain(
-            tables, [("Recipe.cost", batches.sampler.max_cost and batches.sampler.cost)]
-        ):
+        for name, table in itertools.chain(tables, [("Recipe.cost", costs)]):
             if table is not None:
                 found[f"{name} ({len(table)} rows)"] = _summary(_leaves(table))
     return found

@@ -74,6 +74,8 @@ def _plain(value: Any, depth: int) -> Any:
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
         if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
             value = vars(value)
+        if isinstance(value, tuple) and not value:
+            return []
         # An empty list or dict may be there to be filled.
         if isinstance(value, (Mapping, Sequence)) and depth < MAX_DEPTH and (0 < len(value) <= MAX_ITEMS or not depth):
             if isinstance(value, Mapping):
