@@ -7,6 +7,7 @@ import gc
 import logging
 import re
 import unicodedata
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -35,6 +36,7 @@ class Summary(TypedDict):
     history: dict[str, Any]  # for the state: what the weights are trained on, and what is held out
     positions: dict[str, range]  # of each split's records in the shared data set
     costs: dict[str, np.ndarray]
+    contents: dict[str, np.ndarray]  # a hash of each record's identity and classes
     lines: list[tuple[int, str]]  # to log, with their levels
 
 
@@ -172,6 +174,7 @@ class Labelled(trainkit.Recipe):
             history=history,
             positions={"train": range(1, first_val), self.wanted: range(first_val, first_val + len(val))},
             costs={"train": _costs(train), self.wanted: _costs(val)},
+            contents={"train": _contents(splits[0]), self.wanted: _contents(splits[1])},
             lines=lines,
         )
         yield from train
@@ -282,12 +285,17 @@ class Samples(torch.utils.data.Dataset):
         self.recipe = recipe
         self.split = split
         self.length = len(recipe.summary["positions"][split])
+        self.contents = recipe.summary["contents"][split]  # by which a resume sees one changed row
 
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, position: int) -> Any:
         return self.recipe.sample(self.recipe.record(self.split, position), self.split)
+
+
+def _contents(samples: list[splitting.Keyed]) -> np.ndarray:
+    return np.array([key ^ zlib.crc32(ascii(list(record.classes)).encode()) for key, record in samples], np.int64)
 
 
 def _classes_in(records: list[Record]) -> list[str]:
