@@ -199,6 +199,17 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def share_gradient_hooks(old: Tensor, new: Tensor) -> None:
+    """Give `new` the very dicts of hooks that `old` has, so that their handles still remove them."""
+    for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(old, kind) and not getattr(new, kind):
+            setattr(new, kind, getattr(old, kind))
+
+
 def has_spectral_norm(layer: nn.Module) -> bool:
     """Tell whether each call of the layer in training mode takes a step of the power iteration."""
     has_hook = any(isinstance(hook, SpectralNorm) for hook in layer._forward_pre_hooks.values())
@@ -351,9 +362,20 @@ def multiply_all(tensors: list[Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
+def largest_gaps(tensors: list[Tensor], others: list[Tensor]) -> Tensor:
+    """Give each pair's largest difference, over the largest value of its second tensor."""
+    gaps = torch._foreach_norm(torch._foreach_sub(tensors, others), torch.inf)
+    return torch.stack(list(gaps)) / torch.stack(list(torch._foreach_norm(others, torch.inf)))
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """As `named_buffers`, which would hide those that are None so far."""
     return module._buffers
+
+
+def stored_buffers(module: nn.Module) -> list[str]:
+    """Name the layer's own buffers that its state dict has, without calling that, which may communicate."""
+    return [name for name in module._buffers if name not in getattr(module, "_non_persistent_buffers_set", ())]
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -364,6 +386,11 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
 def resetter(module: nn.Module) -> Callable[[], None] | None:
     """The layer's `reset_parameters`, if it has one. MultiheadAttention has the method under a private name."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def initialiser_of_transformers(module: nn.Module) -> Callable[[nn.Module], None] | None:
+    """Give the method with which a model of transformers' initialises one of its layers."""
+    return getattr(module, "_init_weights", None) if hasattr(type(module), "base_model_prefix") else None
 
 
 def shard_offsets(sharded: Any) -> tuple[int, ...]:

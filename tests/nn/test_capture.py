@@ -138,6 +138,21 @@ def test_inside_activation_checkpointing_and_compiled_code():
         assert torch.equal(step(scale * x)["0"], model[0](scale * x))
 
 
+@pytest.mark.parametrize("needs_gradient", [True, False])
+def test_a_feature_inside_a_reentrant_checkpoint_has_its_gradient(needs_gradient):
+    model, x = small(), torch.randn(3, 4, dtype=torch.float64, requires_grad=needs_gradient)
+    (expected,) = torch.autograd.grad(model(x).sum() + model[0](x).square().sum(), model[0].weight)
+    with capture(model, "0") as features:
+        output = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=True)
+        with torch.no_grad():
+            torch.utils.checkpoint.checkpoint(model, x, use_reentrant=True)
+    (output.sum() + features["0"].square().sum()).backward()
+    torch.testing.assert_close(model[0].weight.grad, expected)
+    assert not features["0#1"].requires_grad
+    after = torch.utils.checkpoint.checkpoint(model, x.requires_grad_(), use_reentrant=True)
+    assert "Checkpoint" in type(after.grad_fn).__name__
+
+
 def test_a_named_layer_that_is_never_called_gives_one_warning():
     model, x = nn.TransformerEncoderLayer(4, 1, 4), torch.ones(2, 1, 4)
     with one_warning("nothing was captured of 'self_attn.out_proj'"):

@@ -91,13 +91,60 @@ class Plain(Stored):
         pass
 
 
-@on_ranks(1)
-def test_half_precision_weights_without_master_weights_get_a_warning(tmp_path):
-    assert trained(tmp_path / "half", Plain(torch.bfloat16))["weight"].dtype == torch.bfloat16
-    (warning,) = logged_warnings(tmp_path / "half")
-    assert "train.precision=bf16" in warning
-    trained(tmp_path / "full", Plain(torch.float32))
-    assert logged_warnings(tmp_path / "full") == []
+class Ones(Plain):
+    def dataset(self, split):
+        return torch.ones(4, 1)
+
+    def model(self):
+        layer = nn.Linear(1, 1, bias=False, dtype=self.dtype)
+        nn.init.ones_(layer.weight)
+        return layer
+
+    def loss(self, model, batch):
+        return -model(batch.to(self.inputs)).mean()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inputs", "strategy", "device"),
+    [
+        (torch.bfloat16, torch.bfloat16, "ddp", "cpu"),
+        (torch.float16, torch.float32, "ddp", "cpu"),
+        (torch.bfloat16, torch.float32, "fsdp", "cpu"),
+        (torch.bfloat16, torch.bfloat16, "fsdp", "cuda"),
+    ],
+)
+@on_ranks(2)
+def test_small_updates_reach_half_precision_weights_under_fp32(tmp_path, dtype, inputs, strategy, device):
+    recipe = Ones(dtype)
+    recipe.inputs = inputs
+    sgd = functools.partial(torch.optim.SGD, lr=0.001)
+    scores = trainkit.fit(recipe, tmp_path / "run", sgd, constant, steps=100, eval_every=0, strategy=strategy)
+    assert trainkit.evaluate(recipe, tmp_path / "run", out=tmp_path / "eval") == pytest.approx(scores)
+    assert torch.load(tmp_path / "run/model.pt")["weight"].item() == pytest.approx(1.1, abs=1e-5)
+    assert logged_warnings(tmp_path / "run") == []
+
+
+class Mixed(Plain):
+    """It has layers that read their children's weights, frozen ones, and a head that was built in float32."""
+
+    def model(self):
+        layers = [nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True) for _ in range(2)]
+        layers[1].requires_grad_(False)
+        half = nn.ModuleDict({"layers": nn.Sequential(*layers), "rnn": nn.GRU(4, 4, batch_first=True)})
+        return nn.ModuleDict({"body": half.to(self.dtype), "head": nn.Linear(4, 1)})
+
+    def loss(self, model, batch):
+        hidden, _ = model.body.rnn(model.body.layers(batch[:, None].to(self.dtype)))
+        return model.head(hidden.float()).square().mean()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@on_ranks(2)
+def test_under_fp32_the_passes_run_as_the_model_was_built(tmp_path, strategy):
+    weights = trained(tmp_path, Mixed(torch.bfloat16), strategy=strategy)
+    assert weights["body.layers.0.linear1.weight"].dtype == torch.float32
+    assert weights["body.layers.1.linear1.weight"].dtype == torch.bfloat16
+    assert metrics(tmp_path)[-1][1] <= metrics(tmp_path)[0][1] and logged_warnings(tmp_path) == []
 
 
 @on_ranks(1)

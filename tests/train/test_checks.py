@@ -147,8 +147,10 @@ def test_replicas_are_compared_in_a_long_epoch_and_rates_under_fsdp(tmp_path):
 
 @devices
 @on_ranks(2)
-def test_a_local_buffer_gives_one_warning(tmp_path, device):
-    fit(Words("buffer"), tmp_path, batch_size=7, epochs=3)
+def test_a_local_buffer_stops_the_run(tmp_path, device):
+    with pytest.raises(RankMismatch, match=r'after step 1(?s:.*)"middle.centre" differs(?s:.*)train.strict=false'):
+        fit(Words("buffer"), tmp_path / "strict", batch_size=7, epochs=3, verify=False)
+    fit(Words("buffer"), tmp_path, batch_size=7, epochs=3, strict=False, verify=False)
     (warning,) = logged_warnings(tmp_path)
     assert 'the buffer "middle.centre" differs' in warning
 

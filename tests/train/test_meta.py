@@ -1,5 +1,6 @@
 """Models that are built on the meta device: sharded first, and then filled."""
 
+import copy
 import functools
 
 import pytest
@@ -11,6 +12,8 @@ from torch.distributed.fsdp import fully_shard
 import trainkit
 from tests.ranks import logged_warnings, metrics, on_ranks, run_on
 from trainkit import InputError
+from trainkit.train.meta import MetaModel
+from trainkit.train.replica import build_model
 
 SGD = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9)
 STILL = functools.partial(torch.optim.SGD, lr=0.0)
@@ -314,3 +317,76 @@ def test_weights_that_pass_through_the_models_hooks_are_kept(tmp_path):
     expected = stored(tmp_path, build)
     trainkit.fit(Tokens(build), tmp_path / "out", STILL, weights=tmp_path / "stored.pt", strategy="fsdp")
     assert trainkit.load(tmp_path / "out", Tokens(build))[0].weight.equal(expected[0].weight)
+
+
+def constructed():
+    model = nn.Sequential(nn.Embedding(11, 11), *(nn.Linear(11, 11) for _ in range(5)))
+    nn.init.constant_(model[1].weight, 7)
+    model[1].bias.data[:3].zero_()
+    nn.init.orthogonal_(model[2].weight)
+    nn.init.trunc_normal_(model[2].bias, mean=5, a=4.9, b=5.1)
+    model[3].weight = nn.Parameter(2 * torch.eye(11))
+    model[3].bias.data = torch.tensor([1.0] * 11)
+    model[4].weight.data.mul_(0.01)
+    model[5] = copy.deepcopy(model[4])
+    return model
+
+
+@pytest.mark.parametrize("settings", [{}, {"strategy": "fsdp", "precision": "fp64"}], ids=str)
+@on_ranks(2)
+def test_what_the_constructor_does_to_a_layer_is_repeated(tmp_path, settings):
+    trainkit.fit(Tokens(constructed), tmp_path, STILL, **settings)
+    model = trainkit.load(tmp_path, Tokens(constructed)).float()
+    assert (model[1].weight == 7).all() and (model[1].bias != 0).tolist() == [False] * 3 + [True] * 8
+    torch.testing.assert_close(model[2].weight @ model[2].weight.T, torch.eye(11))
+    assert (model[2].bias - 5).abs().max() <= 0.1 and model[3].weight.equal(2 * torch.eye(11))
+    assert (model[3].bias == 1).all() and 0.002 < model[4].weight.abs().max() <= 0.01 * 11**-0.5
+    assert model[5].weight.equal(model[4].weight)
+
+
+@on_ranks(2)
+def test_init_weights_has_the_last_word_on_what_it_changes(tmp_path):
+    class Repeating(Tokens):
+        def init_weights(self, module):
+            super().init_weights(module)
+            if module is self.built[4]:
+                module.weight.mul_(0.01)
+
+    trainkit.fit(Repeating(constructed), tmp_path, STILL)
+    weights = weights_of(tmp_path, Repeating(constructed))
+    assert (weights["1.weight"] == 7).all() and 0.002 < weights["4.weight"].abs().max() <= 0.01 * 11**-0.5
+
+
+@on_ranks(2)
+def test_an_initialisation_that_cannot_be_repeated_is_refused(tmp_path):
+    without_values = torch.ones(11, 11, device="meta")
+
+    def build():
+        model = nn.Embedding(11, 11)
+        model.weight.data.copy_(without_values)
+        return model
+
+    with pytest.raises(InputError, match=r"initialises weight on the meta device.* Recipe.init_weights"):
+        trainkit.fit(Tokens(build), tmp_path)
+
+
+def library_model(name):
+    import timm
+    import torchvision
+    import transformers
+
+    if name == "opt":
+        sizes = {"hidden_size": 32, "ffn_dim": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        return transformers.OPTForCausalLM(transformers.OPTConfig(vocab_size=64, **sizes))
+    return torchvision.models.resnet18() if name == "torchvision" else timm.create_model(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["torchvision", "resnet10t", "convnext_atto", "test_efficientnet", "opt"])
+def test_a_librarys_model_begins_with_the_spread_that_it_has_on_the_cpu(name):
+    recipe = Tokens(functools.partial(library_model, name))
+    model = build_model(recipe, torch.device("cpu"), 0)
+    MetaModel(model, recipe.init_weights, 0).materialise(torch.device("cpu"), None)
+    for (key, own), expected in zip(model.named_parameters(), library_model(name).parameters()):
+        if own.numel() > 500 or expected.std() == 0:
+            assert own.square().mean().item() == pytest.approx(expected.square().mean().item(), rel=0.3), key

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 
 import pytest
 import torch
@@ -122,12 +121,11 @@ class Codebook(Toy):
 @needs_hooks
 @devices
 @on_ranks(2)
-def test_a_raw_collective_that_counts_a_filler_gets_a_warning(tmp_path, device):
-    fit(Codebook(samples=3), tmp_path / "filler", batch_size=2)
+def test_a_raw_collective_that_counts_a_filler_stops_the_run(tmp_path, device):
+    with pytest.raises(InputError, match=r"all_reduce \(test_wrong_answers.py:\d+ in loss\).*train.drop_last"):
+        fit(Codebook(samples=3), tmp_path / "filler", batch_size=2)
     fit(Codebook(samples=3), tmp_path / "whole", batch_size=2, drop_last=True)
     trainkit.barrier()
-    (warning,) = logged_warnings(tmp_path / "filler")
-    assert re.search(r"all_reduce \(test_wrong_answers.py:\d+ in loss\).*train.drop_last", warning)
     assert logged_warnings(tmp_path / "whole") == [] and torch.load(tmp_path / "whole/model.pt")["seen"] == 2
 
 

@@ -15,7 +15,6 @@ from torch.distributed import ProcessGroup
 from trainkit import world
 from trainkit.collectives import compiled
 from trainkit.collectives.differentiable import (
-    differentiable_sum,
     reduce_over,
     reduce_with_notes,
     unchanged,
@@ -49,7 +48,8 @@ def all_reduce(
 ) -> Tensor:
     """The `sum`, `mean`, `max` or `min` of the ranks' tensors, as a new tensor. `sum` and `mean` carry gradients.
 
-    It reduces over ranks and knows nothing of samples: for a mean over unequal local batches, use `Mean`.
+    `sum` and `mean` leave out a rank with a filler. `max` and `min` needn't, since it repeats a sample of the batch.
+    The mean is over ranks: for one over unequal local batches, use `Mean`.
     """
     if op in ("sum", "mean") and compiled.takes(tensor) and tensor.dtype != torch.bool:
         local = tensor / 1 if op == "mean" else tensor.clone()
@@ -68,22 +68,28 @@ def _all_reduce(tensor: Tensor, op: str, name: str | None, group: ProcessGroup |
         require_plain(tensor, "tensor")
         if tensor.is_complex() and op in ("max", "min"):
             raise InputError(f"complex numbers have no {op}.")
+        is_filler = op in ("sum", "mean") and context.is_filler()
     if op in ("max", "min"):
         return reduce_over(ranks, call, tensor, cast(Reduction, op))
     if op == "sum":
-        return _sum(ranks, call, tensor)
+        return _sum(ranks, call, tensor, is_filler)[0]
     # The sum may not fit in a dtype where the mean does.
     is_whole = not (tensor.is_floating_point() or tensor.is_complex())
     wide = torch.int64 if is_whole else torch.promote_types(tensor.dtype, torch.float32)
-    mean = _sum(ranks, call, tensor.to(wide)) / ranks.size
-    return mean.to(torch.result_type(tensor, 1.0))
+    total, summands = _sum(ranks, call, tensor.to(wide), is_filler)
+    return (total / max(1, summands)).to(torch.result_type(tensor, 1.0))
 
 
-def _sum(group: Group, call: Call, tensor: Tensor) -> Tensor:
+def _sum(group: Group, call: Call, tensor: Tensor, is_filler: bool) -> tuple[Tensor, int]:
+    """Give the sum over the ranks that have no filler, and their number."""
     context.joined += 1
-    total = differentiable_sum(group, call, tensor)
+    mine = torch.zeros_like(tensor) if is_filler else tensor
+    total, notes = reduce_with_notes(group, call, mine, (is_filler, needs_gradient(tensor)))
     assert total is not None
-    return total
+    fillers, wanted = zip(*notes)
+    if any(wanted):
+        total = with_backward(group, call, total, tensor, _none_of if is_filler else unchanged)
+    return total, fillers.count(False)
 
 
 @traced_with_its_caller

@@ -46,6 +46,7 @@ class ConditionalCalls(Protocol):
 class StepContext:
     step: int | None = None  # the training step, for reports
     filler: bool = False  # this rank's microbatch only keeps its code in step, and must add nothing
+    counted_filler: str = ""  # says which raw collective has counted it all the same
     tokens: list[Tensor] | None = None  # where the loop collects them
     logged: list[Any] | None = None  # and the values of `Recipe.log`
     conditional: ConditionalCalls | None = None

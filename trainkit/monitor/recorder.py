@@ -23,9 +23,8 @@ import torch.distributed as dist
 from trainkit import compat
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
-from trainkit.comm.notices import warn_once
 from trainkit.comm.trace import Blocked, Channel, Record, Wait, hashed
-from trainkit.errors import name_ranks
+from trainkit.errors import InputError, name_ranks
 from trainkit.monitor import records
 from trainkit.monitor.local_ranks import LocalRanks
 
@@ -47,14 +46,18 @@ def instruction_of(frame: FrameType) -> tuple[int, int]:
     return id(frame), frame.f_lasti
 
 
-def _warn_of_a_counted_filler(record: Record, caller: FrameType | None) -> None:
-    if records.pools_data(record.operation, caller):
-        warn_once(
-            f"torch.distributed's {record.operation} ({record.site}) ran on a rank whose local batch was empty. Such a "
-            "rank runs a filler, and that call counts its sample a second time. Set train.drop_last=true, with a "
-            "sample for each rank in each microbatch, or call trainkit's gather or Mean, which leave fillers out.",
-            about="a counted filler",
+def _refuse_a_counted_filler(record: Record) -> None:
+    """Raise in a user's own loop. A job leaves the problem for `Replica.call`, where all ranks can stop together."""
+    problem = (
+        f"torch.distributed's {record.operation} ({record.site}) would count a sample twice: this rank's local batch "
+        "is empty, so it runs a filler. Call trainkit's all_reduce, gather or Mean, which leave fillers out."
+    )
+    if context.filler_in_backward:
+        raise InputError(
+            f"{problem} Or give the Loader drop_last=True. If the call doesn't depend on the batch, move it out of "
+            "`with loader.step():`."
         )
+    context.counted_filler = context.counted_filler or problem
 
 
 class Recorder:
@@ -185,8 +188,12 @@ class Recorder:
             self.gpu = tensors[0].device
         root = channel.members[arguments.root] if arguments.root >= 0 else None
         record = records.record_of(operation, tensors, root, label, caller)
-        if context.filler and context.is_in_the_loss and not self.group.owns(torch_group):
-            _warn_of_a_counted_filler(record, caller)
+        if (
+            context.filler
+            and not self.group.owns(torch_group)
+            and records.counts_own_values(operation, arguments, caller)
+        ):
+            _refuse_a_counted_filler(record)
         if operation in ("send", "recv"):
             waits = self._enter_transfer(channel, record, root, thread)
         else:

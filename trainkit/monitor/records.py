@@ -62,9 +62,16 @@ def record_of(operation: str, tensors: list[Tensor], root: int | None, label: st
     )
 
 
-def pools_data(operation: str, caller: FrameType | None) -> bool:
-    """Whether it joins or adds up the ranks' own values, and doesn't just move weights for DDP, FSDP or DTensor."""
-    return operation in (*_REDUCING, "all_gather", "gather", "all_to_all") and not moves_weights(caller)
+def counts_own_values(operation: str, arguments: Any, caller: FrameType | None) -> bool:
+    """Tell whether it joins or adds up values of this rank's, other than weights, gradients, zeros or an extreme."""
+    if _origin(caller) or compat.in_backward():
+        return False
+    if operation in _REDUCING:
+        reduction = _reduction(caller)
+        if reduction == "sum":
+            return any(tensor.any() for tensor in arguments.input_tensors)
+        return reduction in ("avg", "product", "premul_sum")
+    return operation in ("all_gather", "gather", "all_to_all")
 
 
 def moves_weights(caller: FrameType | None) -> bool:

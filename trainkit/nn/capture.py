@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from trainkit import compat, tree
 from trainkit.comm.notices import warn_once
@@ -137,10 +138,22 @@ def capturing(chosen: dict[str, nn.Module], transform: Transform | None) -> Iter
     with contextlib.ExitStack() as stack:
         for name, layer in chosen.items():
             stack.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
+        if not torch.compiler.is_compiling():
+            stack.enter_context(_checkpoints_with_graphs())
         if "torch._dynamo" in sys.modules:  # code that is compiled already would skip a new hook
             with contextlib.suppress(RuntimeError):  # inside compiled code, which is traced with the hooks on
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield features
+
+
+def _checkpoints_with_graphs() -> contextlib.AbstractContextManager[object]:
+    """Have `checkpoint(use_reentrant=True)` run as with False. It would give features without a graph."""
+    from unittest import mock
+
+    def apply(function: Callable[..., Tree], preserve_rng_state: bool, *args: Any) -> Tree:
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    return mock.patch.object(CheckpointFunction, "apply", apply)
 
 
 class Extractor(nn.Module):

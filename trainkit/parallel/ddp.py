@@ -75,6 +75,9 @@ class Replicated:
             self.share_gradients()
             self.used.zero_grad()
 
+    def lost_change(self) -> str:
+        return ""
+
     def recover(self) -> None:
         """After all ranks have abandoned a pass."""
         if self._ddp is not None and self._buckets is not None:

@@ -26,6 +26,7 @@ from trainkit.comm.group import Group
 from trainkit.comm.handshake import handshake
 from trainkit.device import CPU
 from trainkit.errors import InputError
+from trainkit.parallel.lost_changes import LostChanges
 from trainkit.parallel.unused_parameters import UsedParameters, token_for
 from trainkit.tree import Tree
 
@@ -56,6 +57,12 @@ def shard(
     policy = MixedPrecisionPolicy()
     if gathered_dtype is not None:  # the inputs are autocast's business, which leaves coordinates and targets exact
         policy = MixedPrecisionPolicy(gathered_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 0:
+            raise InputError(
+                f"FSDP can't shard {name}, which has no dimension. Give it the shape (1,) in Recipe.model, with "
+                "nn.Parameter(value.reshape(1)), or set train.strategy=ddp."
+            )
     for parameter in root.parameters():  # FSDP refuses channels-last weights
         parameter.data = parameter.data.contiguous()
     uses = Counter(id(parameter) for _, parameter in root.named_parameters(remove_duplicate=False))
@@ -152,7 +159,8 @@ class _Weight(NamedTuple):
 
     layer: nn.Module
     attribute: str
-    number: int  # in `UsedParameters`
+    shard: Tensor
+    number: int | None  # in `UsedParameters`, unless it is frozen
 
 
 class Sharded:
@@ -168,6 +176,7 @@ class Sharded:
         self.can_stop_a_pass = hasattr(self._units[0], "reset_iter_state")
         self._gathered: dict[int, Tensor] = {}  # by the parameter's number
         self._hooks = contextlib.ExitStack()
+        self._changes = LostChanges(model)
         names = {module: name for name, module in model.named_modules()}
         for unit in self._units:
             check = functools.partial(self._before_unit, names.get(unit, ""))
@@ -182,13 +191,20 @@ class Sharded:
             layers = [layer for layer in unit.modules() if layer not in taken]
             taken.update(layers)
             weights = [
-                _Weight(layer, attribute, numbers[id(parameter)])
+                _Weight(layer, attribute, parameter, numbers.get(id(parameter)))
                 for layer in layers
                 for attribute, parameter in layer.named_parameters(recurse=False)
-                if id(parameter) in numbers
             ]
+            look = self._changes.watch(
+                [(layer, attribute) for layer, attribute, shard, _ in weights if is_sharded(shard)]
+            )
+            self._hooks.enter_context(unit.register_forward_hook(look, prepend=True))
             leave_token = functools.partial(self._after_unit, weights)
             self._hooks.enter_context(unit.register_forward_hook(leave_token, prepend=True))
+
+    def lost_change(self) -> str:
+        """Say which weight the loss has changed in vain, if this rank has seen one."""
+        return self._changes.problem()
 
     def recover(self) -> None:
         raise InputError(NO_AUTO_UNDER_FSDP)
@@ -273,19 +289,27 @@ class Sharded:
         if unit is not self.wrapped:
             for tensor in to_visit:
                 tensor.register_hook(_refuse_second_derivatives)
-        for layer, attribute, number in weights:
+        for layer, attribute, shard, number in weights:
             gathered = compat.own_parameters(layer)[attribute]
-            if gathered is None or is_sharded(gathered):
+            if number is None or gathered is None or is_sharded(gathered):
                 continue
             to_visit.append(gathered)
             if number not in self._gathered:
                 self._gathered[number] = gathered
-                self._hooks.enter_context(gathered.register_hook(functools.partial(self._note, number, gathered)))
+                self._hooks.enter_context(
+                    gathered.register_hook(functools.partial(self._note, number, shard, gathered))
+                )
         if to_visit:
             context.keep(token_for(to_visit))
 
     @compat.uncompiled
-    def _note(self, number: int, gathered: Tensor, gradient: Tensor | None) -> None:
+    def _note(self, number: int, shard: Tensor, gathered: Tensor, gradient: Tensor | None) -> Tensor | None:
+        """Note the gradient, and pass it through the parameter's own hooks, which FSDP would never call."""
         self.used.note(number, gradient)
         if gradient is None and gathered.grad is None:  # FSDP reduces only the gradients that exist
             gathered.grad = torch.zeros_like(gathered)
+        if gradient is not None and shard is not gathered:
+            for hook in list(compat.gradient_hooks(shard).values()):
+                changed = hook(gradient)
+                gradient = gradient if changed is None else changed.to(gathered.dtype)
+        return gradient

@@ -1,21 +1,22 @@
 """What `train.precision` does: to the model's weights, to each batch, to the forward call, and to the loss's scale.
 
-bfloat16 has under three digits, so most updates are too small to change such a weight. Under `bf16` and `fp16`, the
-trainable weights are therefore kept in float32, as master weights, and only the forward and backward passes use half
-precision. `bf16-true` keeps no such copy.
+bfloat16 has under three digits, so most updates are too small to change such a weight. Trainable weights in half
+precision are therefore kept in float32, as master weights. Under `bf16` and `fp16` the passes run under autocast, and
+under `fp32` such a layer computes in the dtype of its input. `bf16-true` keeps no such copy.
 """
 
 import contextlib
 import copy
 import logging
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from trainkit import compat, tree
 from trainkit import device as devices
-from trainkit.comm.notices import warn_once
 from trainkit.parallel import fsdp
 from trainkit.tree import Tree
 
@@ -31,20 +32,31 @@ class Precision:
         self.name = name
         self.device = device
         self.has_converted = False
+        self._built_in_half: set[nn.Module] = set()
 
     @property
     def gathered_dtype(self) -> torch.dtype | None:
         """In which FSDP gathers the weights. None: their own."""
         return _AUTOCAST.get(self.name)
 
-    def convert(self, model: nn.Module) -> None:
+    def convert(self, model: nn.Module, trains: bool) -> None:
         """Buffers keep their dtype, since a rotary embedding's frequencies or a running mean need their digits."""
+        for layer in model.modules():
+            if any(parameter.dtype in _HALVES for parameter in layer.parameters(recurse=False)):
+                self._built_in_half.add(layer)
         if self.name == "fp64":
             model.double()
         elif self.name == "bf16-true":
             self._cast(model, [each for each in model.parameters() if each.is_floating_point()], torch.bfloat16)
-        elif self.gathered_dtype is not None:
+        elif self.gathered_dtype is not None or trains:
             self._cast(model, _trainable_in_half(model), torch.float32)
+
+    def make_room_for(self, model: nn.Module, state: Mapping[str, Any]) -> None:
+        """Keep a run's master weights unrounded where they are only evaluated, so that they give the run's scores."""
+        halves = set(_trainable_in_half(model)) if self.name == "fp32" else set()
+        stored = [getattr(state.get(name), "dtype", None) for name, each in model.named_parameters() if each in halves]
+        if torch.float32 in stored:
+            self.convert(model, trains=True)
 
     def _cast(self, model: nn.Module, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
         if not parameters:
@@ -60,24 +72,20 @@ class Precision:
 
     def explain(self, model: nn.Module) -> None:
         """Before training, say what becomes of weights that were built in half precision."""
-        if self.name == "bf16-true":
-            return
-        if self.has_converted:
+        if self.has_converted and self.name != "bf16-true":
             log.info(
                 "The trainable half-precision weights get float32 master weights, and frozen ones stay as they are. "
                 "train.precision=bf16-true would keep no such copy."
             )
-        elif _trainable_in_half(model):
-            remedy = "Build the model in float32, or set train.precision=bf16, which keeps float32 master weights."
-            warn_once(f"The model has trainable weights in half precision, which small updates don't change. {remedy}")
 
     def match_weights_to_inputs(self, model: nn.Module, is_sharded: bool, undo: contextlib.ExitStack) -> None:
         """Let layers run whose weights no longer have the dtype that the recipe gave them."""
         if not (self.has_converted or (is_sharded and self.gathered_dtype)):
             return
         for layer in model.modules():
-            if compat.own_parameters(layer):
-                undo.enter_context(layer.register_forward_pre_hook(_cast_weights))
+            may_differ = layer in self._built_in_half if self.name == "fp32" else compat.own_parameters(layer)
+            if may_differ and not isinstance(layer, torch.jit.ScriptModule):
+                undo.enter_context(layer.register_forward_pre_hook(_cast_weights, with_kwargs=True))
                 undo.enter_context(layer.register_forward_hook(_drop_cast_weights, always_call=True))
 
     def widen(self, model: nn.Module) -> None:
@@ -87,7 +95,7 @@ class Precision:
             raise MemoryError("there is no room for the weights in float32")
         for layer in model.modules():
             if size and compat.own_parameters(layer) and not isinstance(layer, torch.jit.ScriptModule):
-                layer.register_forward_pre_hook(_cast_weights)
+                layer.register_forward_pre_hook(_cast_weights, with_kwargs=True)
                 layer.register_forward_hook(_drop_cast_weights, always_call=True)
                 layer.register_forward_hook(_widened_output)
 
@@ -109,29 +117,40 @@ def _trainable_in_half(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad and parameter.dtype in _HALVES]
 
 
-def _cast_weights(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+def _cast_weights(layer: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
     """Autocast reconciles the dtypes of a layer's weights and input, but not in torch's norms, nor where it is off.
 
     There, copies stand in for the weights during the call. Gradients pass through them.
     """
-    given = inputs[0] if inputs else None
+    given = inputs[0] if inputs else next(iter(named.values()), None)
+    if isinstance(given, PackedSequence):
+        given = given.data
     if not (isinstance(given, Tensor) and given.is_floating_point()):
         return
-    if isinstance(layer, _NORMS):
-        statistics = getattr(layer, "running_mean", None)
-        dtype = torch.promote_types(given.dtype, torch.float32) if statistics is None else statistics.dtype
+    statistics = getattr(layer, "running_mean", None) if isinstance(layer, _NORMS) else None
+    if statistics is not None:
+        dtype = statistics.dtype
     elif not torch.is_autocast_enabled(given.device.type):
         dtype = given.dtype
+    elif isinstance(layer, _NORMS):
+        dtype = torch.promote_types(given.dtype, torch.float32)
     else:
         return
-    for name, weight in compat.own_parameters(layer).items():
-        if weight is not None and weight.is_floating_point() and weight.dtype != dtype:
-            vars(layer)[name] = weight.to(dtype)
+    for owner in _owners(layer):
+        for name, weight in compat.own_parameters(owner).items():
+            if weight is not None and weight.is_floating_point() and weight.dtype != dtype:
+                vars(owner)[name] = weight.to(dtype)
 
 
 def _drop_cast_weights(layer: nn.Module, _inputs: object, _output: object) -> None:
-    for name in compat.own_parameters(layer):
-        vars(layer).pop(name, None)
+    for owner in _owners(layer):
+        for name in compat.own_parameters(owner):
+            vars(owner).pop(name, None)
+
+
+def _owners(layer: nn.Module) -> list[nn.Module]:
+    """Give the layers whose weights a call of this one reads. Attention doesn't call its last projection."""
+    return [layer, layer.out_proj] if isinstance(layer, nn.MultiheadAttention) else [layer]
 
 
 def _widened_output(_layer: nn.Module, _inputs: object, output: object) -> object:

@@ -7,14 +7,14 @@ checksums first, so equal replicas cost one pass over the weights and one small 
 import functools
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkit import fingerprint, world
+from trainkit import compat, fingerprint, world
 from trainkit.collectives.objects import broadcast_over
 from trainkit.comm.calls import Call
 from trainkit.comm.callsite import user_line
@@ -77,6 +77,13 @@ class _Entry(NamedTuple):
     is_buffer: bool
 
 
+def stop_or_warn(problem: str, strict: bool) -> None:
+    """Stop because weights or data differ between the ranks, or else warn once."""
+    if strict:
+        raise RankMismatch(f"{problem}\nIf this is meant, train.strict=false makes it a warning.")
+    warn_once(problem, about=problem.partition(":")[0])
+
+
 @uncompiled
 def check_replicas(model: nn.Module) -> None:
     """Raise RankMismatch on all ranks if a parameter differs between them by more than rounding.
@@ -90,14 +97,21 @@ def check_replicas(model: nn.Module) -> None:
         warn_once(found.buffer.as_buffer, about=f"buffer {found.buffer.name}")
 
 
-def compare_replicas(group: Group, call: Call, model: nn.Module, resync: bool = False) -> Differences:
-    """The same on all ranks. With `resync`, parameters that differ by rounding become rank 0's, lest it grow."""
+def compare_replicas(
+    group: Group, call: Call, model: nn.Module, resync: bool = False, buffers: Container[str] | None = None
+) -> Differences:
+    """Compare the parameters, and the `buffers` of these names or else all. Every rank gets the same answer.
+
+    With `resync`, parameters that differ by rounding become rank 0's, lest it grow.
+    """
     if group.size == 1:
         return Differences()
     in_shards = _compare_shards(group, call, model)
     if in_shards:
         return Differences(in_shards)
-    entries = dict(_entries(model))
+    entries = {
+        name: entry for name, entry in _entries(model) if not entry.is_buffer or buffers is None or name in buffers
+    }
     own = checksums({name: entry.tensor for name, entry in entries.items()})
     overall = hashlib.blake2b(repr(own).encode(), digest_size=8).digest()
     if len(set(all_gather_values(group, call, overall))) == 1:
@@ -154,6 +168,16 @@ def copy_from_main(group: Group, tensors: dict[str, Tensor]) -> None:
                 own[name].copy_(value)
 
 
+def stored_buffers(model: nn.Module, syncs_norms: bool) -> dict[str, tuple[nn.Module, str]]:
+    """Find the buffers of the state dict that all ranks must have alike, with their layers and their names in those."""
+    return {
+        f"{prefix}.{name}".removeprefix("."): (layer, name)
+        for prefix, layer in layers_of(model)
+        if not is_local_batchnorm(layer) and (syncs_norms or not isinstance(layer, compat.NormBase))
+        for name in compat.stored_buffers(layer)
+    }
+
+
 def _entries(model: nn.Module) -> Iterator[tuple[str, _Entry]]:
     """What should be equal. FSDP's shards aren't, nor are the statistics of a BatchNorm that was left local."""
     seen = set()
@@ -195,7 +219,7 @@ def _difference(
     if entry is None or mains is None or mains.shape != entry.tensor.shape:
         own_gap = 0.0 if is_buffer else math.inf  # a cache may have grown to this rank's longest input
     else:
-        own_gap = _gap(entry.tensor, mains.to(entry.tensor.device))
+        own_gap = gap_between(entry.tensor, mains.to(entry.tensor.device))
     gaps = all_gather_values(group, call, own_gap)
     size = max(gaps)
     if size > 0:
@@ -206,7 +230,7 @@ def _difference(
     return None
 
 
-def _gap(own: Tensor, mains: Tensor) -> float:
+def gap_between(own: Tensor, mains: Tensor) -> float:
     """The largest difference, or 0 where that is rounding: beyond two thirds of the digits of the largest value."""
     if not own.numel():
         return 0.0

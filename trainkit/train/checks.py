@@ -13,13 +13,12 @@ from torch import Tensor
 from trainkit import tree
 from trainkit.comm.calls import Call
 from trainkit.comm.handshake import all_gather_values
-from trainkit.comm.notices import warn_once
 from trainkit.compat import BatchNorm, profiled_as
-from trainkit.errors import InputError, RankMismatch
+from trainkit.errors import InputError
 from trainkit.optim.optimizer import own_state
 from trainkit.optim.phases import Phases, Rates
 from trainkit.parallel.finite import not_finite
-from trainkit.parallel.replica_check import compare_replicas
+from trainkit.parallel.replica_check import compare_replicas, stop_or_warn, stored_buffers
 from trainkit.train.replica import Replica
 from trainkit.train.step.result import StepResult
 
@@ -29,13 +28,6 @@ CHANGED_IN_SCORE = (
     "It changed during the evaluation. Recipe.score runs on rank 0 alone, so it must leave the model as it is, and so "
     "must predict. Change it in Recipe.after_eval, on all ranks alike."
 )
-
-
-def stop_or_warn(problem: str, strict: bool) -> None:
-    """Stop because weights or data differ between the ranks, or else warn once."""
-    if strict:
-        raise RankMismatch(f"{problem}\nIf this is meant, train.strict=false makes it a warning.")
-    warn_once(problem, about=problem.partition(":")[0])
 
 
 def rate_problem(rates: list[Rates]) -> str:
@@ -61,6 +53,7 @@ class Checks:
         self._first = step
         self._checked = step  # the last step after which all was well
         self._compares = True  # until it has warned of the weights
+        self._compares_buffers = True  # or of a buffer
         # Such as a fixed mask, or forbidden transitions of a CRF.
         self._infinite_by_design = not_finite(dict(self._weights()))
 
@@ -80,9 +73,11 @@ class Checks:
     def _check(self, step: int, cause: str = "", is_at_this_step: bool = False) -> None:
         with profiled_as("trainkit: checks"):
             own = self.own_numbers_problem(step, is_at_this_step)
-            problem = next(filter(None, all_gather_values(self.group, _CALL, own)), "")
-            if problem:
-                raise InputError(problem)
+            problems, changes = zip(*all_gather_values(self.group, _CALL, (own, self.replica.parallel.lost_change())))
+            if any(problems):
+                raise InputError(next(filter(None, problems)))
+            if any(changes):
+                stop_or_warn(next(filter(None, changes)), self.replica.settings.strict)
             before = f"after step {self._checked}" if self._checked else "at the start"
             self._compare(f"after step {step}; they were equal {before}", cause, is_cause_certain=bool(cause))
         self._checked = step
@@ -122,7 +117,16 @@ class Checks:
     def _compare(self, when: str, cause: str, is_cause_certain: bool = False) -> None:
         if not self._compares:
             return
-        parameter, buffer = compare_replicas(self.group, _CALL, self.replica.model, resync=True)
+        model, virtual = self.replica.model, self.replica.virtual
+        is_idle = virtual is not None and virtual.turns.ranks[0] is None  # it runs no pass that would update them
+        stored = (
+            stored_buffers(model, bool(self.replica.settings.sync_bn)) if self._compares_buffers and not is_idle else {}
+        )
+        parameter, buffer = compare_replicas(self.group, _CALL, model, resync=True, buffers=stored)
+        if virtual is not None and not buffer:
+            buffer = next(
+                filter(None, all_gather_values(self.group, _CALL, virtual.differing_buffer(stored.items()))), None
+            )
         if parameter:
             if not cause or (parameter.has_max_norm and not is_cause_certain):
                 cause = parameter.likely_cause
@@ -130,7 +134,8 @@ class Checks:
         elif is_cause_certain:  # FSDP's shards have no copies to differ from
             self._differ(f"the ranks update their weights differently {when.partition(';')[0]}.\n{cause}")
         elif buffer:
-            warn_once(buffer.as_buffer, about="a buffer differs")
+            self._compares_buffers = False
+            stop_or_warn(f"the ranks' buffers differ {when}: {buffer.as_buffer}", self.replica.settings.strict)
 
     def _differ(self, problem: str) -> None:
         self._compares = False

@@ -20,7 +20,7 @@ from trainkit.data.checks import data_problem
 from trainkit.data.collate import collate
 from trainkit.data.fetch import AnyDataset
 from trainkit.errors import InputError
-from trainkit.train.checks import stop_or_warn
+from trainkit.parallel.replica_check import stop_or_warn
 from trainkit.train.config import Settings
 from trainkit.train.recipe import Recipe, defines
 from trainkit.train.virtual_ranks import turns_of

@@ -2,7 +2,8 @@
 
 Each rank allocates only its own shards, and copies its part of the weights into them. What the weights don't hold comes
 from `Recipe.init_weights`. That works on whole stand-ins on the CPU, for one layer at a time and from a seed of the
-layer's own, so its values depend on neither the ranks nor the device. A tensor that nothing fills is refused.
+layer's own, so its values depend on neither the ranks nor the device. Where it only resets a tensor that the
+constructor went on to change, that change is repeated (meta_record.py). A tensor that nothing fills is refused.
 """
 
 import contextlib
@@ -23,6 +24,8 @@ from trainkit.device import CPU
 from trainkit.errors import InputError, abbreviate
 from trainkit.parallel.chunks import as_chunked
 from trainkit.parallel.fsdp import is_sharded
+from trainkit.train.meta_record import recorded
+from trainkit.train.recipe import Recipe
 
 InitWeights = Callable[[nn.Module], None]
 
@@ -76,6 +79,14 @@ class MetaModel:
         self._layers = _children_first(model)
         self._places = list(_places(self._layers))
         self._on_meta = [place for place in self._places if place.tensor.is_meta]
+        self._recorded = {layer: recorded.pop(layer, {}) for layer in self._layers}
+        self._is_default = getattr(init_weights, "__func__", None) is Recipe.init_weights
+        self._of_transformers = {  # which skips this on the meta device. The innermost model's counts
+            layer: initialise
+            for owner in model.modules()
+            if self._is_default and (initialise := compat.initialiser_of_transformers(owner))
+            for layer in owner.modules()
+        }
 
     def materialise(self, device: torch.device, weights: Weights | None) -> None:
         if self.is_materialised:
@@ -92,16 +103,39 @@ class MetaModel:
         wanted = set(unfilled)
         owners = {place.layer for place in self._on_meta if place.tensor in wanted}
         stand_ins = _StandIns({place.tensor for place in self._places}, unfilled)
+        changed = {place.tensor: place for place in self._on_meta if place.attribute in self._recorded[place.layer]}
         for layer, name in self._layers.items():
             resets_its_children = weights is None and compat.resetter(layer) and not owners.isdisjoint(layer.modules())
             if layer not in owners and not resets_its_children:
                 continue
-            for tensor, values in self._initial_values(name, layer, stand_ins).items():
-                if tensor in wanted:
-                    as_chunked(values).copy_into(tensor)
-                    unfilled.discard(tensor)
+            initial = self._initial_values(name, layer, stand_ins)
+            initial = {tensor: values for tensor, values in initial.items() if tensor in wanted}
+            reset = initial
+            if not (self._is_default or changed.keys().isdisjoint(initial)):
+                reset = self._run(functools.partial(Recipe.init_weights, Recipe()), name, layer, stand_ins)
+            for tensor, values in initial.items():
+                is_only_reset = tensor in changed and tensor in reset and values.equal(reset[tensor])
+                as_chunked(self._as_constructed(changed[tensor]) if is_only_reset else values).copy_into(tensor)
+                unfilled.discard(tensor)
         if unfilled:
             raise _nothing_fills([place for place in self._on_meta if place.tensor in unfilled], weights)
+
+    def _as_constructed(self, place: _Place) -> Tensor:
+        try:
+            values = self._recorded[place.layer][place.attribute].replay(self.seed)
+            if values.isnan().any():
+                raise ValueError("its values come from a tensor that has none")
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"Recipe.model initialises {place.name} on the meta device, in a way that can't be repeated ({error}). "
+                "Fill it in Recipe.init_weights(self, module), or build that layer on the CPU."
+            ) from None
+        return values
+
+    def _initialise(self, layer: nn.Module) -> None:
+        self.init_weights(layer)
+        if layer in self._of_transformers and compat.resetter(layer):
+            self._of_transformers[layer](layer)
 
     def _allocate(self, device: torch.device) -> None:
         """Give the tensors memory. `to_empty` would untie tied weights, and wipe the tensors that have values."""
@@ -122,21 +156,23 @@ class MetaModel:
 
         An unfilled float starts as NaN. No integer can show that, so with those it runs twice, from 0 and from 1.
         """
-        first = self._run(name, layer, stand_ins, blank=0)
+        first = self._run(self._initialise, name, layer, stand_ins)
         floats = {tensor: values for tensor, values in first.items() if _has_nan(values.dtype)}
         full = {tensor: values for tensor, values in floats.items() if not values.isnan().any()}
         if len(floats) < len(first):
-            second = self._run(name, layer, stand_ins, blank=1)
+            second = self._run(self._initialise, name, layer, stand_ins, blank=1)
             full |= {tensor: values for tensor, values in first.items() if values.equal(second.get(tensor, values))}
         return full
 
-    def _run(self, name: str, layer: nn.Module, stand_ins: "_StandIns", blank: int) -> dict[Tensor, Tensor]:
+    def _run(
+        self, fill: InitWeights, name: str, layer: nn.Module, stand_ins: "_StandIns", blank: int = 0
+    ) -> dict[Tensor, Tensor]:
         own = [_Place(name, layer, attribute) for attribute in stand_ins.attributes_of(layer)]
         before = [place.tensor for place in own]
         stand_ins.blank = blank
         with rng.borrowed(), torch.no_grad(), stand_ins:
             rng.seed_cpu(rng.derive(self.seed, "init_weights", name))
-            self.init_weights(layer)
+            fill(layer)
         values, stand_ins.made = stand_ins.made, {}
         for place, tensor in zip(own, before):
             if place.tensor is not tensor:  # it was assigned, and not filled in place

@@ -13,15 +13,15 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from trainkit import compat, fingerprint
 from trainkit import device as devices
-from trainkit import fingerprint
 from trainkit.checkpoint.fill import fill
 from trainkit.checkpoint.weights import Weights
 from trainkit.collectives.replay import Pass, Replay
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
-from trainkit.comm.handshake import require_same
+from trainkit.comm.handshake import require_same, shared_errors
 from trainkit.comm.notices import warn_once
 from trainkit.data import rng
 from trainkit.data.fetch import Microbatch
@@ -38,6 +38,7 @@ from trainkit.parallel.strategy import Outer, Parallel, Wrapping, adopt, ranks_t
 from trainkit.train.config import Settings
 from trainkit.train.inference import Inference
 from trainkit.train.meta import MetaModel, is_on_meta
+from trainkit.train.meta_record import Recorder
 from trainkit.train.recipe import Recipe, defines, in_phase, parameters_by_phase
 from trainkit.train.virtual_ranks import VirtualRanks, turns_of
 from trainkit.tree import Tree
@@ -48,9 +49,11 @@ Method = Callable[[nn.Module, Tree], Tree]  # `Recipe.loss` or `Recipe.predict`
 
 def build_model(recipe: Recipe, device: torch.device, seed: int) -> nn.Module:
     rng.seed_alike(device, seed, "model")
-    model = recipe.model()
+    with Recorder() as recorder:
+        model = recipe.model()
     if not isinstance(model, nn.Module):
         raise InputError(f"Recipe.model must return an nn.Module, not {type(model).__name__}.")
+    recorder.keep(model)
     return model
 
 
@@ -78,7 +81,7 @@ class Replica:
             except TypeError as error:
                 remedy = "Or set train.sync_bn=false, and each rank keeps its own statistics."
                 raise InputError(f"{error} {remedy}") from None
-        self.precision.convert(self.model)
+        self.precision.convert(self.model, trains=recipe.run_mode in ("train", "verify"))
         if not self.model.training:  # else the layers that the recipe put in eval mode stay so
             self.model.train()
 
@@ -86,6 +89,9 @@ class Replica:
         """Give the model its weights, move it to the device, and put the recipe's wrapper around it."""
         # Other code may keep a gradient to compare it with the next, without a copy, as it can in one process.
         reuses_gradients = is_torchs(optimizer) and not defines(self.recipe, "after_step")
+        if weights is not None:
+            self.precision.make_room_for(self.model, weights.model)
+        hooked = _with_gradient_hooks(self.model)
         if self.is_built_on_meta:  # shard first, so that no rank ever holds it whole
             meta = MetaModel(self.model, self.recipe.init_weights, self.settings.seed)
             with meta.materialising_for_ddp(self.device, weights):
@@ -98,6 +104,8 @@ class Replica:
             if not (wrap and self.settings.shards and not defines(self.recipe, "wrap")):
                 self.model.to(self.device)
             wrapped = self._wrapped(wrap, reuses_gradients)
+        for (layer, name), old in hooked.items():  # FSDP and the meta device put new parameters in their places
+            compat.share_gradient_hooks(old, layer.get_parameter(name))
 
         self.parallel: Parallel = adopt(self.group, wrapped, self.model)
         self._clean_up.callback(self.parallel.close)
@@ -178,11 +186,23 @@ class Replica:
 
     def call(self, method: Method, microbatch: Microbatch) -> Tree:
         batch = self.precision.place_batch(microbatch.batch)
-        with self.precision.autocast():
-            if self.virtual is None:
-                return method(self.model, batch)
-            with self.virtual.refusing_raw_collectives():
-                return method(self.model, batch)
+        refusing = self.virtual.refusing_raw_collectives() if self.virtual else contextlib.nullcontext()
+        with self.precision.autocast(), refusing:
+            result = method(self.model, batch)
+        if context.counted_filler:
+            self._refuse_the_counted_filler()
+        return result
+
+    @compat.uncompiled
+    def _refuse_the_counted_filler(self) -> None:
+        """Stop all ranks, which hear of it in their next handshake. A verification goes on to its verdict."""
+        problem, context.counted_filler = context.counted_filler, ""
+        if context.is_in_the_loss:
+            problem += " Or set train.drop_last=true, with a sample for each rank in each microbatch."
+        if self.settings.strict and self.recipe.run_mode != "verify":
+            with shared_errors(self.group, Call("a raw collective beside a filler")):
+                raise InputError(f"{problem}\nIf this is meant, train.strict=false makes it a warning.")
+        warn_once(problem, about="a counted filler")
 
     def infer(self, method: Method, microbatch: Microbatch) -> Tree:
         """Call a method of the recipe's inside `evaluating`."""
@@ -296,6 +316,11 @@ class Replica:
             for module, training in was_training.items():
                 module.training = training
             self.parallel.end_inference()
+
+
+def _with_gradient_hooks(model: nn.Module) -> dict[tuple[nn.Module, str], nn.Parameter]:
+    places = [(layer, *named) for layer in model.modules() for named in layer.named_parameters(recurse=False)]
+    return {(layer, name): parameter for layer, name, parameter in places if compat.has_gradient_hooks(parameter)}
 
 
 def _has_dropout_or_checkpointing(layer: nn.Module) -> bool:

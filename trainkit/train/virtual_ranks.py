@@ -7,27 +7,28 @@ put into the process for its pass, and kept when that has finished. Between pass
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, NoReturn
 
 import torch
 from torch import nn
 
-from trainkit import compat
 from trainkit.collectives.replay import Pass, Replay, Stopped
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
-from trainkit.comm.notices import warn_once
+from trainkit.comm.handshake import all_gather_values
 from trainkit.data.rng import Generators
 from trainkit.data.sampler import Turns
 from trainkit.errors import InputError, RankMismatch, add_note
-from trainkit.nn.buffers import Buffers, layers_with_buffers
+from trainkit.nn.buffers import Buffers, Place, layers_with_buffers
+from trainkit.parallel.replica_check import Difference, gap_between, stop_or_warn
 from trainkit.train.config import Settings
 from trainkit.train.raw_collectives import refusing_raw_collectives
 
 log = logging.getLogger("trainkit")
 MANY_COLLECTIVES = 4  # of a forward and backward pass together, from which the log says what replay costs
+_AFTER_STEP = Call("comparing the virtual ranks' buffers")
 
 
 def turns_of(settings: Settings, group: Group) -> Turns | None:
@@ -150,23 +151,31 @@ class VirtualRanks:
                 "BatchNorm, set train.sync_bn=false."
             )
 
-    def check_after_step(self) -> None:
-        """Warn if it may matter that `Recipe.after_step` has seen only the first virtual rank's buffers."""
+    def differing_buffer(self, places: Collection[tuple[str, Place]]) -> Difference | None:
+        """Find one of these buffers that differs between this rank's virtual ranks by more than rounding."""
         first = self.states[0].buffers.copies()
-        others = [state.buffers.copies() for rank, state in zip(self.turns.ranks, self.states) if rank is not None]
-        now = self._look_at_the_model().copies()
-        has_changed_one = any(values is not first.get(place) for place, values in now.items())
-        for (layer, name), values in first.items():
-            may_matter = has_changed_one or not isinstance(layer, compat.BatchNorm)
-            if may_matter and any(not values.equal(own.get((layer, name), values)) for own in others):
-                warn_once(
-                    f"The buffer {name!r} differs between the virtual ranks, but Recipe.after_step runs once on each "
-                    "real rank, and sees only one of them. If it reads that buffer, the run depends on the number of "
-                    "ranks. Keep the buffer equal: update it in the loss from trainkit.all_reduce or Mean.reduce, or "
-                    "for BatchNorm set train.sync_bn=true.",
-                    about="after_step and the virtual ranks' buffers",
-                )
-                return
+        for rank, state in zip(self.turns.ranks[1:], self.states[1:]):
+            own = {} if rank is None else state.buffers.copies()
+            for name, place in places:
+                is_comparable = place in own and place in first and own[place].shape == first[place].shape
+                if is_comparable and (size := gap_between(own[place], first[place])):
+                    return Difference(name, size, rank or 0, has_max_norm=False, other=self.turns.ranks[0] or 0)
+        return None
+
+    def check_after_step(self) -> None:
+        """Stop if `Recipe.after_step` has changed a buffer that differs, such as a count that it reads and resets.
+
+        It has seen only the first virtual rank's, and its change would hide the difference from the run's checks.
+        """
+        first, now = self.states[0].buffers.copies(), self._look_at_the_model().copies()
+        changed = [(place[1], place) for place, values in first.items() if now.get(place) is not values]
+        found = next(filter(None, all_gather_values(self.group, _AFTER_STEP, self.differing_buffer(changed))), None)
+        if found:
+            stop_or_warn(
+                f"Recipe.after_step sees the buffers of only one virtual rank: {found} Keep it equal, by updating it "
+                f"in the loss from trainkit.all_reduce or Mean.reduce, or run on {self.turns.size} ranks.",
+                self.settings.strict,
+            )
 
     def _refusal(self) -> str:
         """Say why the model's collectives can't be replayed, if they can't."""
