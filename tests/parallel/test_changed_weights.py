@@ -93,7 +93,7 @@ def test_max_norm_is_refused_and_its_remedy_works(tmp_path):
     with pytest.raises(InputError, match="weight has max_norm"):
         trainkit.fit(Embedded("max_norm"), tmp_path / "refused", strategy="fsdp")
     trainkit.fit(Embedded(""), tmp_path / "mended", strategy="fsdp")
-    assert trainkit.load(tmp_path / "mended", Embedded("")).weight.norm(dim=1).max() == pytest.approx(1)
+    assert trainkit.load(tmp_path / "mended", Embedded("")).weight.norm(dim=1).max().item() == pytest.approx(1)
 
 
 @on_ranks(2)

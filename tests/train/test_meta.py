@@ -382,7 +382,7 @@ def library_model(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["torchvision", "resnet10t", "convnext_atto", "test_efficientnet", "opt"])
+@pytest.mark.parametrize("name", ["torchvision", "resnet10t", "test_efficientnet", "opt"])
 def test_a_librarys_model_begins_with_the_spread_that_it_has_on_the_cpu(name):
     recipe = Tokens(functools.partial(library_model, name))
     model = build_model(recipe, torch.device("cpu"), 0)

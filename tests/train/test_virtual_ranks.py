@@ -278,6 +278,7 @@ class OwnDdp(Draws):
 
 def train(out, kind=Draws, arguments=None, **settings):
     recipe = kind(**arguments or {})
+    settings.setdefault("strict", recipe.layer not in ("centre", "moving"))  # those buffers are meant to differ
     trainkit.fit(recipe, out, ADAMW, **{"batch_size": 6, "epochs": 2, "precision": "fp64"} | settings)
     return recipe.calls
 
@@ -529,12 +530,12 @@ def test_virtual_ranks_in_different_collectives_are_named(tmp_path):
         train(tmp_path, OneRankGathers, virtual_ranks=4)
 
 
-@pytest.mark.parametrize(("layer", "warnings"), [("spectral", 0), ("centre", 1)])
-def test_after_step_gets_a_warning_where_it_may_read_one_ranks_buffers(tmp_path, layer, warnings):
-    run_on(1, train, tmp_path, Annealed, {"layer": layer}, virtual_ranks=2)
-    assert (
-        sum("Recipe.after_step runs once on each real rank" in line for line in logged_warnings(tmp_path)) == warnings
-    )
+@on_ranks(1)
+def test_after_step_may_read_buffers_only_if_they_are_equal(tmp_path):
+    train(tmp_path / "equal", Annealed, {"layer": "spectral"}, virtual_ranks=2)
+    assert logged_warnings(tmp_path / "equal") == []
+    with pytest.raises(RankMismatch, match=r'"1.centre" differs'):
+        train(tmp_path / "own", Annealed, {"layer": "centre"}, virtual_ranks=2, strict=True, verify=False)
 
 
 class Balancing(Draws):
@@ -555,9 +556,9 @@ class Balancing(Draws):
 
 
 @on_ranks(1)
-def test_after_step_gets_that_warning_for_a_count_that_it_only_reads(tmp_path):
-    train(tmp_path, Balancing, virtual_ranks=3)
-    assert any("'load' differs between the virtual ranks" in line for line in logged_warnings(tmp_path))
+def test_a_count_that_after_step_only_reads_stops_the_run(tmp_path):
+    with pytest.raises(RankMismatch, match='"load" differs'):
+        train(tmp_path, Balancing, virtual_ranks=3)
 
 
 # ---- Resuming ----

@@ -47,7 +47,7 @@ def instruction_of(frame: FrameType) -> tuple[int, int]:
 
 
 def _refuse_a_counted_filler(record: Record) -> None:
-    """Raise in a user's own loop. A job leaves the problem for `Replica.call`, where all ranks can stop together."""
+    """Raise in a user's own loop. A job leaves the problem for its step's end, where all ranks can stop together."""
     problem = (
         f"torch.distributed's {record.operation} ({record.site}) would count a sample twice: this rank's local batch "
         "is empty, so it runs a filler. Call trainkit's all_reduce, gather or Mean, which leave fillers out."

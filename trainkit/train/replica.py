@@ -21,7 +21,7 @@ from trainkit.collectives.replay import Pass, Replay
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
-from trainkit.comm.handshake import require_same, shared_errors
+from trainkit.comm.handshake import handshake, require_same, shared_errors
 from trainkit.comm.notices import warn_once
 from trainkit.data import rng
 from trainkit.data.fetch import Microbatch
@@ -45,6 +45,7 @@ from trainkit.tree import Tree
 
 T = TypeVar("T")
 Method = Callable[[nn.Module, Tree], Tree]  # `Recipe.loss` or `Recipe.predict`
+_EVALUATED = Call("leaving eval mode")
 
 
 def build_model(recipe: Recipe, device: torch.device, seed: int) -> nn.Module:
@@ -69,6 +70,7 @@ class Replica:
         self._clean_up = contextlib.ExitStack()
         self._inference = Inference(self.recipe, self.device)
         self.virtual: VirtualRanks | None = None
+        context.counted_filler = ""  # of a job that has failed
         self._seeded_for: tuple[Any, ...] = ()
         # The samples of what is logged outside the loss. The mean of the ranks' equal values could round.
         self.once = [] if settings.exact and not group.is_main else ONCE
@@ -188,19 +190,16 @@ class Replica:
         batch = self.precision.place_batch(microbatch.batch)
         refusing = self.virtual.refusing_raw_collectives() if self.virtual else contextlib.nullcontext()
         with self.precision.autocast(), refusing:
-            result = method(self.model, batch)
-        if context.counted_filler:
-            self._refuse_the_counted_filler()
-        return result
+            return method(self.model, batch)
 
-    @compat.uncompiled
-    def _refuse_the_counted_filler(self) -> None:
-        """Stop all ranks, which hear of it in their next handshake. A verification goes on to its verdict."""
+    def refuse_a_counted_filler(self, call: Call) -> None:
+        """Stop all ranks in their next handshake, which is `call`. A verification goes on to its verdict."""
         problem, context.counted_filler = context.counted_filler, ""
-        if context.is_in_the_loss:
-            problem += " Or set train.drop_last=true, with a sample for each rank in each microbatch."
+        if not problem:
+            return
+        problem += " In training, train.drop_last=true avoids fillers, with a sample for each rank in each microbatch."
         if self.settings.strict and self.recipe.run_mode != "verify":
-            with shared_errors(self.group, Call("a raw collective beside a filler")):
+            with shared_errors(self.group, call):
                 raise InputError(f"{problem}\nIf this is meant, train.strict=false makes it a warning.")
         warn_once(problem, about="a counted filler")
 
@@ -311,6 +310,8 @@ class Replica:
         try:
             with torch.no_grad():
                 yield
+            self.refuse_a_counted_filler(_EVALUATED)
+            handshake(self.group, _EVALUATED)
         finally:
             self.model.train()
             for module, training in was_training.items():

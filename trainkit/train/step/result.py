@@ -83,6 +83,7 @@ class StepReducer:
     def __init__(self, replica: Replica, phases: Phases, requests: Callable[[], Requests]) -> None:
         self.model = replica.model
         self.group = replica.group
+        self._refuse_a_counted_filler = replica.refuse_a_counted_filler
         self.used = replica.parallel.used
         self.phases = phases
         self.device = replica.device
@@ -95,6 +96,7 @@ class StepReducer:
         self, step: int, phase: Phase, name: PhaseName, counts: LossCounts, losses: Accumulator, result: StepResult
     ) -> float:
         """Enter all ranks' reports of a phase in `result`, and return its gradient's norm. Every rank must call it."""
+        self._refuse_a_counted_filler(_REPORTS)
         own = tuple(self._report(phase, counts, losses, result.logs))  # a plain tuple pickles several times as fast
         by_rank: Any = _Report._make(zip(*all_gather_values(self.group, _REPORTS, own)))  # each field has all ranks'
         self.used.drop_gradients_outside(functools.reduce(operator.or_, by_rank.used))
