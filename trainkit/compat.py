@@ -375,7 +375,8 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 
 def stored_buffers(module: nn.Module) -> list[str]:
     """Name the layer's own buffers that its state dict has, without calling that, which may communicate."""
-    return [name for name in module._buffers if name not in getattr(module, "_non_persistent_buffers_set", ())]
+    left_out = getattr(module, "_non_persistent_buffers_set", ())
+    return [name for name, _ in module.named_buffers(recurse=False) if name not in left_out]
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:

@@ -20,6 +20,8 @@ class Tracking(trainkit.Recipe):
 
     def model(self):
         model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        if self.how == "scripted":
+            model[0] = torch.jit.script(model[0])
         model.register_buffer("centre", torch.zeros(2), persistent=self.how != "cache")
         return model
 
@@ -33,7 +35,9 @@ class Tracking(trainkit.Recipe):
             model.centre.zero_()
 
 
-@pytest.mark.parametrize(("how", "settings"), [("own", {"strategy": "fsdp"}), ("own", {"sync_bn": False})], ids=str)
+@pytest.mark.parametrize(
+    ("how", "settings"), [("own", {"strategy": "fsdp"}), ("scripted", {}), ("own", {"sync_bn": False})], ids=str
+)
 @on_ranks(2)
 def test_a_stored_one_stops_the_run(tmp_path, how, settings):
     with pytest.raises(RankMismatch, match=r'"centre" differs by .* between rank 0 and rank 1'):

@@ -505,6 +505,7 @@ def test_what_virtual_ranks_cannot_do_is_refused_with_a_remedy(tmp_path, case):
 @pytest.mark.parametrize("case", [case for case in REFUSED if case not in ("another course", "find_unused_parameters")])
 def test_nothing_is_refused_where_each_rank_is_one_virtual_rank(tmp_path, case):
     kind, layer, settings, _ = REFUSED[case]
+    settings = settings | {"strict": case != "raw"}  # which counts the last batch's filler
     for name, virtual in (("real", None), ("virtual", 2)):
         run_on(2, train, tmp_path / name, kind, {"layer": layer}, virtual_ranks=virtual, **settings)
     assert_same_run(tmp_path / "virtual", tmp_path / "real", atol=0)

@@ -8,7 +8,7 @@ under `fp32` such a layer computes in the dtype of its input. `bf16-true` keeps 
 import contextlib
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from trainkit import compat, tree
 from trainkit import device as devices
+from trainkit.errors import add_note
 from trainkit.parallel import fsdp
 from trainkit.tree import Tree
 
@@ -106,11 +107,25 @@ class Precision:
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.name in _AUTOCAST:
             return torch.autocast(self.device.type, _AUTOCAST[self.name])
-        return contextlib.nullcontext()
+        return _explaining_dtypes() if self.has_converted else contextlib.nullcontext()
 
     def scaler(self) -> torch.amp.GradScaler:
         """Only fp16 needs its loss scaled; otherwise the scaler does nothing."""
         return torch.amp.GradScaler(self.device.type, enabled=self.name == "fp16")
+
+
+@contextlib.contextmanager
+def _explaining_dtypes() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error) is RuntimeError:  # as torch raises for unlike dtypes
+            add_note(
+                error,
+                "The trainable weights were built in half precision, and are now float32. If dtypes differ here, "
+                "build the model and its inputs in float32, or set train.precision=bf16.",
+            )
+        raise
 
 
 def _trainable_in_half(model: nn.Module) -> list[nn.Parameter]:

@@ -8,6 +8,7 @@ import inspect
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -91,9 +92,9 @@ class Recorder(TorchFunctionMode):
         """Enter the model's tensors in `recorded`."""
         last = {storage: call for call in self._calls for storage in call.written}
         for layer in model.modules():
-            for name, tensor in (compat.own_parameters(layer) | compat.own_buffers(layer)).items():
-                call = last.get(tensor.untyped_storage()) if tensor is not None and _is_recorded(tensor) else None
-                if tensor is not None and call and not call.is_in_a_reset:
+            for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
+                call = last.get(tensor.untyped_storage()) if _is_recorded(tensor) else None
+                if call and not call.is_in_a_reset:
                     recorded.setdefault(layer, {})[name] = Recorded(self._calls, _View(tensor))
 
     def __torch_function__(
@@ -111,11 +112,7 @@ class Recorder(TorchFunctionMode):
             for each in _tensors_among([result])
         ]
         if versions and func == _IS_META:
-            caller: Any = next(
-                frame
-                for frame, _ in traceback.walk_stack(inspect.currentframe())
-                if frame.f_code.co_name != "__torch_function__"
-            )
+            caller = next(frame for frame in _stack() if frame.f_code.co_name != "__torch_function__")
             if caller.f_globals is vars(nn.init):  # such as trunc_normal_, which now returns without doing anything
                 func = getattr(nn.init, caller.f_code.co_name)
                 args, written = [caller.f_locals[name] for name in inspect.signature(func).parameters], list(versions)
@@ -124,10 +121,14 @@ class Recorder(TorchFunctionMode):
         if written or (any(made) and func not in _WITHOUT_VALUES):
             arguments = tree.map_tensors(lambda each: _View(each) if _is_recorded(each) else each, (args, kwargs))
             storages = {each.untyped_storage() for each in written} | {view.storage for view in made if view}
-            frames = traceback.walk_stack(inspect.currentframe())
-            is_in_a_reset = any(frame.f_code.co_name in _RESETTERS for frame, _ in frames)
+            is_in_a_reset = any(frame.f_code.co_name in _RESETTERS for frame in _stack())
             self._calls.append(_Call(func, arguments, read, storages, made, is_in_a_reset))
         return result
+
+
+def _stack() -> list[FrameType]:
+    """Give the frames above this one, the innermost first."""
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
 
 
 def _is_recorded(tensor: Tensor) -> bool:

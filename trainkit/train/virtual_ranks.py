@@ -168,12 +168,16 @@ class VirtualRanks:
         It has seen only the first virtual rank's, and its change would hide the difference from the run's checks.
         """
         first, now = self.states[0].buffers.copies(), self._look_at_the_model().copies()
-        changed = [(place[1], place) for place, values in first.items() if now.get(place) is not values]
-        found = next(filter(None, all_gather_values(self.group, _AFTER_STEP, self.differing_buffer(changed))), None)
+        changed = [place for place, values in first.items() if now.get(place) is not values]
+        norms = [place for place in first if isinstance(place[0], compat.BatchNorm)]
+        if set(changed) & set(norms):  # as for a teacher, from its student's statistics
+            changed += norms
+        own = self.differing_buffer([(name, (layer, name)) for layer, name in changed])
+        found = next(filter(None, all_gather_values(self.group, _AFTER_STEP, own)), None)
         if found:
             stop_or_warn(
                 f"Recipe.after_step sees the buffers of only one virtual rank: {found} Keep it equal, by updating it "
-                f"in the loss from trainkit.all_reduce or Mean.reduce, or run on {self.turns.size} ranks.",
+                f"in the loss from trainkit.all_reduce or Mean.reduce, or for BatchNorm with train.sync_bn=true.",
                 self.settings.strict,
             )
 
