@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import nn
 
+from trainkit import compat
 from trainkit.collectives.replay import Pass, Replay, Stopped
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context

@@ -69,9 +69,8 @@ class Dealer:
     def cuts(self, plan: Plan) -> Iterator[Cut]:
         """Deal each batch into local batches: equal ones, and in the later half unequal ones if the run has any."""
         batches, pieces = self.batches, plan.ranks * plan.microbatches
-        is_unequal = batches.sampler.cost is not None or any(
-            size % (self.ranks * batches.parts) for size in self._sizes
-        )
+        is_unequal = any(size % (self.ranks * batches.parts) for size in self._sizes)
+        is_unequal |= batches.sampler.cost is not None and plan.share > 1
         count = pieces * plan.share
         usable = max(count, len(self._pool) // count * count)  # so that no batch has a sample twice, if avoidable
         orders = (np.random.default_rng(seed).permutation(len(self._pool)) for seed in itertools.count())
