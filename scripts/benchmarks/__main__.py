@@ -15,8 +15,8 @@ from . import checking, collectives, compiling, data, large, loops, scaling, sim
 from .measure import Row, set_monitor
 
 ALL = [whole.command, loops.fpn, loops.tiny, loops.skewed, checking.checks, watching.watch, simulated.gpus]
-ALL += [virtual.virtual, scaling.layers, scaling.saving, scaling.stream, collectives.gather, collectives.scale]
-ALL += [compiling.resnet, compiling.lm, loops.calls, collectives.sent]
+ALL += [checking.verify, virtual.virtual, scaling.layers, scaling.saving, scaling.stream]
+ALL += [collectives.gather, collectives.scale, compiling.resnet, compiling.lm, loops.calls, collectives.sent]
 ALL += [large.memory, large.fsdp, large.sharded_save, large.lora]
 ALL += [data.graphs, data.sampler, data.shared, data.coco, data.imports]
 

@@ -1,4 +1,4 @@
-"""The share of a step that goes into the checks of its weights and numbers."""
+"""What a run's checks cost: of its weights and numbers in each step, and of its loss at the start."""
 
 import logging
 import tempfile
@@ -11,6 +11,7 @@ from unittest import mock
 import trainkit
 from trainkit.parallel import finite
 from trainkit.train.checks import EVERY, Checks
+from trainkit.train.verify.cut_check import CutCheck
 
 from . import loops
 from .measure import Row, judged, slowest
@@ -42,3 +43,15 @@ def checks() -> Iterator[Row]:
         (percent,) = slowest([100 * sum(seconds for began, seconds in calls if start < began < end) / (end - start)])
         verdict = judged(percent, most=most, unit="%")
         yield Row("the checks of weights and numbers", name, f"{percent:.1f}% of the step", "", verdict)
+
+
+def verify() -> Iterator[Row]:
+    """The seconds that the check of the loss adds to `+recipe=fpn`."""
+    from trainkit_recipes.fpn import FPN
+
+    logging.disable(logging.INFO)
+    calls: list[tuple[float, float]] = []
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(CutCheck, "run", _clocked(CutCheck.run, calls)):
+        trainkit.fit(FPN(), trainkit.broadcast(folder), batch_size=8, stop_at=1)
+    (seconds,) = slowest([sum(seconds for _, seconds in calls)])
+    yield Row("the check of the loss", "fpn", f"{seconds:.1f} s", "", judged(seconds, most=3, unit=" s"))

@@ -27,7 +27,8 @@ _NOT_RESTORED = ("params", "lr", "initial_lr", "fused", "foreach", "capturable")
 class Snapshot(NamedTuple):
     """All that an update changes, apart from the parameters."""
 
-    states: list[dict[Tensor, Any]]  # by optimiser
+    states: list[dict[Tensor, Any]]  # by optimiser, with the live tensors
+    values: list[tuple[Tensor, Tensor]]  # this rank's part of each of those, and its copy
     groups: list[dict[str, Any]]
     scaler: dict[str, Any]
 
@@ -103,14 +104,20 @@ class Phase:
 
     @torch.no_grad()
     def snapshot(self) -> Snapshot:
-        return Snapshot(
-            [tree.map_tensors(torch.clone, dict(own_state(optimizer))) for optimizer in self.optimizers],
-            [dict(group) for group in self.groups],
-            self.scaler.state_dict(),
-        )
+        values = []
+
+        def keep(tensor: Tensor) -> Tensor:
+            own = own_part(tensor)  # which is copied much faster than a DTensor
+            values.append((own, own.clone()))
+            return tensor
+
+        states = [tree.map_tensors(keep, dict(own_state(optimizer))) for optimizer in self.optimizers]
+        return Snapshot(states, values, [dict(group) for group in self.groups], self.scaler.state_dict())
 
     @torch.no_grad()
     def restore(self, snapshot: Snapshot) -> None:
+        for tensor, values in snapshot.values:
+            tensor.copy_(values)
         for optimizer, state in zip(self.optimizers, snapshot.states):
             own_state(optimizer).clear()
             own_state(optimizer).update(state)
