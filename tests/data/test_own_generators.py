@@ -13,6 +13,7 @@ import trainkit
 from tests.ranks import on_ranks, run_on
 from trainkit import InputError, Loader
 from trainkit.data.checks import read_apart
+from trainkit.data.own_generators import MOST_ITEMS, OwnGenerators
 
 OF_THE_MODULE = np.random.default_rng()
 
@@ -200,3 +201,10 @@ def test_a_run_is_the_same_on_any_ranks_and_across_a_resume(tmp_path):
 @on_ranks(2)
 def test_verify_passes_such_a_data_set(tmp_path):
     assert trainkit.verify(OnAugmented(), out=tmp_path, batch_size=6).passed
+
+
+def test_all_transforms_are_searched_but_only_the_first_graphs():
+    from torch_geometric.data import Data
+
+    assert len(OwnGenerators([Noise() for _ in range(300)]).states()) == 300
+    assert len(OwnGenerators([Data(marker=random.Random()) for _ in range(300)]).states()) == MOST_ITEMS

@@ -237,8 +237,12 @@ def _items(value: Any) -> Iterable[tuple[object, object]]:
     else:
         return ()
     first = list(itertools.islice(items, MOST_ITEMS))
-    are_records = not first or not (callable(first[0][1]) or issubclass(type(first[0][1]), Dataset))
-    return first if are_records else [*first, *items]
+    return [*first, *items] if first and not _is_a_record(first[0][1]) else first
+
+
+def _is_a_record(value: object) -> bool:
+    """Tell a sample from a transform or a data set. PyTorch Geometric's graphs are callable, but have keys."""
+    return not issubclass(type(value), Dataset) and (not callable(value) or hasattr(type(value), "keys"))
 
 
 def _attributes(value: Any) -> Iterator[tuple[object, object]]:
