@@ -163,3 +163,29 @@ def test_the_layers_that_cast_their_weights_can_be_compiled(tmp_path):
         )
         updates[name] = torch.load(tmp_path / name / "model.pt")["last.0.weight"] - 1
     assert (updates["compiled"] - updates["eager"]).norm() < 0.1 * updates["eager"].norm()  # bfloat16 rounds
+
+
+class Normed(Plain):
+    def model(self):
+        norms = [
+            getattr(place, name)
+            for place in (nn.utils, nn.utils.parametrizations)
+            for name in ("weight_norm", "spectral_norm")
+        ]
+        return nn.Sequential(*(norm(nn.Linear(4, 4, bias=False)) for norm in norms)).to(self.dtype)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@on_ranks(2)
+def test_half_precision_layers_under_weight_and_spectral_norm_train(tmp_path, device):
+    weights = trained(tmp_path / "half", Normed(torch.bfloat16))
+    trained(tmp_path / "full", Normed(torch.float32))
+    assert metrics(tmp_path / "half")[0][1] == pytest.approx(metrics(tmp_path / "full")[0][1], rel=0.05)
+    for name in (
+        "0.weight_v",
+        "1.weight_orig",
+        "2.parametrizations.weight.original1",
+        "3.parametrizations.weight.original",
+    ):
+        assert not weights[name].equal(weights[name].bfloat16().float())

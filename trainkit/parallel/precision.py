@@ -43,7 +43,7 @@ class Precision:
     def convert(self, model: nn.Module, trains: bool) -> None:
         """Buffers keep their dtype, since a rotary embedding's frequencies or a running mean need their digits."""
         for layer in model.modules():
-            if any(parameter.dtype in _HALVES for parameter in layer.parameters(recurse=False)):
+            if any(each.dtype in _HALVES for owner in _owners(layer) for each in owner.parameters(recurse=False)):
                 self._built_in_half.add(layer)
         if self.name == "fp64":
             model.double()
@@ -86,7 +86,11 @@ class Precision:
         for layer in model.modules():
             may_differ = layer in self._built_in_half if self.name == "fp32" else compat.own_parameters(layer)
             if may_differ and not isinstance(layer, torch.jit.ScriptModule):
-                undo.enter_context(layer.register_forward_pre_hook(_cast_weights, with_kwargs=True))
+                # The older weight and spectral norms read the weights in a hook. FSDP's must gather them first.
+                is_first = not is_sharded and any(
+                    name.endswith(("_orig", "_g")) for name in compat.own_parameters(layer)
+                )
+                undo.enter_context(layer.register_forward_pre_hook(_cast_weights, prepend=is_first, with_kwargs=True))
                 undo.enter_context(layer.register_forward_hook(_drop_cast_weights, always_call=True))
 
     def widen(self, model: nn.Module) -> None:
@@ -165,6 +169,8 @@ def _drop_cast_weights(layer: nn.Module, _inputs: object, _output: object) -> No
 
 def _owners(layer: nn.Module) -> list[nn.Module]:
     """Give the layers whose weights a call of this one reads. Attention doesn't call its last projection."""
+    if nn.utils.parametrize.is_parametrized(layer):
+        return [layer, *layer.get_submodule("parametrizations").children()]
     return [layer, layer.out_proj] if isinstance(layer, nn.MultiheadAttention) else [layer]
 
 
