@@ -111,7 +111,9 @@ class Splitter:
             )
         elif len(_among(samples, held)) + len(new) == self.scored:  # mended ones, such as a damaged image
             held |= _keys(new)
-        if len(new) == len(samples):
+        if not held:
+            notes.append("The data has no split for validation, and too few distinct new samples to hold any out.")
+        elif len(new) == len(samples):
             how = "seeded, stratified" if any(record.classes for _, record in samples) else "seeded"
             notes.append(f"The data has no split for validation, so a {how} {self.share:.0%} is held out.")
         else:

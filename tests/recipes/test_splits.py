@@ -323,3 +323,8 @@ def test_a_released_run_keeps_its_split(tmp_path, case):
     else:
         with pytest.raises(pytest.fail.Exception, match="none is left to score"):
             accuracy(tmp_path, f"weights={theirs}", f"recipe.data={data}/train.csv")
+
+
+def test_too_few_distinct_samples_are_not_said_to_be_held_out(tmp_path):
+    built = job(Text(str(save(tmp_path / "a.csv", [("a good film", "a"), ("a bad film", "b")] * 30))))
+    assert len(built.dataset("val")) == 0 and "too few distinct" in built.summary["lines"][-1][1]
