@@ -194,6 +194,12 @@ class Labelled(trainkit.Recipe):
         if self.has_classes and val and not train and not _classes_in(reading.val or []):  # predicted, and not scored
             return ([], val), history.state_dict()
         mode = "resume" if self._is_resuming else self.run_mode
+        if mode == "eval" and val is None and self.has_classes and self.saved is None and _classes_in(reading.train):
+            raise trainkit.InputError(
+                "these weights have no recipe.pt beside them, which lists the samples that they were trained on, so "
+                "this data may hold some. Copy it from their run. Or, if they never saw this data, call its file or "
+                "folder test, and evaluate with split=test."
+            )
         if saved.get("source"):
             history, first = first_splits.recall(
                 saved, reading, train, self._read_again, self.validation_share, history

@@ -48,6 +48,7 @@ def write(path, content, folder=None, encoding="utf-8"):
 def recipe(root, mode="eval", **options):
     built = FPN(str(root), **options)
     built.run_mode, built.out = mode, root if root.is_dir() else root.parent
+    built.saved = {}  # as of weights that were trained on nothing
     return built
 
 

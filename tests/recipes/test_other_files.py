@@ -102,6 +102,7 @@ def test_the_split_is_stratified_and_keeps_rare_classes_for_training():
 
 def evaluated(recipe):
     recipe.run_mode = "eval"
+    recipe.saved = recipe.saved or {}  # as of weights that were trained on nothing
     return list(recipe.dataset("val"))
 
 

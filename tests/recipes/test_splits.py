@@ -328,3 +328,9 @@ def test_a_released_run_keeps_its_split(tmp_path, case):
 def test_too_few_distinct_samples_are_not_said_to_be_held_out(tmp_path):
     built = job(Text(str(save(tmp_path / "a.csv", [("a good film", "a"), ("a bad film", "b")] * 30))))
     assert len(built.dataset("val")) == 0 and "too few distinct" in built.summary["lines"][-1][1]
+
+
+def test_weights_without_their_history_score_only_a_given_split(tmp_path):
+    with pytest.raises(InputError, match=r"no recipe\.pt beside them"):
+        job(Text(str(save(tmp_path / "a.csv", ROWS[:20]))), "eval").dataset("val")
+    assert len(job(Text(str(save(tmp_path / "test.csv", ROWS[:20]))), "eval", split="test").dataset("test")) == 20
