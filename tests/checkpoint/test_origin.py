@@ -219,3 +219,11 @@ def test_damaged_weights_name_the_checkpoint_that_has_them_too(tmp_path):
     with pytest.raises(InputError, match=r"step-00000004\.pt as the weights"):
         trainkit.load(tmp_path, Scaled())
     trainkit.load(tmp_path / "checkpoints/step-00000004.pt", Scaled())
+
+
+@on_ranks(2)
+def test_an_argument_that_was_or_becomes_none_is_refused(tmp_path):
+    fit(Scaled(), tmp_path / "without", stop_at=2)
+    assert_refused(r"recipe\.extra was None", Scaled(extra={"flip": 0.5}), tmp_path / "without")
+    fit(Scaled(extra=nn.L1Loss()), tmp_path / "with", stop_at=2)
+    assert_refused(r"recipe\.extra was .* is now None", Scaled(), tmp_path / "with")

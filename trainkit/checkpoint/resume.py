@@ -35,6 +35,7 @@ _MAY_CHANGE = "train.accumulate"
 _COPIES = "the arguments that repeat a train.* key"
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _OUTPUT_REMEDY = 'A recipe lists the arguments that don\'t bear on the result as config_keys = {"output": ("NAME",)}.'
+_HAS_FIELDS = "a dict or an object"
 _HIDDEN = "a text with the hash "
 
 Facts = dict[str, Any]  # plain values by dotted name
@@ -54,8 +55,10 @@ def facts_of_the_recipe(recipe: Any, arguments: Mapping[str, object], settings: 
     """List the recipe's class and arguments, apart from those that a resume may change."""
     free = ("recipe._", *(f"recipe.{key}." for key in recipe.config_keys.get("output", ())))
     facts = {key: value for key, value in _flatten(arguments, "recipe").items() if not f"{key}.".startswith(free)}
+    # An argument that was None, and now has fields, would otherwise share no key with what it was.
+    facts = {key[: dot.start()]: _HAS_FIELDS for key in facts for dot in re.finditer(r"\.", key)} | facts
     facts[_COPIES] = [key for key, value in facts.items() if (key.rpartition(".")[2], value) in list(settings.items())]
-    return {"recipe": type(recipe).__name__} | facts
+    return facts | {"recipe": type(recipe).__name__}
 
 
 def hidden(value: object) -> object:
