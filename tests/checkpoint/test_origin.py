@@ -227,3 +227,10 @@ def test_an_argument_that_was_or_becomes_none_is_refused(tmp_path):
     assert_refused(r"recipe\.extra was None", Scaled(extra={"flip": 0.5}), tmp_path / "without")
     fit(Scaled(extra=nn.L1Loss()), tmp_path / "with", stop_at=2)
     assert_refused(r"recipe\.extra was .* is now None", Scaled(), tmp_path / "with")
+
+
+@on_ranks(2)
+def test_a_loss_with_other_settings_is_refused(tmp_path):
+    fit(Scaled(extra=nn.CrossEntropyLoss()), tmp_path, stop_at=2)
+    assert_refused(r"label_smoothing was 0\.0", Scaled(extra=nn.CrossEntropyLoss(label_smoothing=0.1)), tmp_path)
+    fit(Scaled(extra=nn.CrossEntropyLoss().eval()), tmp_path)

@@ -64,7 +64,10 @@ def _plain(value: Any, depth: int) -> Any:
     if type(value) in SCALARS or isinstance(value, os.PathLike):
         return value
     if isinstance(value, torch.nn.Module):
-        return {"class": type(value).__name__}
+        settings = {name: vars(value).get(name) for name in getattr(type(value), "__constants__", ())}
+        return {"class": type(value).__name__} | {
+            name: each for name, each in settings.items() if type(each) in SCALARS
+        }
     if inspect.isroutine(value) or inspect.isclass(value):
         return {"name": value.__name__} if str(getattr(value, "__module__", "")).startswith("torch") else _OBJECT
     with contextlib.suppress(Exception):  # such as a meta tensor, or a config with a missing value
