@@ -234,3 +234,16 @@ def test_a_loss_with_other_settings_is_refused(tmp_path):
     fit(Scaled(extra=nn.CrossEntropyLoss()), tmp_path, stop_at=2)
     assert_refused(r"label_smoothing was 0\.0", Scaled(extra=nn.CrossEntropyLoss(label_smoothing=0.1)), tmp_path)
     fit(Scaled(extra=nn.CrossEntropyLoss().eval()), tmp_path)
+
+
+def test_a_mixins_new_gets_the_arguments():
+    class Noting:
+        def __new__(cls, scale):
+            self = super().__new__(cls)
+            self.noted = scale
+            return self
+
+    class Both(Scaled, Noting):
+        pass
+
+    assert Both(3).noted == 3

@@ -40,7 +40,8 @@ class RecordsArguments:
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         if cls.__init__ is object.__init__ and (args or kwargs):
             raise TypeError(f"{cls.__name__}() takes no arguments")
-        self = super().__new__(cls)
+        new: Any = super().__new__  # a mixin's gets the arguments, which object's refuses
+        self = new(cls) if new is object.__new__ else new(cls, *args, **kwargs)
         with contextlib.suppress(TypeError):  # `__init__` reports arguments that don't fit
             bound = inspect.signature(cls).bind(*args, **kwargs)
             bound.apply_defaults()
