@@ -310,7 +310,7 @@ HIGHER = (
 )
 NEITHER = """
     accuracy_drop tpr_at_fpr ade20k_miou mean_rank loss_reduction neg_loss neg_mean_squared_error gloss confidence top1
-    score delta_f1 1-accuracy
+    score delta_f1 1-accuracy 1-error minus_loss
 """
 
 

@@ -154,7 +154,7 @@ def sign_of(name: str) -> int:
     """Give the sign of a plain name, and else 0. Of `AP/kid`, the first part that is plain decides."""
     around = rf"(?:{'|'.join(_NEUTRAL.split())}|\d)*"
     for part in name.split("/"):
-        if re.fullmatch(r"(?!neg)[a-zA-Z0-9]+([_ -](loss|error)|Loss|Error)", part):  # such as dice_loss
+        if re.fullmatch(r"(?!neg|minus|1-)[a-zA-Z0-9]+([_ -](loss|error)|Loss|Error)", part):  # such as dice_loss
             return -1
         letters = re.sub(r"[\s_@.:-]", "", part.lower())
         for sign, measures in ((-1, _LOWER), (1, _HIGHER)):
