@@ -265,3 +265,17 @@ def test_under_lightning_and_accelerate(tmp_path, library, loss):
         assert job.code == 0 and "WEIGHT 3.0" in job.output, job.output
     else:
         assert job.code and "loader.mean(loss)" in job.output and "WEIGHT" not in job.output, job.output
+
+
+@on_ranks(2)
+def test_a_batch_that_is_scored_after_each_update_is_told_its_remedy():
+    def run(has_gradients):
+        scored, fit = iter(Loader(VALUES, 3)), Fit()
+        for x in Loader(VALUES[:12], 4):
+            fit.update(fit.losses(x).mean())
+            with torch.set_grad_enabled(has_gradients):
+                next(scored)
+
+    run(False)
+    with pytest.raises(InputError, match=r"take them under torch\.no_grad"):
+        run(True)

@@ -66,7 +66,7 @@ class WeightingCheck:
                 raise InputError(
                     f"rank {world.current().rank}: the update at {script_line()} would weigh the ranks' losses alike, "
                     f"but the Loader made at {self._made_at} has local batches of unequal sizes in this pass. "
-                    f"{WEIGH_THE_LOSS}"
+                    f"{WEIGH_THE_LOSS} If its batches are only scored, take them under torch.no_grad()."
                 )
             self._joined, self.has_weighted = context.joined, False
         self._is_sure, self._is_new = self._is_new, False
