@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 
 from trainkit import fingerprint, tree
 from trainkit.data.batches import Batches
-from trainkit.data.checks import REREADINGS, SAMPLES, coming_positions, read_apart
+from trainkit.data.checks import REREADINGS, positions_to_compare, read_apart
 
 MAX_VALUES = 2**25  # of a table
 MAX_LEAVES = 50_000  # of a list
@@ -34,9 +34,7 @@ Record = dict[str, Any]  # the `length`, the `tables` by name, and the fields of
 
 
 def describe(batches: Batches) -> Record:
-    positions = np.unique(np.linspace(0, batches.sampler.n - 1, SAMPLES).astype(int)).tolist()
-    if batches.sampler.shuffle:  # the run's first, so that a faulty sample is met by the step that needs it
-        positions = list(dict.fromkeys(coming_positions(_at_the_start(batches), SAMPLES)))
+    positions = list(dict.fromkeys(positions_to_compare(_at_the_start(batches))))
     tables = _tables(batches)
     samples = dict(zip(positions, _read(batches, positions)))
     # A table that changes as samples are read is a cache.

@@ -122,7 +122,7 @@ def data_problem(group: Group, batches: Batches, split: str) -> str:
     if batches.is_stream:  # its items are compared as they come
         return ""
 
-    positions = _positions(batches)
+    positions = positions_to_compare(batches)
     own = _read(batches, positions)
     mains = broadcast_over(group, own if group.is_main else [])
     own_odd = [differing(main, mine) if main and mine else [] for main, mine in zip(mains, own)]
@@ -147,7 +147,7 @@ def data_problem(group: Group, batches: Batches, split: str) -> str:
     return ""
 
 
-def _positions(batches: Batches) -> list[int]:
+def positions_to_compare(batches: Batches) -> list[int]:
     """For training, the samples that are about to be read anyway. Others may be sorted by class."""
     if batches.sampler.shuffle:
         return coming_positions(batches, SAMPLES)
