@@ -507,6 +507,15 @@ def test_a_collate_that_first_drops_a_row_late_stops_there_and_keeps_the_steps_b
     assert weight_of(tmp_path) == pytest.approx((rows[:7].mean(1).sum() + rows[7, :7].mean()).item())
 
 
+@pytest.mark.parametrize("samples", [[[4.0], [1.0, 1, 1]], [[1.0, 1, 1], [4.0]], [[4.0, 4], [1.0, 1, 1]]], ids=str)
+@on_ranks(2)
+def test_a_collate_that_adds_rows_is_stopped(tmp_path, samples):
+    recipe = OneWeight(plain, samples, 0.0)
+    recipe.collate = torch.cat
+    with pytest.raises(InputError, match=ACCUSED):
+        fit(recipe, tmp_path, batch_size=2)
+
+
 @on_ranks(2)
 def test_a_collate_that_replaces_none_is_left_alone(tmp_path):
     fit(Filtered(plain, replacing, None), tmp_path, batch_size=8)

@@ -121,6 +121,7 @@ class Rescue:
         self.checkpoints.finish()
         if not self._is_saved():
             state = self._state_before()
+            self.step.replica.take_buffers_from_main()  # only its own may have been rolled back
             self.checks.require_sound(state["step"])
             self.checkpoints.save(lambda: state)
             self.checkpoints.finish()

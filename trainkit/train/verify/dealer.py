@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainkit import fingerprint
 from trainkit.collectives.objects import all_gather_over
 from trainkit.data.batches import Batches
 from trainkit.data.checks import coming_positions, read_apart
@@ -71,11 +72,14 @@ class Dealer:
         batches, pieces = self.batches, plan.ranks * plan.microbatches
         is_unequal = any(size % (self.ranks * batches.parts) for size in self._sizes)
         is_unequal |= batches.sampler.cost is not None and plan.share > 1
-        count = pieces * plan.share
-        usable = max(count, len(self._pool) // count * count)  # so that no batch has a sample twice, if avoidable
-        orders = (np.random.default_rng(seed).permutation(len(self._pool)) for seed in itertools.count())
-        samples = (self._pool[place] for order in orders for place in order[:usable])
         odd = next(filter(self._is_odd, cut(self._odd, math.ceil(len(self._odd) / plan.share))), [])
+        known = [fingerprint.digest(pickle.loads(sample)) for sample in odd]
+        pool = [each for each in self._pool if not odd or fingerprint.digest(pickle.loads(each)) not in known]
+        pool = pool or self._pool
+        count = pieces * plan.share
+        usable = max(count, len(pool) // count * count)  # so that no batch has a sample twice, if avoidable
+        orders = (np.random.default_rng(seed).permutation(len(pool)) for seed in itertools.count())
+        samples = (pool[place] for order in orders for place in order[:usable])
         for number in range(BATCHES):
             local_batches = cut(list(itertools.islice(samples, count)), pieces)
             if is_unequal and number >= BATCHES // 2:
