@@ -111,7 +111,8 @@ def test_getitems_is_used_where_it_changes_nothing(draws):
 @pytest.mark.slow
 @on_ranks(2)
 def test_a_built_in_recipe_evaluates_its_test_file_and_loads(tmp_path):
-    rows = {"train": ["good,yes", "bad,no"] * 20, "val": ["good,yes"], "test": ["good,no"] * 3 + ["bad,no"]}
+    rows = {"train": ["good,yes", "bad,no"] * 20, "val": ["good good,yes"]}
+    rows["test"] = [f"{' '.join(['good'] * count)},no" for count in (3, 4, 5)] + ["bad bad,no"]
     with trainkit.main_first():
         for split, lines in rows.items():
             if trainkit.init().is_main:

@@ -1,5 +1,7 @@
 """`train.exact`: the same bits on any number of ranks."""
 
+from typing import ClassVar
+
 import pytest
 import torch
 from torch import nn
@@ -116,6 +118,8 @@ def test_what_cannot_be_exact_is_refused(tmp_path, settings, words):
 
 class Cached(Draws):
     """It fills a cache as it goes, and can fail in its third step."""
+
+    config_keys: ClassVar = {"output": ("bad",)}
 
     def model(self):
         model = super().model()

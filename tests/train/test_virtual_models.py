@@ -131,7 +131,7 @@ class FasterRcnn(Images):
         )
 
     def loss(self, model, batch):
-        return model(*batch)
+        return trainkit.Local(model(*batch))  # torchvision divides by local counts
 
 
 SETTINGS = {"batch_size": 8, "steps": 3}

@@ -278,7 +278,8 @@ class OwnDdp(Draws):
 
 def train(out, kind=Draws, arguments=None, **settings):
     recipe = kind(**arguments or {})
-    settings.setdefault("strict", recipe.layer not in ("centre", "moving"))  # those buffers are meant to differ
+    if isinstance(recipe, Draws):  # its collate is meant to depend on the cut, and so are those buffers
+        settings = {"verify": False, "strict": recipe.layer not in ("centre", "moving")} | settings
     trainkit.fit(recipe, out, ADAMW, **{"batch_size": 6, "epochs": 2, "precision": "fp64"} | settings)
     return recipe.calls
 

@@ -119,11 +119,11 @@ class Tagger(trainkit.Recipe):
 
 
 def local_tokens(recipe, logits, tokens):
-    return F.cross_entropy(logits, tokens, ignore_index=0)
+    return F.cross_entropy(logits, tokens, ignore_index=0, reduction="none").sum() / (tokens > 0).sum()
 
 
 def all_tokens(recipe, logits, tokens):
-    return Mean(F.cross_entropy(logits, tokens, ignore_index=0, reduction="sum"), (tokens > 0).sum())
+    return Mean(F.cross_entropy(logits, tokens, ignore_index=0, reduction="none").sum(), (tokens > 0).sum())
 
 
 SETTINGS = {
