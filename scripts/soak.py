@@ -28,6 +28,7 @@ from tests.monitor.hosts import Hosts, obstacle, signal_all
 from tests.ranks import Job
 
 STEPS, BATCH = 2400, 64
+STRIDE = 16  # steps between two faults from outside
 SAMPLES = STEPS * BATCH
 SGD = functools.partial(torch.optim.SGD, lr=0.01, momentum=0.9)
 TIMEOUT = 5  # seconds, like the rest
@@ -36,7 +37,9 @@ DEADLINE = 60  # for a job to end by itself after a fault
 
 _draw = random.Random(0)
 BAD_SAMPLES = set(_draw.sample(range(SAMPLES), 100))
-_steps = _draw.sample(range(1, STEPS), 140)
+# They end where the faults from outside do. In one long job, each lack of memory would double the microbatches until
+# BatchNorm saw two rows, and with those the reference differs from itself once its rows are in another order.
+_steps = _draw.sample(range(1, 120 * STRIDE), 140)
 NAN_STEPS, FULL_STEPS = set(_steps[:80]), set(_steps[80:])
 SIGNALS = ["SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP"]
 ENDING = ["kill"] * 30 + ["kill in a save"] * 10 + SIGNALS * 5 + ["freeze"] * 20 + ["cut link"] * 20
@@ -258,9 +261,9 @@ class Run:
 def main(run: Run) -> bool:
     faults: Counter[str] = Counter()
     for number, (fault, damages) in enumerate(FROM_OUTSIDE, 1):
-        run.train_past(16 * number)
+        run.train_past(STRIDE * number)
         while not run.strike(fault):
-            run.train_past(16 * number)
+            run.train_past(STRIDE * number)
         faults["signal" if fault in SIGNALS else fault] += 1
         if damages:
             run.damage_the_newest_checkpoint()
@@ -269,7 +272,8 @@ def main(run: Run) -> bool:
     run.finish()
 
     weights = torch.load(run.out / "model.pt", weights_only=True)
-    expected = by_hand(weights.pop("microbatches"))
+    microbatches = weights.pop("microbatches")
+    expected = by_hand(microbatches)
     gap = max(float((value - expected[key]).abs().max()) for key, value in weights.items())
     steps = [json.loads(line)["step"] for line in (run.out / "metrics.jsonl").read_text().splitlines()]
     skipped = [json.loads(line) for line in (run.out / "skipped.jsonl").read_text().splitlines()]
@@ -277,7 +281,7 @@ def main(run: Run) -> bool:
     faults["out of memory"] = len(list(run.out.glob("full-*")))
     print(f"{faults.total()} faults in {run.jobs} jobs: {', '.join(f'{kind} x {n}' for kind, n in faults.items())}.")
     print(f"Every job ended by itself, at most {run.slowest_end:.0f} s after its fault.")
-    print(f"The weights differ from the reference by {gap:.1e}.")
+    print(f"The weights differ from the reference by {gap:.1e}, with up to {microbatches.max()} microbatches.")
     return gap < 1e-9 and faults.total() == 400 and steps == list(range(1, STEPS + 1))
 
 
