@@ -167,4 +167,4 @@ class Crossed(Routing):
 @on_ranks(2)
 def test_what_has_no_one_process_result_is_refused(tmp_path, fault, message):
     with pytest.raises(RankMismatch, match=message):
-        fit(Crossed(fault), tmp_path, batch_size=BATCH, precision="fp64", sync_bn="skippable")
+        fit(Crossed(fault), tmp_path, batch_size=BATCH, precision="fp64", sync_bn="skippable", verify=False)

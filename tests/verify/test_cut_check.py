@@ -22,6 +22,8 @@ from tests.train.test_accumulate import SGD, OneWeight, constant
 from trainkit import InputError, Local, Mean, fit
 
 ACCUSED = r"(?s)depends on how the batch is cut.*trainkit\.Mean.*trainkit\.Local"
+needs_2_14 = pytest.mark.skipif(torch.__version__ < "2.14", reason="FSDP can't leave a pass, and groups have no hooks")
+STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=needs_2_14)])
 PASSES = collections.Counter()  # a global, which the check leaves alone, since no result depends on it
 
 
@@ -338,7 +340,7 @@ def with_a_stored_rank(recipe, logits, tokens):
 
 
 @pytest.mark.parametrize("of", [rejecting, with_a_stored_group, with_a_stored_rank], ids=lambda of: of.__name__)
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@STRATEGIES
 @on_ranks(2)
 def test_a_sound_loss_that_is_awkward_to_check_trains(tmp_path, of, strategy):
     recipe = Tagger(of)
@@ -355,6 +357,7 @@ def test_microbatches_may_draw_from_python_and_numpy(tmp_path):
     assert "train.verify" not in log_of(tmp_path)
 
 
+@needs_2_14
 @on_ranks(3)
 def test_virtual_ranks_stand_in_for_many_real_ones(tmp_path):
     with mock.patch("trainkit.train.verify.dealer.MOST_REAL_RANKS", 2):
@@ -396,7 +399,7 @@ def rolled(recipe, logits, tokens):
     ],
     ids=["memory", "exception", "draws", "order"],
 )
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@STRATEGIES
 @on_ranks(2)
 def test_what_it_cannot_tell_is_one_line_and_the_run_goes_on(tmp_path, of, batch_size, reason, strategy):
     fit(Tagger(of), tmp_path, batch_size=batch_size, steps=2, strategy=strategy)

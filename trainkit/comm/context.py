@@ -53,6 +53,7 @@ class StepContext:
     virtual: Group | None = None  # while a virtual rank runs: the group of all virtual ranks, as it sees it
     whole_batch: Group | None = None  # under `train.accumulate`: that of all ranks' microbatches, likewise
     retries_without_memory: bool = False  # `train.accumulate=auto`, during an attempt
+    before_raw_collective: Callable[..., None] | None = None  # may refuse it, before the monitor has recorded it
     eval_weights: EvalWeights | None = None  # what `Recipe.eval_weights` does, where it may be called
     loading: Callable[[], str] | None = None  # while the rank waits for its workers: says what they are reading
     batches_loaded: int = 0  # so far, which shows the watchdog that the rank makes progress

@@ -174,6 +174,8 @@ class Recorder:
         thread = compat.responsible_thread()
         self._launches.pop(thread, None)
         operation = records.operation_of(arguments)
+        if operation and context.before_raw_collective:
+            context.before_raw_collective(torch_group, operation, caller)
         if operation:
             self._record_launch(torch_group, operation, arguments, caller, thread)
 

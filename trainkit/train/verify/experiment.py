@@ -15,6 +15,7 @@ from trainkit.comm.calls import Call
 from trainkit.comm.context import context
 from trainkit.comm.handshake import Abandoned, abandon, all_gather_values
 from trainkit.data import rng
+from trainkit.errors import add_note
 from trainkit.metrics.reporter import NoWriter
 from trainkit.optim.phases import Phases
 from trainkit.train.replica import Replica
@@ -137,6 +138,7 @@ class Experiment:
                 return
             except Exception as error:
                 if self.group.owes_tensors or not parallel.can_stop_a_pass:
+                    add_note(error, "That was in the check of the loss, which train.verify=false leaves out.")
                     raise
                 world.note_error(error)  # in case the others wait in a collective of torch's
                 words = str(error).strip().partition("\n")[0]
