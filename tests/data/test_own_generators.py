@@ -13,7 +13,7 @@ import trainkit
 from tests.ranks import on_ranks, run_on
 from trainkit import InputError, Loader
 from trainkit.data.checks import read_apart
-from trainkit.data.own_generators import MOST_ITEMS, OwnGenerators
+from trainkit.data.own_generators import FEW_ITEMS, OwnGenerators
 
 OF_THE_MODULE = np.random.default_rng()
 
@@ -207,4 +207,4 @@ def test_all_transforms_are_searched_but_only_the_first_graphs():
     from torch_geometric.data import Data
 
     assert len(OwnGenerators([Noise() for _ in range(300)]).states()) == 300
-    assert len(OwnGenerators([Data(marker=random.Random()) for _ in range(300)]).states()) == MOST_ITEMS
+    assert len(OwnGenerators([Data(marker=random.Random()) for _ in range(300)]).states()) == FEW_ITEMS

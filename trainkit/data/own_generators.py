@@ -28,6 +28,7 @@ from trainkit.data.collate import Collate
 
 States = dict[str, Any]
 MOST_ITEMS = 100  # that are searched, of a container of records
+FEW_ITEMS = 8  # of one that has more, and so holds the samples
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL = [getattr(draw, "__self__", None) for draw in (random.random, np.random.rand)] + [torch.default_generator]
 _LEAVES = (*tree.SCALARS, bytes, np.ndarray, np.generic, torch.Tensor, ModuleType, random.SystemRandom)
@@ -237,7 +238,9 @@ def _items(value: Any) -> Iterable[tuple[object, object]]:
     else:
         return ()
     first = list(itertools.islice(items, MOST_ITEMS))
-    return [*first, *items] if first and not _is_a_record(first[0][1]) else first
+    if first and not _is_a_record(first[0][1]):
+        return [*first, *items]
+    return first if len(first) < MOST_ITEMS or isinstance(first[0][1], GENERATORS) else first[:FEW_ITEMS]
 
 
 def _is_a_record(value: object) -> bool:
