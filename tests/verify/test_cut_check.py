@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import logging
 import random
 import re
 from unittest import mock
@@ -258,6 +259,7 @@ class Stateful(Tagger):
         self.meter.total += torch.rand((), generator=self.generators[0]).item()
         self.meter.total += self.generators[1].random() + self.generators[2].random()
         self.writer.add_text("mode", self.run_mode)
+        logging.getLogger("trainkit").info(f"train.{self.run_mode}")
         self.log(calls=self.calls, draw=random.random() + np.random.rand() + torch.rand(()).item())
         mean = super().loss(model, batch)
         return Mean(mean.total * sum(self.queue), mean.count)

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import logging
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from trainkit.train.verify.evidence import Evidence, Gap
 from trainkit.train.verify.probe import CantTell, Cut, Measurement, Probe
 from trainkit.train.verify.snapshot import Place, Snapshot
 
+log = logging.getLogger("trainkit")
 _CALL = Call("train.verify")
 
 
@@ -110,8 +112,8 @@ class Experiment:
                     undo.callback(compat.reset_reducer, ddp)
             undo.callback(setattr, context, "step", context.step)
             undo.enter_context(rng.borrowed(self.replica.device))
-            undo.callback(logging.disable, logging.root.manager.disable)
-            logging.disable(max(logging.INFO, logging.root.manager.disable))
+            log.addFilter(_is_no_chatter_of_the_recipes)
+            undo.callback(log.removeFilter, _is_no_chatter_of_the_recipes)
             for name, value in {"run_mode": "verify", "writer": NoWriter()}.items():
                 undo.callback(setattr, recipe, name, getattr(recipe, name))
                 setattr(recipe, name, value)
@@ -151,6 +153,11 @@ class Experiment:
         parallel.forget_pass()
         devices.free_memory(self.replica.device)
         raise CantTell(reason)
+
+
+def _is_no_chatter_of_the_recipes(record: logging.LogRecord) -> bool:
+    """Let warnings into the log, and what other threads say, such as that a signal has come."""
+    return record.levelno > logging.INFO or record.threadName != threading.main_thread().name
 
 
 def _joined(cut: Cut, shuffled: bool = False) -> Cut:
