@@ -127,7 +127,8 @@ class Experiment:
 
     def _put_back_what_lies_outside(self) -> None:
         """Other code may share that state, so it is left as it is where the passes show that no result hangs on it."""
-        self._snapshot.restore(outside=self._has_unexplained_gaps)
+        if self._has_unexplained_gaps:
+            self._snapshot.restore_outside()
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:

@@ -99,9 +99,14 @@ class Snapshot:
         return [*(place.value for place in places), *_parts_of(value)]
 
     @torch.no_grad()
-    def restore(self, outside: bool = False) -> None:
+    def restore(self) -> None:
         """Put the recipe and the model back. The generators go on, so that their draws are seen to differ."""
-        for undo in self._undo_own + (self._undo_outside if outside else []):
+        for undo in self._undo_own:
+            undo()
+
+    @torch.no_grad()
+    def restore_outside(self) -> None:
+        for undo in self._undo_outside:
             undo()
 
     @contextlib.contextmanager
