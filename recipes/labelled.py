@@ -9,7 +9,7 @@ import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypedDict
@@ -54,6 +54,10 @@ class Labelled(trainkit.Recipe):
     def read(self) -> Reading:
         """Called on one rank of each machine."""
         raise NotImplementedError
+
+    def read_as_at_first(self) -> Reading:
+        """Give the records of a run that stored only their outline. A recipe that has changed them defines it."""
+        return self.read()
 
     def sample(self, record: Record, split: str) -> Any:
         """What `collate` gets for the record. Augmentation belongs here."""
@@ -129,7 +133,7 @@ class Labelled(trainkit.Recipe):
     def _shared(self) -> trainkit.SharedDataset:
         return trainkit.SharedDataset(self._build)
 
-    def _read_in_its_encoding(self) -> Reading:
+    def _read_in_its_encoding(self, read: Callable[[], Reading]) -> Reading:
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
@@ -138,7 +142,7 @@ class Labelled(trainkit.Recipe):
         found: dict[str, Path] = {}
         context = contextvars.copy_context()
         context.run(decoding.in_use.set, decoding.Encodings(self.encoding, found))
-        reading = context.run(self.read)
+        reading = context.run(read)
         for encoding, path in found.items():
             reading.notes.append(f"{path} is read as {encoding}. If that is wrong, set recipe.encoding.")
         if reading.val and _classes_in(reading.val) == ["-1"] and "-1" not in _classes_in(reading.train):
@@ -149,7 +153,7 @@ class Labelled(trainkit.Recipe):
     def _build(self) -> Iterator[Any]:
         gc.disable()  # reading makes millions of objects and no cycles, so collections would only take time
         try:
-            reading = self._read_in_its_encoding()
+            reading = self._read_in_its_encoding(self.read)
             splits, history = self._splits(reading)
             train, val = ([record._replace(identity=None) for _, record in part] for part in splits)
         finally:
@@ -222,7 +226,7 @@ class Labelled(trainkit.Recipe):
         other = copy.copy(self)
         vars(other).update(run_mode="train", run_split=split, **changes)
         with contextlib.suppress(trainkit.InputError):
-            return other._read_in_its_encoding()  # noqa: SLF001
+            return other._read_in_its_encoding(other.read_as_at_first)  # noqa: SLF001
         return None
 
     def _model_classes(self, train: list[Record], val: list[Record]) -> list[str]:

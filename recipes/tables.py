@@ -28,7 +28,8 @@ class Table(NamedTuple):
     delimiter: str = ""
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, delimiter: str | None = None, strip: bool = True) -> Table:
+    """Read the rows. Without `strip`, cells keep their white space, unless the file pads those of its first row."""
     import clevercsv  # it takes a third of a second, which other recipes are spared
 
     text = read_text(path).rstrip("\x1a")
@@ -36,17 +37,30 @@ def read_table(path: Path) -> Table:
         return Table(*_json_rows(path, text))
     if declared := re.match(r'"?sep=(.)"?[,;\t]*\n', text):  # Excel's hint
         text, delimiter = text[declared.end() - 1 :], declared[1]
-    else:
+    elif delimiter is None:
         dialect = clevercsv.Detector().detect(_SAMPLE.match(text)[0], _DELIMITERS)  # type: ignore[index]
         delimiter = (dialect and dialect.delimiter) or ("," if path.suffix.lower() == ".csv" else "\t")
     rows = _tsv_rows(text) if delimiter == "\t" else _csv_rows(text, delimiter, path)
-    rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in rows]
-    return Table([row for row in rows if any(row.cells)], False, delimiter)
+    rows = [row for row in rows if any(map(str.strip, row.cells))]
+    if strip or not rows:
+        return Table([Row(line, [cell.strip() for cell in cells]) for line, cells in rows], False, delimiter)
+    is_indented = delimiter != "\t" and (f"{delimiter}  " in text or "\n  " in text)
+    exact = dict(_csv_rows(text, delimiter, path, is_exact=True) if is_indented else rows)
+    if any(cell != cell.strip() for cell in exact.get(rows[0].line, ())):
+        return Table([Row(line, [cell.rstrip() for cell in cells]) for line, cells in rows], False, delimiter)
+    return Table([Row(line, _indented(cells, exact.get(line, []))) for line, cells in rows], False, delimiter)
 
 
-def _csv_rows(text: str, delimiter: str, path: Path) -> list[Row]:
+def _indented(cells: list[str], exact: list[str]) -> list[str]:
+    """Put back the indentation of cells without quotes. One space after a delimiter is only how people type."""
+    if len(cells) != len(exact):
+        return cells
+    return [own if own.startswith("  ") and own.lstrip(" ") == cell else cell for cell, own in zip(cells, exact)]
+
+
+def _csv_rows(text: str, delimiter: str, path: Path, is_exact: bool = False) -> list[Row]:
     limit = csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=not is_exact, strict=not is_exact)
     rows, line = [], 1
     try:
         for cells in reader:

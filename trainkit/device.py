@@ -1,6 +1,7 @@
 """Everything that differs between a CPU and a GPU, so that the rest of trainkit needn't ask which it is on."""
 
 import contextlib
+import functools
 import gc
 import os
 import re
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -156,15 +158,31 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def spare_memory(device: torch.device) -> int:
-    """The bytes that this process could still allocate there."""
+def spare_memory(device: torch.device, sharing: int = 1) -> int:
+    """Give the bytes that this process could still allocate there, if `sharing` processes take as much."""
     if is_gpu(device):
         free, total = torch.cuda.mem_get_info(device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        return min(allowed, free + torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(device)
+        return min(allowed, free // sharing + torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(device)
     import psutil
 
-    return psutil.virtual_memory().available
+    own, addresses = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_AS)[0]
+    left = [limit // sharing - own.rss for limit in _limits_of_the_container()]
+    left += [] if addresses == resource.RLIM_INFINITY else [addresses - own.vms]
+    return min([psutil.virtual_memory().available // sharing, *left])
+
+
+@functools.cache
+def _limits_of_the_container() -> list[int]:
+    """List the memory limits of this process's cgroup and those around it, as Docker and Slurm set them."""
+    limits = []
+    own = Path("/proc/self/cgroup")
+    for kind, group in re.findall(r"(?m)^\d+:(memory)?:(.*)", own.read_text() if own.exists() else ""):
+        name = "memory.limit_in_bytes" if kind else "memory.max"
+        for folder in (Path(group), *Path(group).parents):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int(Path(f"/sys/fs/cgroup/{kind}{folder}", name).read_text()))
+    return limits
 
 
 def wait_for(device: torch.device) -> None:

@@ -58,6 +58,11 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def spare_memory(self) -> int:
+        """Give the bytes that this rank could still allocate on its device, if the ranks that share it take as much."""
+        is_own = devices.is_gpu(self.device) and (self.size == 1 or "nccl" in dist.get_backend())
+        return devices.spare_memory(self.device, 1 if is_own else launcher.local_size() or 1)
+
 
 @dataclass
 class _Membership:

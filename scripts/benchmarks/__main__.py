@@ -11,13 +11,27 @@ import trainkit
 from trainkit.comm import network
 from trainkit.monitor import watchdog
 
-from . import checking, collectives, compiling, data, large, loops, scaling, simulated, virtual, watching, whole
+from . import (
+    checking,
+    collectives,
+    compiling,
+    data,
+    language,
+    large,
+    loops,
+    scaling,
+    simulated,
+    virtual,
+    watching,
+    whole,
+)
 from .measure import Row, set_monitor
 
 ALL = [whole.command, loops.fpn, loops.tiny, loops.skewed, checking.checks, watching.watch, simulated.gpus]
 ALL += [checking.verify, virtual.virtual, scaling.layers, scaling.saving, scaling.stream]
 ALL += [collectives.gather, collectives.scale, compiling.resnet, compiling.lm, loops.calls, collectives.sent]
 ALL += [large.memory, large.fsdp, large.sharded_save, large.lora]
+ALL += [language.sft, language.sft_memory, language.sft_reading]
 ALL += [data.graphs, data.sampler, data.shared, data.coco, data.imports]
 
 

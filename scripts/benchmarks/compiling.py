@@ -44,7 +44,7 @@ class Llama(Timed):
         return list(torch.randint(1000, (1000, 1, 128)).expand(-1, 2, -1)) if split == "train" else None
 
     def collate(self, samples: list[Any]) -> Any:
-        return self.lm.collate(samples)
+        return self.lm.collate([[sample] for sample in samples])
 
     def model(self) -> Any:
         import transformers

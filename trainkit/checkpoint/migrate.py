@@ -31,6 +31,8 @@ def migrate(state: dict[str, Any], out: Path) -> dict[str, Any]:
         made = [name for name, parts in cuts.items() if parts != 1]
         added["verified"] = made and [*made, *ODDITIES]
     if "origin" not in state:
+        if (state["identity"].get("recipe"), state["identity"].get("recipe.max_tokens")) == ("LanguageModel", 1024):
+            del added["identity"]["recipe.max_tokens"]  # that was its default, which null stands for
         added["origin"] = {"weights": config_beside(out).get("weights"), "hash": None, "data": {}}
         added["places"] = {}
     if "keep" not in state:

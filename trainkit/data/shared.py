@@ -11,6 +11,7 @@ import operator
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,6 +22,7 @@ from torch.utils.data import Dataset
 from trainkit import compat, world
 from trainkit.collectives.objects import machine_leader
 from trainkit.comm.calls import Call
+from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values, handshake, require_equal, shared_errors
 from trainkit.comm.transport import as_bytes, dense, is_plain
 from trainkit.data import rng
@@ -32,8 +34,15 @@ class _Built(NamedTuple):
     samples: int
 
 
+class _FailedElsewhere(BaseException):
+    """Carries another machine's error, which all ranks have, out through `build`."""
+
+
 _HAS_MEMORY_FILES = sys.platform == "linux"
 _WORD = 8  # bytes of an offset
+_SIGN_OF_LIFE = 0.5  # seconds between those that a build gives
+_CALL, _AT_WORK = Call("SharedDataset"), "at work"
+_building: list[tuple[Group, float]] = []  # the group that waits for this rank's build, and when it last heard of it
 
 
 class SharedDataset(Dataset):
@@ -45,14 +54,19 @@ class SharedDataset(Dataset):
     """
 
     def __init__(self, build: Callable[[], Iterable[object]]) -> None:
-        group = world.group()
-        call = Call("SharedDataset")
+        group, call = world.group(), _CALL
         leader = machine_leader(group, call) if _HAS_MEMORY_FILES else group.rank
-        built = None
-        with shared_errors(group, call), rng.borrowed():  # or the building rank's later draws would differ
-            if group.rank == leader:
-                built = self._build(build)
-        by_rank = {rank: each for rank, each in enumerate(all_gather_values(group, call, built)) if each}
+        _building.append((group, time.monotonic()))
+        try:
+            with shared_errors(group, call), rng.borrowed():  # or the building rank's later draws would differ
+                built = self._build(build) if group.rank == leader else None
+        except _FailedElsewhere as failure:
+            raise failure.args[0] from None
+        finally:
+            _building.pop()
+        while _AT_WORK in (results := all_gather_values(group, call, built)):
+            pass
+        by_rank = {rank: each for rank, each in enumerate(results) if each}
         counts = {rank: f"{each.samples} samples" for rank, each in by_rank.items()}
         require_equal(
             group, call, "build() gave the machines different data", counts, "All machines need the same files."
@@ -62,11 +76,22 @@ class SharedDataset(Dataset):
                 self.__setstate__(by_rank[leader].address)
         handshake(group, call)  # the leader's file must stay open until all have it
 
+    @staticmethod
+    def keep_waiting() -> None:
+        """Tell the other ranks that `build` is getting on, so that their timeout starts anew. Each sample does so."""
+        if _building and time.monotonic() - _building[-1][1] > _SIGN_OF_LIFE:
+            try:
+                all_gather_values(_building[-1][0], _CALL, _AT_WORK)
+            except Exception as error:
+                raise _FailedElsewhere(error) from None
+            _building[-1] = (_building[-1][0], time.monotonic())
+
     def _build(self, build: Callable[[], Iterable[object]]) -> _Built:
         """The file holds the samples, then where each begins and the last ends, then their number."""
         file = open(compat.memory_file("trainkit"), "w+b") if _HAS_MEMORY_FILES else io.BytesIO()  # noqa: SIM115
         offsets = array.array("q", [0])
         for number, sample in enumerate(build()):
+            self.keep_waiting()
             try:
                 _Pickler(file, 4).dump(sample)
             except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:

@@ -11,13 +11,11 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
-from trainkit import device as devices
 from trainkit import tree, world
 from trainkit.checkpoint.emergency import EmergencyCheckpoint, try_saving
 from trainkit.checkpoint.listing import State
 from trainkit.checkpoint.manager import CheckpointManager
 from trainkit.checkpoint.state import RunState
-from trainkit.comm import launcher
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
 from trainkit.comm.handshake import Abandoned, abandon, all_gather_values, handshake
@@ -72,9 +70,7 @@ class Rescue:
             weights = list(self.step.replica.model.parameters())
             states = tree.tensors([list(own_state(optimizer).values()) for optimizer in self.step.phases.optimizers])
             size = sum(each.numel() * each.itemsize for each in map(own_part, [*weights, *(states or 2 * weights)]))
-            device = self.step.replica.device
-            sharing = 1 if devices.is_gpu(device) else launcher.local_size() or 1
-            fits = 3 * size * sharing < devices.spare_memory(device)
+            fits = 3 * size < world.init().spare_memory()
             self._has_room = all(all_gather_values(self.group, Call("measuring the memory"), fits))
         return self._has_room
 

@@ -78,7 +78,7 @@ class Snapshot:
             elif _can_copy(value) and not (is_outside and own_part(value).nbytes > MOST_BYTES):
                 tensors.append(value)
         size = sum(own_part(each).nbytes for each in tensors)
-        if 2 * size * (launcher.local_size() or 1) > devices.spare_memory(devices.CPU):
+        if 2 * size > devices.spare_memory(devices.CPU, launcher.local_size() or 1):
             raise MemoryError("there is no room for a copy of the weights")
         undo += [_keep_tensor(each) if isinstance(each, Tensor) else _keep_array(each) for each in tensors]
         return undo, self._numbers
