@@ -221,6 +221,23 @@ def torchrun(folder, ranks, *arguments, **options):
     return Job(folder, "torchrun", "--standalone", f"--nproc-per-node={ranks}", *arguments, **options)
 
 
+def run_release(tmp_path, *arguments):
+    """Run a command with the last release, which takes git's history."""
+    release = tmp_path / "release"
+    if not release.exists():
+        archive = subprocess.run(
+            ["git", "archive", "b6257ce", "trainkit", "recipes", "configs"], cwd=ROOT, capture_output=True
+        )
+        if archive.returncode:
+            pytest.skip("this checkout doesn't have the commit b6257ce")
+        release.mkdir()
+        subprocess.run(["tar", "x"], input=archive.stdout, cwd=release, check=True)
+        for name in ("recipes", "configs"):
+            os.rename(release / name, release / f"trainkit_{name}")
+    done = torchrun(tmp_path, 1, "-m", "trainkit.run", *arguments, env={"PYTHONPATH": str(release)}).finish()
+    assert done.code == 0, done.output
+
+
 def metrics(out, key="train/loss"):
     lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
     return [(line["step"], line[key]) for line in lines if key in line]

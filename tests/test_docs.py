@@ -45,7 +45,7 @@ def test_examples_run_on_two_ranks(tmp_path, name):
 
 
 def test_every_key_and_name_is_in_the_manual():
-    keys = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("config", "built-in-recipes"))
+    keys = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("config", "built-in-recipes", "language-models"))
     for recipe in (ROOT / "configs/recipe").glob("*.yaml"):
         settings = configure(f"+recipe={recipe.stem}")
         for section in ("train", "features", "optimizer", "scheduler", "recipe"):

@@ -37,6 +37,7 @@ def recipe_of(name, folder):
     exec(CODE[name], module)
     arguments = {
         "lora": (str(folder), str(folder / "base")),
+        "dpo": (str(folder), str(folder / "base")),
         "classifier": (str(folder), "test_efficientnet", False, 32),
         "detr": (str(folder / "boxes"), str(folder / "base"), 64),
         "gan": (14,),
@@ -55,13 +56,16 @@ def write_language_model(folder):
     for split, lines in (("train", 14), ("val", 5)):
         texts = [" ".join(draws.choices(words, k=draws.randint(2, 12))) for _ in range(lines)]
         (folder / f"{split}.txt").write_text("\n".join(texts))
+        pairs = [{"prompt": text, "chosen": f"{text} w1", "rejected": "w2 w3"} for text in texts]
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: k for k, word in enumerate(["end", *words])}))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     names = ["input_ids", "attention_mask"]
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="end", model_input_names=names)
+    wrapped.chat_template = "{{ messages[0].content }} w0"
     wrapped.save_pretrained(folder / "base")
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.GPT2Config(vocab_size=21, n_positions=16, n_embd=16, n_layer=2, n_head=2, **no_dropout)
+    config = transformers.GPT2Config(vocab_size=21, n_positions=32, n_embd=16, n_layer=2, n_head=2, **no_dropout)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder / "base")
 
 
@@ -94,6 +98,20 @@ def lora_losses(recipe, model, batch):
     yield cross_entropy(model(**batch).logits[:, :-1].transpose(1, 2), labels[:, 1:])
 
 
+def dpo_losses(recipe, model, batch):
+    def log_probability(model, row):
+        tokens, labels = (batch[key][row, batch["mask"][row] == 1] for key in ("tokens", "labels"))
+        each = model(tokens[None]).logits[0, :-1].log_softmax(1)[range(len(tokens) - 1), tokens[1:]]
+        return each[labels[1:] >= 0].sum()
+
+    rewards = [
+        log_probability(model.policy, k) - log_probability(model.reference, k) for k in range(len(batch["mask"]))
+    ]
+    yield sum((1 + (0.1 * (bad - good)).exp()).log() for good, bad in zip(rewards[::2], rewards[1::2])) / (
+        len(rewards) / 2
+    )
+
+
 def classifier_losses(recipe, model, batch):
     images, targets = recipe.mixup(*batch)
     yield cross_entropy(model(images), targets)
@@ -116,7 +134,13 @@ def contrastive_losses(recipe, model, batch):
 
 
 # Each yields a step's losses, and goes on after the update.
-LOSSES = {"lora": lora_losses, "classifier": classifier_losses, "gan": gan_losses, "contrastive": contrastive_losses}
+LOSSES = {
+    "lora": lora_losses,
+    "dpo": dpo_losses,
+    "classifier": classifier_losses,
+    "gan": gan_losses,
+    "contrastive": contrastive_losses,
+}
 
 
 def by_hand(name, folder):
@@ -145,7 +169,7 @@ def prepared(tmp_path_factory):
     @functools.cache
     def prepare(name):
         folder = tmp_path_factory.mktemp(name)
-        if name == "lora":
+        if name in ("lora", "dpo"):
             run_on(1, write_language_model, folder)
         if name == "classifier":
             write_images(folder)
@@ -168,7 +192,7 @@ def assert_expected(name, folder, out):
                 torch.testing.assert_close(value, expected[file][key], rtol=0, atol=1e-8, msg=f"{file}: {key}")
 
 
-NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("lora", "classifier"))) for name in LOSSES]
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("lora", "dpo", "classifier"))) for name in LOSSES]
 
 
 @pytest.mark.exhaustive(but=["lora-cpu", "classifier-cpu", "gan-cuda", "contrastive-cpu"])
@@ -183,7 +207,7 @@ def test_an_example_equals_its_loop_across_a_resume_on_other_ranks(tmp_path, pre
     assert scores and all(np.isfinite(list(scores.values())))
 
 
-@pytest.mark.exhaustive(but=["lora"])
+@pytest.mark.exhaustive(but=["lora", "dpo"])
 @pytest.mark.parametrize("name", [name for name in NAMES if name.values[0] not in SETTINGS])
 def test_an_example_under_fsdp(tmp_path, prepared, name):
     folder = prepared(name)

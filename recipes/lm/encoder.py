@@ -8,7 +8,7 @@ import numpy as np
 
 BATCH = 2**18  # characters. A tokenizer takes some 150 bytes for each
 _CONTEXT = 64  # characters at the end of a text that may bear on the tokens after it
-_GAP = re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\S)")  # where tokenizers cut a text anyway
+_SPACE, _LINE = re.compile(r"(?<=\S)(?= \S)"), re.compile(r"(?<=\S\n)(?=\S)")  # where tokenizers cut a text anyway
 
 Part = tuple[str, str]  # a text, after the one that it continues
 
@@ -59,7 +59,7 @@ def parts_of(text: str) -> list[Part]:
     """Cut a long text up, so that it takes little memory to tokenise."""
     parts, start, size = [], 0, BATCH // 8
     while start < len(text):
-        gap = _GAP.search(text, start + size, start + 2 * size)
+        gap = _SPACE.search(text, start + size, start + 2 * size) or _LINE.search(text, start + size, start + 2 * size)
         end = gap.start() if gap else start + 2 * size
         parts.append((text[max(0, start - _CONTEXT) : start], text[start:end]))
         start = end

@@ -32,12 +32,14 @@ def collate(samples: list[Tensor]) -> dict[str, Any]:
     labels = pad_sequence([labels for _, labels in samples], batch_first=True, padding_value=IGNORED)
     following = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
     places = (following != IGNORED).nonzero()[:, 0]
+    mask = pad_sequence([torch.ones_like(tokens) for tokens, _ in samples], batch_first=True)
     return {
         "tokens": pad_sequence([tokens for tokens, _ in samples], batch_first=True),
-        "mask": pad_sequence([torch.ones_like(tokens) for tokens, _ in samples], batch_first=True),
+        "mask": mask,
+        "unpadded": mask.flatten().nonzero()[:, 0],
         "places": places,
         "targets": following[places],
-        "layout": packing.layout_of([len(tokens) for tokens, _ in samples]),
+        "layout": packing.layout_of([tokens for tokens, _ in samples]),
     }
 
 
@@ -46,24 +48,29 @@ def causal_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
+def is_worth_packing(batch: dict[str, Any]) -> bool:
+    return len(batch["layout"]["real"]) < 0.95 * batch["tokens"].numel()
+
+
 def token_losses(
     model: Any, batch: dict[str, Any], shortcuts: Shortcuts, with_routers: bool = False
 ) -> tuple[Tensor, list[Tensor]]:
     """Give the loss at each of the batch's places, and perhaps each router's logits for the real tokens."""
-    real = batch["layout"]["real"]
     options = {"use_cache": False} | ({"output_router_logits": True} if with_routers else {})
-    packs = shortcuts.packs and len(real) < batch["tokens"].numel()
+    packs = shortcuts.packs and is_worth_packing(batch)
+    places, unpadded = (
+        batch["layout"]["in_row"][batch[key]] if packs else batch[key] for key in ("places", "unpadded")
+    )
     if shortcuts.skips_logits:
         model = causal_model(model)
         with _inputs(model, batch, packs) as inputs:
             output = _decoder(model)(**inputs, **options)
-        places = torch.searchsorted(real, batch["places"]) if packs else batch["places"]
         losses = _losses_in_chunks(model, output, places, batch["targets"])
     else:
         output = model(input_ids=batch["tokens"], attention_mask=batch["mask"], **options)
-        losses = _cross_entropy(output.logits.flatten(0, 1)[batch["places"]], batch["targets"])
+        losses = _cross_entropy(output.logits.flatten(0, 1)[places], batch["targets"])
     routers = [each.flatten(0, -2) for each in output.router_logits if each is not None] if with_routers else []
-    return losses, routers if packs else [each[real] for each in routers]
+    return losses, [each[unpadded] for each in routers]
 
 
 def balancing_loss(model: Any, routers: list[Tensor]) -> trainkit.Mean:
@@ -94,7 +101,8 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _decoder(model: Any) -> Any:
-    return model.get_decoder() if model.base_model is model else getattr(model.base_model, "decoder", model.base_model)
+    base = getattr(model, "model", model.base_model)
+    return getattr(base, "decoder", base)
 
 
 class _Decoded(nn.Module):
@@ -114,7 +122,7 @@ class _Decoded(nn.Module):
 def _logits(model: Any, kind: type, hidden: Tensor) -> Tensor:
     """Run the model's own `forward` from the decoder's output on, which is of the class `kind`."""
     decoder = _decoder(model)
-    owner = model if decoder in model.children() else model.base_model
+    owner = model if decoder in model.children() else model.model
     name = next(name for name, child in owner.named_children() if child is decoder)
     setattr(owner, name, _Decoded(decoder, kind(last_hidden_state=hidden[None])))
     try:
@@ -144,14 +152,16 @@ def find_shortcuts(model: Any, device: torch.device) -> Shortcuts:
     """Compare each shortcut with the samples run one by one. Under FSDP, all ranks must call it together."""
     model = causal_model(model)
     draws, vocabulary = torch.Generator().manual_seed(0), model.config.get_text_config().vocab_size
-    samples = [torch.randint(min(vocabulary, 200), (length,), generator=draws) for length in (6, 2, 5)]
+    samples = [torch.randint(min(vocabulary, 200), (length,), generator=draws) for length in (7, 3, 6)]
+    for sample in samples:
+        sample[:2] = samples[0][:2].clone()
     batch = collate([sample.expand(2, -1) for sample in samples])
-    batch["layout"] |= {key: batch["layout"][key].to(device) for key in ("real", "spread", "join")}
+    batch["layout"] |= {key: each.to(device) for key, each in batch["layout"].items() if key != "groups"}
     batch["tokens"], first = batch["tokens"].to(device), len(samples[0])
 
     def spoil_the_first(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
         """NaN shows any leak into the other samples, however weak that still is."""
-        return embeddings.index_fill(1, torch.arange(first, device=device), torch.nan)
+        return embeddings.index_fill(1, torch.arange(2, first, device=device), torch.nan)
 
     def gives(expected: Tensor, start: int, **inputs: Tensor) -> bool:
         try:
@@ -168,8 +178,8 @@ def find_shortcuts(model: Any, device: torch.device) -> Shortcuts:
     with _evaluating(model):
         packing.allow(model, False)
         rows = [sample[None].to(device) for sample in samples[1:]]
-        alone = [model(input_ids=row, use_cache=False).logits[0] for row in rows]
-        skips_logits = not _has_a_sharded_head(model) and gives(alone[-1][2:], 2, input_ids=rows[-1])
+        alone = [model(input_ids=row, use_cache=False).logits[0, 2:] for row in rows]
+        skips_logits = not _has_a_sharded_head(model) and gives(alone[-1], 2, input_ids=rows[-1])
         packs = packing.allow(model, skips_logits)
         if packs:
             with model.get_input_embeddings().register_forward_hook(spoil_the_first), packing.packed(batch) as inputs:

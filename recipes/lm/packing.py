@@ -1,4 +1,4 @@
-"""Runs a batch as one row of tokens, without padding.
+"""Runs a batch as one row of tokens, without padding, and with the start that all samples share only once.
 
 Only attention looks from one token to another. For that step alone, the row is spread out again into a few groups of
 samples with similar lengths. Each group goes to the model's own attention, with the mask that the model asks for.
@@ -7,7 +7,7 @@ samples with similar lengths. Each group goes to the model's own attention, with
 import contextlib
 import contextvars
 import functools
-import sys
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,26 +22,29 @@ _PREFIX = "packed_"
 _layout: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("layout", default=None)
 
 
-def layout_of(lengths: list[int]) -> dict[str, Any]:
-    """Say where each token goes, for a batch whose rows have these lengths."""
+def layout_of(samples: list[Tensor]) -> dict[str, Any]:
+    """Say where each token goes. `real` has the row's places in the padded batch, and `in_row` the other way round."""
+    lengths = [len(each) for each in samples]
+    starts = np.stack([each[: min(lengths)] for each in samples])
+    shared = int(np.argmin([*(starts == starts[0]).all(0), False]))
+    is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
+    is_real[1:, :shared] = False
+    in_row = is_real.cumsum().reshape(is_real.shape) - 1
+    in_row[:, :shared] = np.arange(shared)
     groups: list[list[int]] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         if not groups or lengths[row] < LEAST_FILLED * lengths[groups[-1][0]]:
             groups.append([])
         groups[-1].append(row)
-    starts = np.cumsum([0, *lengths])
-    spread, join, size = [], np.empty(starts[-1], np.int64), 0
+    spread, join, size = [], np.empty(is_real.sum(), np.int64), 0
     for rows in groups:
         for row in rows:  # a sample is padded with its last token, after all that it may attend to
-            spread.append(starts[row] + np.arange(lengths[rows[0]]).clip(max=lengths[row] - 1))
-            join[starts[row] : starts[row + 1]] = size + np.arange(lengths[row])
+            spread.append(in_row[row, np.arange(lengths[rows[0]]).clip(max=lengths[row] - 1)])
+            join[in_row[row, : lengths[row]]] = size + np.arange(lengths[row])
             size += lengths[rows[0]]
-    return {
-        "real": torch.from_numpy(np.flatnonzero(np.arange(max(lengths)) < np.array(lengths)[:, None])),
-        "spread": torch.from_numpy(np.concatenate(spread)),
-        "join": torch.from_numpy(join),
-        "groups": [[len(rows), lengths[rows[0]]] for rows in groups],
-    }
+    places = {"real": np.flatnonzero(is_real), "in_row": in_row.ravel(), "spread": np.concatenate(spread), "join": join}
+    sizes = [[len(rows), lengths[rows[0]]] for rows in groups]
+    return {"groups": sizes} | {name: torch.from_numpy(each) for name, each in places.items()}
 
 
 @contextlib.contextmanager
@@ -90,7 +93,9 @@ def _registered(own: str) -> str:
         return _Groups(layout, [own_mask(**alone | {"q_length": n, "kv_length": n}) for _, n in layout["groups"]])
 
     def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-        own_attention = attentions.get(own) or sys.modules[type(layer).__module__].eager_attention_forward
+        own_attention = (
+            attentions.get(own) or inspect.unwrap(type(layer).forward).__globals__["eager_attention_forward"]
+        )
         if not isinstance(attention_mask, _Groups):
             return own_attention(layer, query, key, value, attention_mask, **options)
         layout = attention_mask.layout

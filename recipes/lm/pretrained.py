@@ -127,6 +127,12 @@ def with_lora(model: Any, rank: int, layers: list[str] | None) -> Any:
     peft = library("peft")
     blocks = [name for name, block in model.named_modules() if hasattr(block, "A_log") and hasattr(block, "D")]
     unfit = [f"{block}.{name}" for block in blocks for name in ("out_proj", "dt_proj", "conv1d")]
+    for layer in layers or ():
+        if not any(f".{name}".endswith(f".{layer}") for name, _ in model.named_modules()):
+            linear = {name.rpartition(".")[2] for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+            raise trainkit.InputError(
+                f"recipe.lora_layers: the model has no {layer}. It has {', '.join(sorted(linear))}."
+            )
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,

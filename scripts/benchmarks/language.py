@@ -17,9 +17,7 @@ import trainkit
 from .measure import Row, judged, outside_the_job
 
 BATCH, STEPS = 8, 4  # after one to warm up
-WORDS = (
-    ["the", "of", "and", "to", "in", "is", "that", "it", "was", "for", "on", "are", "as", "with", "they", "at", "be", "this", "from", "have", "or", "by", "one", "had", "not", "but", "what"]
-)
+WORDS = ["the", "of", "and", "to", "in", "is", "that", "it", "was", "for", "on", "are", "as", "with", "they", "at"]
 DEFAULTS = "TRL's defaults"
 OTHER_SETTINGS = {
     "TRL without checkpointing": {"gradient_checkpointing": False},

@@ -1,7 +1,7 @@
-"""One job of the `sft` benchmark: `language_job.py trainkit|trl DATA BATCH STEPS OPTIONS`. It prints its figures as JSON.
+"""One job of the `sft` benchmark: `language_job.py trainkit|trl DATA BATCH STEPS OPTIONS`.
 
-With no steps it only reads and tokenises. Otherwise TRL gets trainkit's samples, in trainkit's order, so that both have
-the same batches and the same loss.
+It prints its figures as JSON. With no steps it only reads and tokenises. Otherwise TRL gets trainkit's samples, in
+trainkit's order, so that both have the same batches and the same loss.
 """
 
 import json

@@ -1,6 +1,8 @@
+import contextlib
 import copy
 import os
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, get_worker_info
 
 import trainkit
-from tests.ranks import on_ranks, run_on
+from tests.ranks import on_ranks, run_on, torchrun
 from trainkit import InputError, Loader, SharedDataset
 
 
@@ -149,6 +151,44 @@ def test_a_shared_data_set_is_built_once_and_leaves_no_file(tmp_path, context):
     joined = trainkit.gather(batch)
     assert joined["text"] == [sample["text"] for sample in shared] == ["é" * k for k in range(6)]
     assert joined["values"].tolist() == [[k, k + 1] for k in range(6)]
+
+
+SLOW_BUILD = """
+import sys, time, trainkit
+
+def build():
+    for _ in range(25):
+        time.sleep(0.2)
+        if sys.argv[1] == "getting on":
+            trainkit.SharedDataset.keep_waiting()
+    time.sleep(20 * (sys.argv[1] == "stuck"))
+    yield 7
+
+trainkit.init(timeout=2)
+print("read", trainkit.SharedDataset(build)[0])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("state", ["getting on", "stuck"])
+def test_only_a_build_that_is_stuck_runs_into_the_timeout(tmp_path, state):
+    (tmp_path / "build.py").write_text(SLOW_BUILD)
+    job = torchrun(tmp_path, 2, "build.py", state).finish()
+    assert (job.code == 0, "Timeout" in job.output) == (state != "stuck", state == "stuck"), job.output
+
+
+@on_ranks(2)
+def test_a_build_stops_once_another_machines_has_failed():
+    def build():
+        if trainkit.init().rank == 1:
+            raise InputError("no such file")
+        while True:
+            with contextlib.suppress(InputError):
+                SharedDataset.keep_waiting()
+
+    with mock.patch("trainkit.data.shared._HAS_MEMORY_FILES", False), pytest.raises(InputError, match="no such file"):
+        SharedDataset(build)
+    assert trainkit.all_gather_object(1) == [1, 1]
 
 
 @on_ranks(3)

@@ -1,4 +1,4 @@
-"""The `lm` recipe, against plain transformers and peft, and its files as people save them."""
+"""The `lm` recipe, as a whole, against plain transformers and peft."""
 
 import json
 
@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import trainkit
-from tests.ranks import logged_warnings, metrics, on_ranks, run_on
+from tests.ranks import logged_warnings, metrics, on_ranks, run_on, run_release
 from trainkit import InputError
 from trainkit.run import main
-from trainkit_recipes import Reading, Record
-from trainkit_recipes.lm import LanguageModel, data, pretrained, tokens
+from trainkit_recipes.lm import LanguageModel, pretrained
 
 slow = pytest.mark.slow
 PAIRS = [(f"What is {k} + {k * k}?" + " Please." * (k % 4), str(k + k * k)) for k in range(11)]
@@ -29,7 +28,7 @@ def byte_tokenizer(template=TEMPLATE):
     characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     characters.decoder = tokenizers.decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="</s>")
-    tokenizer.chat_template = template
+    tokenizer.chat_template, tokenizer.embedded = template, 10**6
     return tokenizer
 
 
@@ -48,7 +47,12 @@ def make_files(folder, family="Llama"):
     own = {
         "GPT2": dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
         "Llama": {"intermediate_size": 24},
-        "Mixtral": {"intermediate_size": 24, "num_key_value_heads": 1, "num_local_experts": 3},
+        "Mixtral": {
+            "intermediate_size": 24,
+            "num_key_value_heads": 1,
+            "num_local_experts": 3,
+            "router_aux_loss_coef": 0.0,
+        },
     }
     config = getattr(transformers, f"{family}Config")(**sizes, **own[family])
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder / "base")
@@ -59,6 +63,12 @@ def make_files(folder, family="Llama"):
     return ["+recipe=lm", f"recipe.model={folder / 'base'}", f"recipe.data={folder / 'data'}", "train.batch_size=5"]
 
 
+def plain_sample(prompt, answer):
+    """The tokens and the labels. The template ends an answer with "|", at which nothing stops, so </s> follows."""
+    ids = torch.tensor([*(code + 3 for code in f"<u>{prompt}|<a>{answer}|".encode()), 1])
+    return torch.stack([ids, ids.masked_fill(torch.arange(len(ids)) < len(ids) - len(answer) - 2, -100)])
+
+
 def plain_loss(folder, pairs, lora=False):
     """One sample at a time, with transformers' own loss."""
     import peft
@@ -67,11 +77,9 @@ def plain_loss(folder, pairs, lora=False):
     kind = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
     model, total = kind.from_pretrained(folder, dtype=torch.float32).eval(), 0.0
     for prompt, answer in pairs:
-        ids = torch.tensor([list(f"<u>{prompt}|<a>{answer}|".encode())]) + 3
-        labels = ids.clone()
-        labels[:, : -len(answer) - 1] = -100
-        total += model(input_ids=ids, labels=labels).loss.item() * (len(answer) + 1)
-    return total / sum(len(answer) + 1 for _, answer in pairs)
+        ids, labels = plain_sample(prompt, answer)[:, None]
+        total += model(input_ids=ids, labels=labels).loss.item() * (len(answer) + 2)
+    return total / sum(len(answer) + 2 for _, answer in pairs)
 
 
 @slow
@@ -146,85 +154,110 @@ def test_a_model_that_cant_be_loaded_is_one_error_on_all_ranks(tmp_path):
         trainkit.fit(LanguageModel(str(tmp_path)), tmp_path / "out")
 
 
-def labelled(item, template=TEMPLATE, limit=100):
-    """Each sample's text, with a dot for each token that has no label."""
-    reading = tokens.tokenize(Reading([Record("here", [], 0, item)]), byte_tokenizer(template), limit)
-    rows = [record.data[1] for record in reading.train]
-    return ["".join("." if k < 0 else "$" if k == 1 else chr(k - 3) for k in row) for row in rows], +reading.dropped
+@slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_adapters_on_chosen_layers_are_merged_into_the_export(tmp_path, strategy):
+    import safetensors.torch
+
+    out, keys = tmp_path / "out", ["recipe.lora=2", "recipe.lora_layers=[q_proj,v_proj]", "optimizer.lr=0.01"]
+    run_on(2, main, [*make_files(tmp_path), *keys, f"train.strategy={strategy}", "train.epochs=2", f"out={out}"])
+    run_on(1, main, ["mode=export", "recipe.merge=true", f"out={out}"])
+    base, merged = (
+        safetensors.torch.load_file(each / "model.safetensors") for each in (tmp_path / "base", out / "export")
+    )
+    changed = {name.split(".")[-2] for name, weight in base.items() if not weight.float().equal(merged[name].float())}
+    assert changed == {"q_proj", "v_proj"} and not (out / "export/adapter_config.json").exists()
+    assert metrics(out, "val/loss")[-1][1] == pytest.approx(plain_loss(out / "export", PAIRS[8:]), rel=1e-5)
 
 
 @slow
-def test_the_loss_is_on_all_of_a_text_and_only_on_a_chats_answers():
-    assert labelled("abcdefg", limit=4) == (["abcd", "defg", "g$"], {})
-    assert labelled(chat("a", "bb", "c", "d", "unanswered")) == (["........bb|........d|"], {})
-    assert labelled(chat("a", "b"), pretrained.PLAIN_TEMPLATE)[0] == ["." * len("user: a\nassistant:") + " b$"]
-    only_the_last_thinks = TEMPLATE.replace(
-        "{{ m.content }}", "{{ '?' if loop.last and m.role[0] == 'a' }}{{ m.content }}"
+@on_ranks(1)
+def test_a_layer_that_the_model_lacks_is_named(tmp_path):
+    make_files(tmp_path)
+    with pytest.raises(InputError, match=r"recipe\.lora_layers: .*qproj"):
+        LanguageModel(str(tmp_path / "base"), lora=2, lora_layers=["q_proj", "qproj"]).model()
+
+
+@slow
+@pytest.mark.parametrize("lora", [None, 2])
+def test_the_export_of_a_base_model_stops_after_its_answer(tmp_path, lora):
+    """Its template ends turns with a token that its generation config doesn't know."""
+    import peft
+    import transformers
+
+    common = make_files(tmp_path)
+    tokenizer = byte_tokenizer(TEMPLATE.replace("|", "<unk>\n"))
+    tokenizer.add_special_tokens({"unk_token": "<unk>"})
+    tokenizer.save_pretrained(tmp_path / "base")
+    for name in ("train", "val"):
+        (tmp_path / f"data/{name}.csv").write_text("prompt,answer\n" + "".join(f"{name[0]}{k},ok\n" for k in range(5)))
+    keys = [f"recipe.lora={(lora and 8) or 'null'}", "train.steps=60", "train.eval_every=0", "optimizer.lr=0.03"]
+    run_on(1, main, [*common, *keys, f"out={tmp_path / 'out'}"])
+    run_on(1, main, ["mode=export", f"out={tmp_path / 'out'}"])
+    kind = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
+    prompt = tokenizer.apply_chat_template(chat("t1"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    written = kind.from_pretrained(tmp_path / "out/export").generate(input_ids=prompt, max_new_tokens=9)
+    assert tokenizer.decode(written[0, prompt.shape[1] :]) == ("ok<unk></s>" if lora else "ok<unk>")
+
+
+class Mute(LanguageModel):
+    def model(self):
+        model = super().model()
+        model.generate = lambda **_: 1 / 0
+        return model
+
+
+@slow
+@on_ranks(2)
+def test_samples_that_cant_be_generated_dont_end_the_run(tmp_path):
+    scores = trainkit.fit(Mute(max_tokens=16), tmp_path, steps=2, batch_size=64)
+    assert scores["val/loss"] > 0
+    assert logged_warnings(tmp_path) == ["No samples could be generated. ZeroDivisionError: division by zero"]
+
+
+@slow
+def test_features_keep_a_row_for_each_sample(tmp_path):
+    import numpy as np
+
+    common = make_files(tmp_path)
+    run_on(1, main, [*common, "train.steps=1", f"out={tmp_path / 'out'}"])
+    run_on(
+        2, main, ["mode=extract", "features.layers=[model.norm]", "features.channel_dim=-1", f"out={tmp_path / 'out'}"]
     )
-    assert labelled(chat("a", "b", "c", "d"), only_the_last_thinks)[0] == ["........?b|", "." * 18 + "?d|"]
-    assert labelled(chat("a", "bcdef"), limit=10) == (
-        ["........bc"],
-        {"chats cut off after 10 tokens (recipe.max_tokens)": 1},
-    )
-    with pytest.raises(InputError, match=r"an answer within 5 tokens\. See recipe\.max_tokens"):
-        labelled(chat("a", "b"), limit=5)
-    with pytest.raises(InputError, match=r"here: .* refuses it: roles must alternate"):
-        labelled(chat("a", "b"), "{{ raise_exception('roles must alternate') }}")
+    assert [np.load(path).shape[0] for path in (tmp_path / "out/features").glob("*norm*.npy")] == [3]
 
 
-CHATS = [chat("Où est ma carte, s'il vous plaît ?", "Elle est déjà en route."), chat("Two\nlines", "7")]
-TABLE = '"Où est ma carte, s\'il vous plaît ?",Elle est déjà en route.\n"Two\nlines",7\n'
-
-
-def lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-FILES = {
-    "messages.jsonl": lines({"id": 1, "messages": messages} for messages in CHATS).encode(),
-    "pairs.jsonl": lines({"Prompt": p["content"], "completion": a["content"]} for p, a in CHATS).encode("utf-8-sig"),
-    "lists.jsonl": lines({"prompt": [p], "completion": [a]} for p, a in CHATS).replace("\n", "\r\n").encode(),
-    "array.json": json.dumps([{"messages": messages} for messages in CHATS], indent=2).encode(),
-    "banking.csv": f"text,category\n{TABLE}".encode(),
-    "windows.csv": f"Question,Answer\n{TABLE}".replace("\n", "\r\n").encode("cp1252"),
-    "title.csv": f"Tickets of 2024\n\nprompt,response\n{TABLE},\n".encode("utf-16"),
+OLD_ROWS = {
+    "unchanged": [{"text": f"text {k} " * (1 + k % 9)} for k in range(40)],
+    "corrected": [
+        *({"messages": chat(f"q{k}", "a" * (1 + k % 5), "and?", str(k)), "system": "Be brief."} for k in range(37)),
+        {"prompt": "nothing", "answer": float("nan")},
+        {"messages": chat("too long", "b" * 1100)},
+        {"messages": chat("far too long" * 100, "c")},
+    ],
 }
 
 
-def read(path, prompt=None, answer=None):
-    return [record.data for record in data.read(path, prompt, answer).train]
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_files_give_the_same_chats(tmp_path, name):
-    (tmp_path / name).write_bytes(FILES[name])
-    assert read(tmp_path / name) == CHATS
-
-
-def test_texts_instructions_and_columns_by_key(tmp_path):
-    rows = [{"text": " kept as it is\n", "label": 3}, {"text": ""}, {"instruction": "a", "input": "b", "output": "c"}]
-    (tmp_path / "a.jsonl").write_text(lines(rows))
-    assert read(tmp_path / "a.jsonl") == [" kept as it is\n", chat("a\n\nb", "c")]
-    assert sum(data.read(tmp_path / "a.jsonl", None, None).dropped.values()) == 1
-    (tmp_path / "b.csv").write_text("english,french\nyes,oui\n")
-    with pytest.raises(InputError, match=r"among .*english.* Set recipe\.prompt_column"):
-        read(tmp_path / "b.csv")
-    assert read(tmp_path / "b.csv", "French", "english") == [chat("oui", "yes")]
-    assert read(tmp_path / "b.csv", 0, 1) == [chat("english", "french"), chat("yes", "oui")]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "words"),
-    [
-        ("a.jsonl", '{"text": "a"}\n{"conversations": []}\n', "line 2: found no text, messages"),
-        ("a.jsonl", '{"messages": [{"from": "human"}]}\n', 'line 1: "messages" must be a list of objects'),
-        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: it isn't valid JSON"),
-        ("a.jsonl", '{"text": ["a", "b"]}\n', "line 1: expected text"),
-        ("a.jsonl", "", "has no text"),
-        ("a.csv", "prompt,answer\na,b\nc,d\nwell, then,e\n", "line 4: it has 3 cells, not 2"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_line(tmp_path, name, text, words):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(InputError, match=words):
-        read(tmp_path / name)
+@slow
+@pytest.mark.parametrize("case", OLD_ROWS)
+def test_a_released_run_resumes_with_its_split_and_its_steps(tmp_path, case):
+    (data := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, OLD_ROWS[case])))
+    common = [*make_files(tmp_path), f"recipe.data={data}", "train.epochs=2", "train.batch_size=8"]
+    theirs, out = tmp_path / "theirs", tmp_path / "out"
+    run_release(tmp_path, *common, f"out={theirs}")
+    run_release(tmp_path, *common, "train.stop_at=3", f"out={out}")
+    for stop in (["train.stop_at=6"], []):
+        run_on(2, main, [*common, *stop, f"out={out}"])
+    said = [line for line in (out / "train.log").read_text().splitlines() if "corrected tokens" in line]
+    assert [step for step, _ in metrics(out)] == [step for step, _ in metrics(theirs)]
+    if case == "unchanged":
+        assert not said and dict(metrics(out)) == pytest.approx(dict(metrics(theirs)), rel=1e-4)
+        assert dict(metrics(out, "val/loss")) == pytest.approx(dict(metrics(theirs, "val/loss")), rel=1e-4)
+    else:
+        assert len(said) == 2 and "change 38 of its 39 samples, and leave 1 without a loss" in said[0]
+    for run in (out, theirs):
+        run_on(1, main, ["mode=eval", f"weights={run}", f"out={tmp_path / 'eval'}"])
+        assert (
+            "Read 37 training and 2" in (log := (tmp_path / "eval/eval.log").read_text())
+            or "Read 38 training and 2" in log
+        )

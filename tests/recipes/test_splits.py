@@ -1,14 +1,12 @@
 """No sample is both trained on and scored, whatever becomes of the files. Each test looks at the samples themselves."""
 
 import json
-import os
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
-from tests.ranks import ROOT, metrics, run_on, torchrun
+from tests.ranks import metrics, run_on, run_release
 from tests.recipes import test_fpn_files as coco
 from tests.recipes import test_yolo as yolo
 from tests.recipes.test_lm import byte_tokenizer, chat
@@ -273,22 +271,6 @@ def test_random_labels_score_no_better_once_the_table_has_changed(tmp_path):
     assert accuracy(tmp_path, f"weights={run}/best.pt", other) < 0.65
     run_on(2, main, ["+recipe=text", other, f"weights={run}", "train.epochs=1", f"out={tmp_path}/on"])
     assert metrics(tmp_path / "on", "val/accuracy")[-1][1] < 0.65
-
-
-def run_release(tmp_path, *arguments):
-    release = tmp_path / "release"
-    if not release.exists():
-        archive = subprocess.run(
-            ["git", "archive", "b6257ce", "trainkit", "recipes", "configs"], cwd=ROOT, capture_output=True
-        )
-        if archive.returncode:
-            pytest.skip("this checkout doesn't have the commit b6257ce")
-        release.mkdir()
-        subprocess.run(["tar", "x"], input=archive.stdout, cwd=release, check=True)
-        for name in ("recipes", "configs"):
-            os.rename(release / name, release / f"trainkit_{name}")
-    done = torchrun(tmp_path, 1, "-m", "trainkit.run", *arguments, env={"PYTHONPATH": str(release)}).finish()
-    assert done.code == 0, done.output
 
 
 @pytest.mark.slow

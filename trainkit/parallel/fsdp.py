@@ -94,10 +94,11 @@ def _size(module: nn.Module) -> int:
 def _blocks(module: nn.Module, limit: int) -> Iterator[nn.Module]:
     """The outermost blocks with at most `limit` parameters, or with no blocks inside them.
 
-    A single layer outside a container is none, since its owner may read its weights without calling it.
+    A single layer outside a container is none, since its owner may read its weights without calling it. So does a
+    layer of peft's with the one that it wraps.
     """
     for child in module.children():
-        inner = list(_blocks(child, limit))
+        inner = [] if hasattr(child, "get_base_layer") else list(_blocks(child, limit))
         is_block = isinstance(module, _CONTAINERS) or bool(list(child.children()))
         can_be_called = type(child).forward is not nn.Module.forward and not isinstance(child, nn.ParameterList)
         has_right_size = _size(child) > 0 and (_size(child) <= limit or not inner)
