@@ -230,6 +230,35 @@ def current_node() -> object:
     return torch._C._current_autograd_node()
 
 
+def gives_one_number(node: Any) -> bool:
+    return all(each.shape in ((), (1,), [], [1]) for each in node._input_metadata)
+
+
+def scaling_of(node: Any) -> tuple[float, float]:
+    """Give the constant that an autograd node has multiplied by, and the one or the count that it has divided by."""
+
+    def saved(name: str) -> Any:
+        """Unpacking a tensor that checkpointing has dropped would run the script's code again."""
+        raw = getattr(node, f"_raw_saved_{name}", None)
+        return None if getattr(raw, "unpack_hook", None) else getattr(node, f"_saved_{name}", None)
+
+    kind = node.name()
+    constants = [name for name, (before, _) in zip(("self", "other"), node.next_functions) if before is None]
+    if kind in ("MulBackward0", "DivBackward0") and constants and (value := saved(constants[0])) is not None:
+        return (float(value), 1.0) if kind == "MulBackward0" else (1.0, float(value) if "other" in constants else 1.0)
+    if kind == "MeanBackward0":
+        return 1.0, float(node._saved_self_sym_numel)
+    if getattr(node, "_saved_reduction", None) == 1:  # a loss function's mean
+        total, values = saved("total_weight"), saved("self")
+        return 1.0, float(total if total is not None else 1 if values is None else values.numel())
+    return 1.0, 1.0
+
+
+def is_transforming() -> bool:
+    """Tell whether torch.func or torch.jit is tracing, whose tensors have no values to read."""
+    return torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
+
+
 # ---- torch.compile. Its public decorators would import it, which adds a second to `import trainkit` ----
 
 
@@ -245,10 +274,26 @@ def traced_with_its_caller(function: F) -> F:
 
 
 @needed_for("keeping torch.compile out of trainkit's own functions")
-def _skip_frames_of(code: CodeType) -> None:
+def _skip_frames_of(code: CodeType, and_what_it_calls: bool = True) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(
+        code, frames._FrameExecStrategy(skip, skip if and_what_it_calls else frames._FrameAction.DEFAULT)
+    )
+
+
+def hooked(function: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a stand-in that calls `hook(function, ...)`. Under torch.compile it is `function`, with the same graphs."""
+    compiler_at_work = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
+
+    @functools.wraps(function)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or compiler_at_work() is not None:
+            return function(*args, **kwargs)
+        return hook(function, *args, **kwargs)
+
+    _skip_frames_of(stand_in.__code__, and_what_it_calls=False)
+    return stand_in
 
 
 def uncompiled(function: F) -> F:
@@ -444,6 +489,15 @@ def profiled_as(name: str) -> contextlib.AbstractContextManager[object]:
     return torch.profiler.record_function(name) if is_running else _NOTHING
 
 
+def loader_methods() -> tuple[list[type], list[str]]:
+    """Name what starts and restarts a DataLoader's pass, takes its indices and batches, and fetches one in a worker."""
+    from torch.utils.data import _utils, dataloader
+
+    base, fetch = dataloader._BaseDataLoaderIter, _utils.fetch
+    owners = [base, base, base, base, fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
+    return owners, ["__init__", "_reset", "_next_index", "__next__", "fetch", "fetch"]
+
+
 def hide_worker_info() -> None:
     """Make `get_worker_info()` return None in this loader worker, so that a stream doesn't shard itself."""
     torch.utils.data._utils.worker._worker_info = None
@@ -523,3 +577,8 @@ def excepthook_under_torchs() -> Callable[..., object]:
 
 def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
+
+
+def join_threads() -> None:
+    """Wait for the threads that Python would wait for before it runs the exit handlers."""
+    threading._shutdown()  # type: ignore[attr-defined]

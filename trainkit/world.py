@@ -393,7 +393,7 @@ def _set_timeout(seconds: float) -> None:
 
 
 @atexit.register
-def _at_exit() -> None:
+def leave_at_exit() -> None:
     membership = _membership
     if membership is None or shutdown.in_progress.locked():
         return

@@ -30,6 +30,7 @@ PATHS = (
 USAGE = """usage: trainkit [torchrun's flags] +recipe=NAME [key=value ...]
        torchrun [torchrun's flags] -m trainkit.run +recipe=NAME [key=value ...]
        trainkit watch [torchrun's flags] SCRIPT [ARGS ...]
+       trainkit check [--steps N] [torchrun's flags] SCRIPT [ARGS ...]
        trainkit compare DIR...
 
 The flags are Hydra's, and --hydra-help lists them all:

@@ -37,8 +37,8 @@ def _launch(argv: list[str]) -> int:
         return compare.main(argv[1:])
     theirs, ours = split(argv)
     module = "trainkit.run"
-    if ours[:1] == ["watch"]:
-        module, ours = "trainkit.watch", ours[1:]
+    if ours[:1] in (["watch"], ["check"]):
+        module, ours = f"trainkit.{ours[0]}", ours[1:]
     settings = ours if module == "trainkit.run" else ours[:1] or ["--help"]  # a script's arguments are its own
     given = _given_options(theirs)
     has_rendezvous = any(option.startswith(_SAY_WHERE_TO_MEET) for option in given)
@@ -51,7 +51,7 @@ def _launch(argv: list[str]) -> int:
         exit_code = sweep.run_if_asked(theirs, ours)
         if exit_code is not None:
             return exit_code
-    ranks = default_ranks(settings, is_watching=module == "trainkit.watch")
+    ranks = default_ranks(settings, is_watching=module != "trainkit.run")
     if not given and ranks == 1 and launcher.size() == 1 and module == "trainkit.run":
         from trainkit.cli.main import run_as_rank
 
@@ -84,7 +84,9 @@ def split(argv: list[str]) -> tuple[list[str], list[str]]:
         flag, equals, _ = word.partition("=")
         if flag not in flags or flag in _OURS:
             ours.append(word)
-            if ours[0] == "watch" and len(ours) > 1:
+            if flag == "--steps" and ours[0] == "check":
+                ours += [] if equals else [next(words, "")]
+            elif ours[0] in ("watch", "check") and len(ours) > 1:
                 ours += words
             continue
         theirs.append(word)

@@ -24,6 +24,11 @@ OLD_TORCH = (
 
 
 def run_as_rank() -> None:
+    run(*prepare(USAGE))
+
+
+def prepare(usage: str) -> tuple[str, bool]:
+    """Begin to watch, and leave the script its arguments. Give its name, and whether that is a module's."""
     arguments = sys.argv[1:]
     launchers_own = []  # torch.distributed.launch puts this before all others
     if arguments and arguments[0].startswith(("--local-rank=", "--local_rank=")):
@@ -32,23 +37,23 @@ def run_as_rank() -> None:
     if is_module:
         del arguments[0]
     if not arguments or arguments[0].startswith("-"):
-        _say_once(USAGE)
+        say_once(usage)
         sys.exit(0 if arguments[:1] in (["-h"], ["--help"]) else 2)
     target, *rest = arguments
     if not is_module and not os.path.exists(target):
-        _say_once(f"InputError: {missing_path('the script', Path(target))}")
+        say_once(f"InputError: {missing_path('the script', Path(target))}")
         sys.exit(2)
     if not compat.has_collective_hooks():
-        _say_once(OLD_TORCH)
+        say_once(OLD_TORCH)
 
     world.watch()
     if not launcher.has_rendezvous():
         _watch_the_ranks_that_it_starts(target if is_module else os.path.abspath(target))
     sys.argv = [target, *launchers_own, *rest]
-    _run(target, is_module)
+    return target, is_module
 
 
-def _say_once(text: str) -> None:
+def say_once(text: str) -> None:
     if launcher.rank() == 0:
         print(text, file=sys.stderr)
 
@@ -60,7 +65,7 @@ def _watch_the_ranks_that_it_starts(target: str) -> None:
     os.environ["TRAINKIT_WATCHED"] = target
 
 
-def _run(target: str, is_module: bool) -> None:
+def run(target: str, is_module: bool) -> None:
     try:
         if is_module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)

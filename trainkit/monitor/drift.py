@@ -7,7 +7,7 @@ them with those of the rank that came first. That is no collective, so it can't 
 import contextlib
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -71,7 +71,7 @@ class Drift:
             parameters = {
                 name: parameter.detach()
                 for name, parameter in ddp.module.named_parameters()
-                if id(parameter) in updated and name not in ddp.parameters_to_ignore and _is_comparable(parameter)
+                if id(parameter) in updated and name not in ddp.parameters_to_ignore and is_comparable(parameter)
             }
             if parameters:
                 self._compare_model(ddp.process_group, site, step, parameters)
@@ -80,14 +80,13 @@ class Drift:
         """Compare with the first rank that came to this point: the same step, after equally many collectives."""
         ranks = dist.get_process_group_ranks(group)
         key = f"drift/{step}/{compat.raw_collectives(group)}/{hashed(str((site, ranks, list(parameters))))}"
-        own, store = _sums(parameters), self.store
+        own, store = sums(parameters), self.store
         first_rank, first = json.loads(store.ask("compare_set", key, "", json.dumps([self.store.rank, own])))
         if store.ask("add", f"{key}/seen", 1) == len(ranks):
             store.ask("delete_key", key)
             store.ask("delete_key", f"{key}/seen")
-        for name, (norm, total) in own.items():
-            tolerance = torch.finfo(torch.float32).eps ** (2 / 3) * norm
-            if abs(norm - first[name][0]) > tolerance or abs(total - first[name][1]) > tolerance:
+        for name in own:
+            if differ(own[name], first[name]):
                 if self.store.claim("drift"):
                     one, other = sorted([first_rank, self.store.rank])
                     say(
@@ -98,11 +97,16 @@ class Drift:
                 return
 
 
-def _is_comparable(parameter: Tensor) -> bool:
+def differ(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Tell whether two lists of numbers differ by more than the rounding of the first, such as a norm."""
+    return any(abs(a - b) > torch.finfo(torch.float32).eps ** (2 / 3) * one[0] for a, b in zip(one, other))
+
+
+def is_comparable(parameter: Tensor) -> bool:
     return type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.layout == torch.strided
 
 
-def _sums(parameters: dict[str, Tensor]) -> Sums:
+def sums(parameters: dict[str, Tensor]) -> Sums:
     numbers = []
     for values in parameters.values():
         wide = torch.promote_types(values.dtype, torch.float32)

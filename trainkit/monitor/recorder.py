@@ -69,6 +69,7 @@ class Recorder:
         self.compares = False  # whether a rank that differs from another is held back
         self.gpu: torch.device | None = None  # the one that the collectives use
         self.differing: list[int] = []  # local ranks that are in another collective than this one
+        self.listener: Callable[[str, list[torch.Tensor], FrameType | None], None] | None = None  # of each launch
         self._released = threading.Event()
         self._groups: dict[dist.ProcessGroup, tuple[Channel, str] | None] = {}  # with the words for each, once known
         self._launches: dict[int, _Launch] = {}  # by thread
@@ -176,6 +177,8 @@ class Recorder:
         operation = records.operation_of(arguments)
         if operation and context.before_raw_collective:
             context.before_raw_collective(torch_group, operation, caller)
+        if operation and self.listener:
+            self.listener(operation, arguments.input_tensors, caller)
         if operation:
             self._record_launch(torch_group, operation, arguments, caller, thread)
 

@@ -78,6 +78,15 @@ def moves_weights(caller: FrameType | None) -> bool:
     return _origin(caller) in (", of DDP", ", of FSDP", ", of DTensor")
 
 
+def is_a_wrappers(caller: FrameType | None) -> bool:
+    """Tell whether DDP or FSDP makes the collective. DDP's buckets are launched by the backward pass itself."""
+    return _origin(caller) in (", of DDP", ", of FSDP", ", in the backward pass") and (
+        caller is None
+        or caller.f_globals is not vars(dist.distributed_c10d)
+        or _origin(caller) != ", in the backward pass"
+    )
+
+
 def _reduction(caller: FrameType | None) -> str:
     """Read the reduction from the argument `op` of torch's function, since the hook isn't told. DDP's are sums."""
     if caller is None or caller.f_globals is not vars(dist.distributed_c10d):

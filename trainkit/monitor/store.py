@@ -4,6 +4,7 @@ The store lives on rank 0's machine, and a request to a machine that has frozen 
 makes the requests, and the caller waits for it only so long.
 """
 
+import collections
 import contextlib
 import json
 import queue
@@ -16,6 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 PATIENCE = 2.0  # seconds for one request
+UNMET = 200  # notes that a rank leaves waiting for the others
 
 
 class Unreachable(RuntimeError):
@@ -30,6 +32,7 @@ class Store:
         self.is_lost = False  # its process has ended
         self._store = store
         self._posted: set[str] = set()
+        self._unmet: collections.deque[str] = collections.deque()
         self._overdue: futures.Future[Any] | None = None
         self._requests: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="trainkit-store", daemon=True)
@@ -91,6 +94,21 @@ class Store:
     def _get(self, topic: str, ranks: list[int]) -> dict[int, Any]:
         notes = self.ask("multi_get", [f"{topic}/{rank}" for rank in ranks])
         return {rank: json.loads(note) for rank, note in zip(ranks, notes)}
+
+    def meet(self, topic: str, note: object) -> dict[int, Any]:
+        """Leave a note. The last rank to come takes all of them out of the store, and the others get none."""
+        keys = [f"{topic}/{rank}" for rank in range(self.size)]
+        self.ask("set", keys[self.rank], json.dumps(note))
+        if self.ask("add", f"{topic}/come", 1) < self.size:
+            self._unmet.append(topic)
+            if len(self._unmet) > UNMET:  # some rank may never come to these
+                self.ask("delete_key", f"{(old := self._unmet.popleft())}/come")
+                self.ask("delete_key", f"{old}/{self.rank}")
+            return {}
+        notes = self._get(topic, list(range(self.size))) if self.ask("check", keys) else {}
+        for key in (f"{topic}/come", *keys):
+            self.ask("delete_key", key)
+        return notes
 
     def has(self, key: str) -> bool:
         return self.ask("check", [key])
