@@ -52,10 +52,10 @@ def read_table(path: Path, delimiter: str | None = None, strip: bool = True) -> 
 
 
 def _indented(cells: list[str], exact: list[str]) -> list[str]:
-    """Put back the indentation of cells without quotes. One space after a delimiter is only how people type."""
-    if len(cells) != len(exact):
-        return cells
-    return [own if own.startswith("  ") and own.lstrip(" ") == cell else cell for cell, own in zip(cells, exact)]
+    """Put back the indentation of cells without quotes. A space before or after a single line is how people type."""
+    pairs = zip(cells, exact if len(exact) == len(cells) else cells)
+    cells = [own if own.startswith("  ") and own.lstrip(" ") == cell else cell for cell, own in pairs]
+    return [cell if "\n" in cell else cell.rstrip(" ") for cell in cells]
 
 
 def _csv_rows(text: str, delimiter: str, path: Path, is_exact: bool = False) -> list[Row]:

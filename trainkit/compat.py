@@ -286,14 +286,13 @@ def hooked(function: Callable[..., Any], hook: Callable[..., Any]) -> Callable[.
     """Give a stand-in that calls `hook(function, ...)`. Under torch.compile it is `function`, with the same graphs."""
     compiler_at_work = torch._C._dynamo.eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
 
-    @functools.wraps(function)
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or compiler_at_work() is not None:
             return function(*args, **kwargs)
         return hook(function, *args, **kwargs)
 
     _skip_frames_of(stand_in.__code__, and_what_it_calls=False)
-    return stand_in
+    return functools.update_wrapper(stand_in, function)
 
 
 def uncompiled(function: F) -> F:

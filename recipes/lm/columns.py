@@ -131,7 +131,8 @@ class Fields:
             if odd := {each["role"] for each in messages} - {"system", "user", "assistant", "tool"}:
                 raise ValueError(f'it has the role {min(odd)!r} and no answer. Give answers the role "assistant"')
             return None
-        return Chat(messages, options)
+        has_prompt = any(each["content"] for each in messages if each["role"] != "assistant")
+        return Chat(messages, options) if has_prompt else None
 
 
 def _first(names: Iterable[str], row: dict[str, Any]) -> str | None:

@@ -139,7 +139,7 @@ def test_an_empty_answer_drops_its_row_whatever_stands_beside_it(tmp_path):
 
 
 def test_a_table_keeps_its_code_and_its_semicolons(tmp_path):
-    (tmp_path / "a.csv").write_text('prompt,answer\nf,"    if x:\n        y\n"\ng,    return 1\nh, "i, j"\nk, l\n')
+    (tmp_path / "a.csv").write_text('prompt,answer\nf,"    if x:\n        y\n"\ng,    return 1\nh, "i, j"\nk , l \n')
     expected = [chat("f", "    if x:\n        y\n"), chat("g", "    return 1"), chat("h", "i, j"), chat("k", "l")]
     assert read(tmp_path / "a.csv") == expected
     (tmp_path / "b.csv").write_text('text\nint a; int b;\nx = 1; y = 2;\n"two\nlines; one, cell"\nwell, then\n')
