@@ -10,12 +10,13 @@ Message = dict[str, Any]
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bard", "bing", "function_call"),
+    "assistant": ("assistant", "gpt", "gpt-4", "chatgpt", "model", "bot", "ai", "bard", "bing", "function_call"),
     "tool": ("tool", "function", "observation", "function_response", "ipython"),
 }
 _ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
 REASONING = ("reasoning_content", "reasoning", "thinking")
-_WEIGHTS = ("weight", "train", "training", "loss")  # 0 or false: the message is only read
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
+WEIGHTS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false"), False)
 
 
 class Chat(NamedTuple):
@@ -62,9 +63,9 @@ def parsed(value: Any, name: str, kind: type) -> Any:
 
 
 def has_loss(value: object, name: str) -> bool:
-    if value not in (0, 1, "0", "1"):
+    if (spelling := str(value).strip().casefold()) not in WEIGHTS:
         raise ValueError(f"its {name} is {value!r}. That must be 1, or 0 for an answer that isn't to be trained on")
-    return value in (1, "1")
+    return WEIGHTS[spelling]
 
 
 def messages_of(value: Any, name: str) -> list[Message]:
@@ -81,7 +82,7 @@ def messages_of(value: Any, name: str) -> list[Message]:
 
 
 def message(given: Message) -> Message:
-    fields = {key: value for key, value in given.items() if value is not None}
+    fields = {key: value for key, value in given.items() if value is not None and (value or key != "tool_calls")}
     spelling = fields.pop("role", None) or fields.pop("from", "")
     role = _ROLE_OF.get(spelling.strip().casefold(), spelling)
     content = fields.pop("content" if "content" in fields else "value", fields.get("refusal"))
@@ -101,19 +102,21 @@ def message(given: Message) -> Message:
         fields["tool_calls"] = [_call(each) for each in (calls if isinstance(calls, list) else [calls])]
     if reasoning := next(filter(None, [text_of(fields.pop(name)) for name in REASONING if name in fields]), ""):
         fields |= reasoning_fields(reasoning)
-    weights = [has_loss(fields.pop(name), name) for name in _WEIGHTS if name in fields]
-    if not all(weights) or not (content or calls):
+    weights = [has_loss(fields.pop(name), name) for name in _WEIGHT_KEYS if name in fields]
+    if not all(weights) or not (content or calls or fields.get("function_calls")):
         fields["weight"] = 0
     return {"role": role, "content": content, **fields}
 
 
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and bool(content) and all(isinstance(x, dict) and "text" in x for x in content)
+    kinds = [isinstance(each, dict) and each.get("type") for each in content] if isinstance(content, list) else []
+    return bool(kinds) and all(kind in ("text", "input_text", "output_text") for kind in kinds)
 
 
 def _call(given: Any) -> dict[str, Any]:
     function = _function(given, "tool call")
-    arguments = parsed(function.get("arguments") or function.get("parameters") or {}, "tool call's arguments", dict)
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+    arguments = parsed(arguments, "tool call's arguments", dict)
     return {"id": given.get("id"), "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 

@@ -8,9 +8,11 @@ from .chats import Chat, Message, text_of
 
 PROMPTS = ("prompt", "instruction", "question", "query", "input")
 CONTEXTS = ("input", "context")  # they follow the prompt
-ANSWERS = ("answer", "response", "completion", "output", "reply", "target", "label", "category", "intent")
+_CLASSES = ("label", "category", "intent")
+ANSWERS = ("answer", "response", "completion", "output", "reply", "target", *_CLASSES)
 CHATS = ("messages", "conversations", "conversation")
 SYSTEMS = ("system", "system_prompt", "system_message")
+_LISTS = ("history", "tools", "functions", "documents")
 CHOOSE = "Set recipe.prompt_column and recipe.answer_column to names, or to numbers from 0 if there is no header"
 # What changes a row's meaning, and can't be used.
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -56,17 +58,27 @@ class Fields:
     def read(self, row: dict[str, Any]) -> str | Chat | None:
         """Give the row's text or chat, or None if it has nothing to train on."""
         filled = {name: value for name, value in row.items() if not _is_empty(value)}
-        self._refuse_what_cant_be_used(filled)
-        if "weight" in filled and not any(self.columns) and not chats.has_loss(self._take(filled, "weight"), "weight"):
-            return None
+        if (name := _first(_MEDIA, filled)) and "text" not in filled:
+            self._refuse(f"it has {name!r}, and the recipe trains on text alone")
+        if "weight" in filled and not any(self.columns):
+            if fold(weight := self._take(filled, "weight")) not in chats.WEIGHTS:
+                self._refuse(f"its weight is {weight!r}, and a row's can only be 1 or 0")
+            if not chats.has_loss(weight, "weight"):
+                return None
         prompt, answer = _first(self.prompts, filled), _first(self.answers, filled)
         if not any(self.columns) and (name := _first(CHATS, filled)):
             self.uses.add(f"the chats are {name!r}")
             messages = chats.messages_of(self._take(filled, name), name)
-            if answer and messages and messages[-1]["role"] == "user":
+            is_about_it = answer in _CLASSES and any(map(chats.is_answer, messages))
+            if answer and messages and messages[-1]["role"] == "user" and not is_about_it:
+                self.uses.add(f"their last answers are {answer!r}")
                 messages += self._answer(filled, answer)
             return self._chat(filled, messages)
         if prompt and answer:
+            if name := _first(_PART_OF_THE_QUESTION, filled):
+                self._refuse(f"its {name!r} would be left out. Write that into the prompt")
+            if answer == "completion" and fold(filled.get("label")) in ("false", "0", "0.0"):
+                self._refuse("its label marks the completion as a bad one. Take such rows out")
             self.uses.add(f"the prompts are {prompt!r} and the answers are {answer!r}")
             question, reply = self._prompt(filled, prompt), self._answer(filled, answer)
             return self._chat(filled, reply if reply[0]["role"] in ("system", "user") else question + reply)
@@ -83,15 +95,10 @@ class Fields:
         self.unused.discard(name)
         return row[name]
 
-    def _refuse_what_cant_be_used(self, row: dict[str, Any]) -> None:
-        if any(self.columns):
-            return
-        if (name := _first(_MEDIA, row)) and "text" not in row:
-            raise ValueError(f"it has {name!r}, and the recipe trains on text alone. To do without: {CHOOSE}")
-        if name := _first(_PART_OF_THE_QUESTION, row):
-            raise ValueError(f"its {name!r} would be left out. Write that into the prompt. To do without: {CHOOSE}")
-        if row.get("label") in (False, "False", "false") and "completion" in row:
-            raise ValueError(f"its label marks the completion as a bad one. Take such rows out. To keep them: {CHOOSE}")
+    def _refuse(self, problem: str) -> None:
+        """Refuse a row that may mean something else than is read, unless the user has said what to read."""
+        if not any(self.columns):
+            raise ValueError(f"{problem}. To go on without that: {CHOOSE}")
 
     def _prompt(self, row: dict[str, Any], name: str) -> list[Message]:
         if _is_messages(row[name]):  # the answers among them are a part of the prompt
@@ -107,10 +114,16 @@ class Fields:
     def _answer(self, row: dict[str, Any], name: str) -> list[Message]:
         if _is_messages(row[name]):
             return chats.messages_of(self._take(row, name), name)
-        further = {key: self._take(row, key) for key in (*chats.REASONING, "tool_calls") if key in row and key != name}
+        further = {"tool_calls": self._take(row, "tool_calls")} if "tool_calls" in row and name != "tool_calls" else {}
+        thought = _first(() if any(self.columns) or "</think>" in str(row[name]) else chats.REASONING, row)
+        if thought and isinstance(row[thought], str) and len(row[thought].split()) > 1:  # and no switch, such as "on"
+            further[thought] = self._take(row, thought)
         return [chats.message({"role": "assistant", "content": self._take(row, name), **further})]
 
     def _chat(self, row: dict[str, Any], messages: list[Message]) -> Chat | None:
+        if any(self.columns):  # then a column with one of these names and plain words in it is something else
+            plain = [name for name in _LISTS if isinstance(row.get(name), str) and row[name].lstrip()[0] not in "[{"]
+            row = {name: value for name, value in row.items() if name not in plain}
         systems = [text_of(self._take(row, name)) for name in SYSTEMS if name in row and name not in self.columns]
         if systems and messages and messages[0]["role"] == "system":
             systems.append(messages.pop(0)["content"])
@@ -127,12 +140,11 @@ class Fields:
         if "documents" in row:
             options["documents"] = chats.parsed(self._take(row, "documents"), "documents", list)
         chats.link_calls(messages)
-        if not any(map(chats.is_answer, messages[1:])):
-            if odd := {each["role"] for each in messages} - {"system", "user", "assistant", "tool"}:
-                raise ValueError(f'it has the role {min(odd)!r} and no answer. Give answers the role "assistant"')
-            return None
+        last = max((number for number, each in enumerate(messages) if chats.is_answer(each)), default=0)
+        if odd := {each["role"] for each in messages[last:]} - {"system", "user", "assistant", "tool"}:
+            raise ValueError(f'it has the role {min(odd)!r} and no answer after it. Give answers the role "assistant"')
         has_prompt = any(each["content"] for each in messages if each["role"] != "assistant")
-        return Chat(messages, options) if has_prompt else None
+        return Chat(messages, options) if last and has_prompt else None
 
 
 def _first(names: Iterable[str], row: dict[str, Any]) -> str | None:

@@ -46,9 +46,9 @@ def sources(root: Path) -> list[Source]:
         )
     json_files = find(root, {".json"})
     saved = [path.parent for path in json_files if path.name == "state.json" and find(path.parent, {".arrow"})]
-    if saved:
-        return [Source(path, split_of(path, root), _opened(path, "load_from_disk", str(path))) for path in saved]
     paths = find(root, {*TEXT_FILES, ".parquet"}) or [path for path in json_files if split_named(path.name)]
+    if saved and not paths:
+        return [Source(path, split_of(path, root), _opened(path, "load_from_disk", str(path))) for path in saved]
     paths = paths or [path for path in json_files if not path.name.startswith("dataset_info")]
     if not paths:
         raise InputError(f"{root} holds no JSON, CSV, TSV or Parquet file, and is no folder that datasets has saved.")

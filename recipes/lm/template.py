@@ -134,6 +134,8 @@ class Template:
                 if not prompt:
                     raise ValueError(f"the model's chat template leaves its {name} out. {_OTHER_MODEL}")
         for number, message in enumerate(history[start:], start):
+            if isinstance(message.get("functions"), str) and message["functions"] not in prompt:  # OLMo's form
+                raise ValueError(f"the model's chat template leaves its functions out. {_OTHER_MODEL}")
             if message["role"] != "assistant" and message["content"].strip() not in prompt:  # it may be escaped
                 marked = [*history[:number], message | {"content": MARK}, *history[number + 1 :]]
                 if MARK not in self.render(marked, options, is_prompt=True):
@@ -151,12 +153,15 @@ class Template:
             raise ValueError(
                 f"the model's chat template writes its answer in a way that no prompt begins. {_OTHER_MODEL}"
             )
-        content = message["content"].rpartition("</think>")[2].strip()
-        if content not in text and _squeezed(content) not in _squeezed(text):
+        if text.count("</think>") > 1 and (empty := _EMPTY_THOUGHT.match(message["content"])):  # it writes its own
+            return self._answer(history, message | {"content": message["content"][empty.end() :]}, options, prompt)
+        answer, stop = self._up_to_the_stop(text, message)
+        content = self._unended(message["content"].rpartition("</think>")[2]).strip()
+        if content not in answer and _squeezed(content) not in _squeezed(answer):
             raise ValueError(f"the model's chat template doesn't write its answer whole. {_OTHER_MODEL}")
-        if not all(_is_written(call, text) for call in message.get("tool_calls", ())):
-            raise ValueError(f"the model's chat template can't write its tool call. {_OTHER_MODEL}")
-        return self._up_to_the_stop(text, message)
+        if not _has_calls(answer, message):
+            raise ValueError(f"the model's chat template can't write its tool calls. {_OTHER_MODEL}")
+        return answer, stop
 
     def _continuation(
         self, history: list[Message], message: Message, options: dict[str, Any], prompt: str
@@ -209,18 +214,17 @@ class Template:
 
     def _up_to_the_stop(self, text: str, message: Message) -> tuple[str, int]:
         """Cut the answer at the template's stop token, or add one. Such a token within the user's text is text."""
-        said = f"{message.get('reasoning_content', '')}{message['content']}{message.get('tool_calls', '')}".rstrip()
-        own = self._any_stop.findall(said)
-        while own and said.endswith(own[-1]):  # the user has ended the answer already
-            said = said.removesuffix(own.pop()).rstrip()
-        stop = next(itertools.islice(self._any_stop.finditer(text), len(own), None), None)
+        said = f"{message.get('reasoning_content')} {message.get('tool_calls')} {self._unended(message['content'])}"
+        stop = next(itertools.islice(self._any_stop.finditer(text), len(self._any_stop.findall(said)), None), None)
         if stop is None:
             return text.rstrip(), self._stop_before("tool" if "tool_calls" in message else "user")
-        answer, rest = text[: stop.start()], text[stop.end() :]
-        calls = message.get("tool_calls", ())
-        if not all(_is_written(call, answer) for call in calls) or (rest.strip() and _squeezed(said)[-20:] in rest):
-            raise ValueError(f"the model's chat template writes {stop[0]} inside its answer. {_OTHER_MODEL}")
-        return answer, self.stops[stop[0]]
+        return text[: stop.start()], self.stops[stop[0]]
+
+    def _unended(self, content: str) -> str:
+        """Take off the stop tokens with which the user has ended an answer."""
+        while ending := next(filter(content.rstrip().endswith, self.stops), None):
+            content = content.rstrip().removesuffix(ending)
+        return content
 
     # ---- What the template does with any chat ----
 
@@ -279,9 +283,16 @@ def _has_reasoning(text: str | None, message: Message) -> bool:
     return text is not None and text.count(reasoning) > message["content"].count(reasoning)
 
 
-def _is_written(call: dict[str, Any], text: str) -> bool:
-    names = [call["function"]["name"], *call["function"]["arguments"]]
-    return all(name in text or json.dumps(name)[1:-1] in text for name in names)
+def _has_calls(text: str, message: Message) -> bool:
+    """Tell whether each call's name and keys are there, and the values that no template would spell in another way."""
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    names = [function["name"] for function in functions]
+    arguments = [each for function in functions for each in function["arguments"].items()]
+    words = [
+        each for pair in arguments for each in pair if isinstance(each, str) and re.fullmatch(r"[\w-]+", each, re.A)
+    ]
+    words += [message["function_calls"]] if isinstance(message.get("function_calls"), str) else []  # OLMo's form
+    return all(word in text for word in words) and all(text.count(name) >= names.count(name) for name in names)
 
 
 def _squeezed(text: str) -> str:

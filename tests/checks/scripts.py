@@ -92,7 +92,7 @@ class Stream(data.IterableDataset):
 
 class Augmented(data.Dataset):
     def __init__(self, generator=None):
-        self.generator = generator
+        self.generator, self.rows = generator, X
 
     def __len__(self):
         return 64
@@ -147,6 +147,17 @@ def no_sampler_with_own_seeds():
 def no_sampler_with_own_dropout():
     torch.manual_seed(RANK)
     return train(DDP(net(nn.Dropout())), DataLoader(ALL, 8))
+
+
+@case(ERRORS, SAME)
+def no_sampler_with_own_augmentation():
+    torch.manual_seed(RANK)
+    return train(loader=DataLoader(Augmented(), 8))
+
+
+@case(ERRORS, SAME)
+def one_batch_on_all_ranks():
+    return train(loader=[(X, Y)] * 3)
 
 
 @case(ERRORS, SAME)
@@ -329,6 +340,27 @@ def raw_all_gather():
     return train(loss=loss)
 
 
+@case(NOTES, "the ranks split different data sets")
+def own_shard_split_again():
+    return train(loader=split(TensorDataset(own(X), own(Y))))
+
+
+@case(NOTES, SAME)
+def same_samples_with_own_noise():
+    torch.manual_seed(RANK)
+    return train(loader=DataLoader(ALL, 8), loss=lambda model, x, y: plain_loss(model, x + torch.randn_like(x), y))
+
+
+@case(NOTES, "several ranks save to one path")
+def saving_in_turn():
+    model = train()
+    for rank in range(SIZE):
+        if rank == RANK:
+            torch.save(model.state_dict(), "model.pt")
+        dist.barrier()
+    return model
+
+
 @case(NOTES, UNSHARED)
 def an_ensemble():
     torch.manual_seed(RANK)
@@ -397,9 +429,21 @@ def own_subset():
 
 
 @sound
-def data_made_up_on_each_rank():
+def warm_up_on_one_batch():
+    return train(train(loader=[(X[:8], Y[:8])] * 3))
+
+
+@sound
+def own_head_with_its_own_rate():
+    model = nn.Sequential(DDP(net()), nn.Linear(3, 3).requires_grad_(False))
+    groups = [{"params": model[0].parameters()}, {"params": model[1].parameters(), "lr": RANK / 10}]
+    return train(model, optimizer=torch.optim.SGD(groups, 0.1))
+
+
+@sound
+def own_augmentation_sliced_afterwards():
     torch.manual_seed(RANK)
-    return train(loader=split(TensorDataset(torch.randn(64, 6), Y)))
+    return train(loader=DataLoader(Augmented(), 16), loss=lambda model, x, y: plain_loss(model, own(x), own(y)))
 
 
 @sound

@@ -39,13 +39,18 @@ EXPECTED = {
     "no_sampler": ("islice(loader", "the same inputs"),
     "no_sampler_with_own_seeds": ("islice(loader", "64 of the first 64 samples are on both"),
     "no_sampler_with_own_dropout": ("islice(loader", "the same inputs"),
+    "no_sampler_with_own_augmentation": ("islice(loader", "Only their augmentation differs"),
+    "one_batch_on_all_ranks": ("model(x)", "the same inputs"),
+    "own_shard_split_again": ("islice(loader", "only a share of its 32 samples"),
+    "same_samples_with_own_noise": ("islice(loader", "Only their noise differs"),
+    "saving_in_turn": ("torch.save(", "Rank 1 overwrites model.pt"),
     "no_sampler_under_fsdp": ("islice(loader", "the same inputs"),
     "stream_not_split_by_rank": ("islice(loader", "the same inputs"),
     "stream_not_split_by_worker": ("islice(loader", "32 of worker 1's first 32"),
     "offsets_from_one_seed": ("model(x)", "the same inputs"),
-    "seed_by_rank": ("islice(loader", "0 on rank 0 and to 1 on rank 1"),
-    "random_split_by_rank": ("islice(loader", "48 samples from the same data"),
-    "permutation_by_rank": ("islice(loader", "48 samples from the same data"),
+    "seed_by_rank": ("islice(loader", "the seeds 0 and 1"),
+    "random_split_by_rank": ("islice(loader", "into 48 samples each"),
+    "permutation_by_rank": ("islice(loader", "into 48 samples each"),
     "round_the_wrapper": ("model.module(x)", "goes round DDP"),
     "no_wrapper": ("optimizer.step()", "a model of its own"),
     "always_no_sync": ("model(x)", "under no_sync"),
@@ -174,7 +179,7 @@ def test_a_hang_is_still_named(tmp_path):
 
 
 def test_a_check_that_fails_is_turned_off_and_the_others_go_on(tmp_path):
-    body = "from trainkit.checks import data\ndata.SameInputs.layer = None\ntrain(sets_epoch=False)"
+    body = "from trainkit.checks import inputs\ninputs.SameInputs.layer = None\ntrain(sets_epoch=False)"
     job = check(tmp_path, write(tmp_path, body))
     assert job.output.count("goes on without the check of the model's inputs") == 1, job.output
     assert "Off: the check of the model's inputs" in job.output and len(listed(job)) == 1

@@ -109,7 +109,13 @@ def test_texts_instructions_and_columns_by_key(tmp_path):
         ({"system_prompt": "Be brief.", "question": "a", "response": "b"}, [SYSTEM, *chat("a", "b")]),
         ({"instruction": "c", "output": "d", "history": [["a", "b"]], "system": "Be brief."}, [SYSTEM, *chat(*"abcd")]),
         ({"instruction": "Add", "question": "2, 2", "answer": 4}, chat("Add\n\n2, 2", "4")),
-        ({"prompt": "a", "answer": 0}, chat("a", "0")),
+        ({"prompt": "a", "answer": 0, "weight": "1.0", "reasoning": "off"}, chat("a", "0")),
+        ({"messages": chat(*"abc"), "category": "Chat", "options": ["x"]}, chat(*"abc")),
+        ({"messages": [each | {"tool_calls": []} for each in chat(*"ab")]}, chat(*"ab")),
+        (
+            {"prompt": "a", "answer": "b", "reasoning": "c d"},
+            [*chat("a"), {"role": "assistant", "content": "b", "reasoning_content": "c d", "thinking": "c d"}],
+        ),
         (
             {"prompt": chat(*"abc"), "completion": chat(*"cd")[1:]},
             [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}, *chat(*"cd")],
@@ -128,6 +134,18 @@ def test_sharegpts_tools_become_openais(tmp_path):
     assert result == {"role": "tool", "content": "r", "name": "f", "tool_call_id": call["tool_calls"][0]["id"]}
     options = data.read(tmp_path, Columns()).train[0].data.options
     assert options == {"tools": [{"type": "function", "function": {"name": "f"}}]}
+
+
+def test_a_call_keeps_its_arguments_and_a_result_its_fields(tmp_path):
+    call, found = {"name": "f", "args": {"a": 1}}, [{"id": 7, "text": "b"}]
+    messages = [*chat("q"), {"role": "ai", "tool_calls": [call]}, {"role": "tool", "content": found}]
+    _, answer, result = read_rows(tmp_path, {"messages": messages})[0]
+    assert answer["tool_calls"][0]["function"]["arguments"] == {"a": 1} and json.loads(result["content"]) == found
+
+
+def test_named_columns_leave_others_with_telling_names_alone(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,answer,history,weight,options,reasoning\na,b,smoker,70,x,c d\n")
+    assert read(tmp_path, "prompt", "answer") == [chat("a", "b")]
 
 
 def test_an_empty_answer_drops_its_row_whatever_stands_beside_it(tmp_path):
@@ -168,6 +186,7 @@ def answered(**fields):
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: it isn't valid JSON"),
         ("a.jsonl", '{"text": ["a", "b"]}\n', "line 1: expected text"),
         ("a.jsonl", "", "has no text"),
+        ("a.csv", "prompt,completion,label\na,b,TRUE\nc,d,FALSE\n", "line 3: its label marks the completion"),
         ("a.csv", "prompt,answer\na,b\nc,d\nwell, then,e\n", "line 4: it has 3 cells, not 2"),
         pytest.param("a.parquet", "no table", "can't read .*a.parquet", marks=pytest.mark.slow),
     ],

@@ -300,3 +300,19 @@ def test_a_template_writes_the_day_on_which_the_run_began():
     tokenizer = with_template("llama3_2")
     assert "Today Date: 03 Feb 2001" in marked(chat("a", "b"), tokenizer, day="2001-02-03")[0]
     assert f"{datetime.date.today():%d %b %Y}" in marked(chat("a", "b"), tokenizer)[0]
+
+
+def test_calls_that_a_template_writes_only_the_first_of_are_refused():
+    other = CALL | {"function": {"name": "tide_table", "arguments": {"port": "Dover"}}}
+    row = {"messages": [*chat("Tide?"), {"role": "assistant", "tool_calls": [CALL, other]}]}
+    assert re.search("«.*Hull.*Dover", marked(row, with_template("qwen2_5"))[0], re.S)
+    with pytest.raises(InputError, match="can't write its tool calls"):
+        marked(row, with_template("gptoss"))
+
+
+def test_an_answer_that_is_a_part_of_the_templates_ending_is_taken():
+    assert marked(chat("Which?", "s"), with_template("phi3", "<|end|>"), stops=["<|end|>"])[0].endswith("«s<|end|>»")
+
+
+def test_an_empty_thought_isnt_written_twice():
+    assert marked(chat("Sum?", "<think>\n\n</think>\n\n4"), with_template("qwen3_8"))[0].count("</think>") == 1

@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 from torch.utils.data import Subset
 
-from trainkit import compat, fingerprint, tree
-from trainkit.checks import generators
+from trainkit import fingerprint
 from trainkit.checks.findings import ERROR, NOTE
 from trainkit.checks.passes import Pass, attributes, hashes_of
 from trainkit.checks.run import Check, Notes, Run
-from trainkit.comm.callsite import script_line
 
 SAME_DATA = "the ranks train on the same samples"
 SPLIT_IT = "Give the DataLoader a DistributedSampler. Split a stream by rank, and seed random offsets with the rank."
@@ -102,78 +99,6 @@ class SameOrder(PassCheck):
         report(self.KEY, level, evidence, "Call sampler.set_epoch(epoch) before each epoch.", current.site)
 
 
-class SameInputs(Check):
-    """The model gets the same inputs on several ranks. Equal batches prove nothing, since a script may slice them."""
-
-    what = "the model's inputs"
-    UPDATES = 3  # that must all have equal inputs
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._steps: list[dict[str, Any]] = []
-        self._step: dict[str, Any] = {"inputs": [], "losses": [], "batches": [], "indices": [], "draws": []}
-        self._site = ""
-        self._latest: dict[str, Any] = {}  # of the last batch
-        self._layers: list[int] = []  # hashes, of the call in hand
-
-    @property
-    def is_on(self) -> bool:
-        return len(self._steps) < self.UPDATES
-
-    def model_begins(self, model: nn.Module, inputs: object) -> None:
-        if self.is_on:
-            self._inputs, self._layers, self._before = inputs, [], generators.states()
-            self.layer(model, inputs)
-
-    def layer(self, layer: nn.Module, inputs: object) -> None:
-        """Hash the data where it meets weights, so that it doesn't matter where the script slices it."""
-        if (
-            self.is_on
-            and len(self._layers) < 8
-            and any(each is not None for each in compat.own_parameters(layer).values())
-        ):
-            self._layers += hashes_of([each for each in tree.tensors(inputs) if each.grad_fn is None], False)
-
-    def model_ends(self, model: nn.Module) -> None:
-        if self.is_on:
-            inputs, self._inputs = self._inputs, None
-            if torch.is_grad_enabled() and len(self._step["inputs"]) < 64:
-                self._step["inputs"] += self._layers or hashes_of(inputs, False)
-                self._step["draws"] += generators.drawn_from(self._before).values()
-                self._site = self._site or script_line()
-
-    def batch(self, current: Pass) -> None:
-        if self.is_on and current.hashes:
-            self._latest = {"batches": current.hashes[-1], "indices": current.indices[:LEAST], "site": current.site}
-
-    def backward(self, loss: Tensor) -> None:
-        if self.is_on and loss.numel() == 1 and type(loss) is Tensor:
-            self._step |= self._latest | {"losses": [*self._step["losses"][-8:], loss.item()]}
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        if self.is_on and self._step["inputs"]:
-            self._steps.append(self._step)
-            self._step = {key: [] for key in self._step}
-            if not self.is_on:
-                self.run.compare_in_teams(self.what, self._steps, self.judge)
-
-    def judge(self, notes: Notes) -> None:
-        for (rank, steps), (other, theirs) in itertools.combinations(list(notes.items())[:16], 2):
-            equal = {key for key in steps[0] if all(a.get(key) == b.get(key) for a, b in zip(steps, theirs))}
-            site, losses = steps[0].get("site") or self._site, steps[-1]["losses"]
-            has_same_batches = {"batches", "indices"} <= equal and len({str(each["batches"]) for each in steps}) > 1
-            if "inputs" not in equal or "indices" not in equal:
-                continue
-            # Equal inputs may have each rank's own targets. Then the losses differ, unless dropout explains that.
-            if ("losses" in equal and losses) or (has_same_batches and "draws" not in equal):
-                evidence = (
-                    f"Ranks {rank} and {other} give the model the same inputs in each of the first {len(steps)} updates"
-                )
-                evidence += f", and both have the loss {losses[-1]:.4g}." if "losses" in equal else "."
-                self.run.report(SAME_DATA, ERROR, evidence, SPLIT_IT, site)
-                return
-
-
 class WholeData(PassCheck):
     """Several ranks go over all of the same data in an epoch, each in an order of its own."""
 
@@ -191,7 +116,7 @@ class WholeData(PassCheck):
             batches = current.batches if current.is_whole else _length(loader)
             is_all = are_distinct(current.indices) and 0.75 * size < batches * rows <= size + rows
         note: dict[str, Any] = {"samples": samples, "indices": current.indices, "table": table_of(loader.dataset)}
-        note |= {"is_all": is_all, "draws": bool(current.draws.any()), "site": current.site}
+        note |= {"is_all": is_all, "site": current.site}
         self.run.compare_in_teams([self.what, current.site], note, self.judge)
 
     def judge(self, notes: Notes) -> None:
@@ -206,9 +131,7 @@ class WholeData(PassCheck):
             common = len({*one["indices"]} & {*two["indices"]} or {*one["samples"]} & {*two["samples"]})
             evidence = f"Ranks {rank} and {other} each go over all of the data in an epoch: {common} of the first "
             evidence += f"{len(one['indices'] or one['samples'])} samples are on both."
-            self.run.report(
-                SAME_DATA, NOTE if share <= 0.7 and one["draws"] else ERROR, evidence, SPLIT_IT, one["site"]
-            )
+            self.run.report(SAME_DATA, ERROR, evidence, SPLIT_IT, one["site"])
 
 
 class Splitting(PassCheck):
@@ -236,27 +159,24 @@ class Splitting(PassCheck):
 
     def judge(self, notes: Notes) -> None:
         (rank, one), *others = notes.items()
-        for other, two in others:
-            if one["share"] == two["share"]:
-                continue
+        for other, two in (each for each in others if each[1]["share"] != one["share"]):
+            ranks, table, theirs = f"Ranks {rank} and {other}", one["table"], two["table"]
             if one["seed"] != two["seed"]:
-                common = len({*one["indices"]} & {*two["indices"]})
-                evidence = (
-                    f"The sampler's seed and epoch add up to {one['seed']} on rank {rank} and to {two['seed']} on "
-                )
-                evidence += (
-                    f"rank {other}, so their shares overlap, and leave samples out. So far {common} are on both."
-                )
+                evidence = f"{ranks} shuffle with the seeds {one['seed']} and {two['seed']}, so their shares overlap "
+                evidence += f"and leave samples out. So far {len({*one['indices']} & {*two['indices']})} are on both."
                 remedy = "Give the DistributedSampler the same seed and epoch on every rank."
                 self.run.report("the sampler's seed differs by rank", ERROR, evidence, remedy, one["site"])
-            elif one["table"] and two["table"] and _is_another_draw(one["table"], two["table"]):
-                evidence = (
-                    f"Ranks {rank} and {other} have drawn their data sets of {one['table']['size']} samples from "
-                )
-                evidence += "the same data in different ways. So their shares overlap, and one may train on what the "
-                evidence += "other validates on."
+            elif table and theirs and _is_another_draw(table, theirs):
+                evidence = f"{ranks} have split or shuffled the data differently, into {table['size']} samples each. "
+                evidence += "So their shares overlap, and one may train on what the other validates on."
                 remedy = "Split or shuffle with one seed on all ranks. random_split takes a generator for that."
                 self.run.report("the split of the data differs by rank", ERROR, evidence, remedy, one["site"])
+            elif table and theirs and table["order"] != theirs["order"]:
+                evidence = (
+                    f"{ranks} hold different data sets, and each takes only a share of its {table['size']} samples."
+                )
+                remedy = "If each rank has its own shard, leave the DistributedSampler out, and set shuffle=True."
+                self.run.report("the ranks split different data sets", NOTE, evidence, remedy, one["site"])
 
 
 class Workers(PassCheck):

@@ -86,7 +86,11 @@ class Replicas(Check):
         moment = self._moments[site] = (collectives, since + 1 if collectives == before else 0)
         if step <= self._look_until or step % (8 if step <= 256 else drift.EVERY) == 0:
             note = self._describe(trained, with_gradients=step <= 4)
-            note["rates"] = [float(group.get("lr", 0)) for group in optimizer.param_groups]
+            shared = {id(each) for ddp, _ in self._alive() for each in ddp.parameters()}
+            note["rates"] = [
+                (float(group.get("lr", 0)), any(id(each) in shared or is_sharded(each) for each in group["params"]))
+                for group in optimizer.param_groups
+            ]
             self.run.compare([site, moment], note, functools.partial(self.judge, step))
 
     def _describe(self, trained: list[Tensor], with_gradients: bool) -> dict[str, Any]:
@@ -134,12 +138,12 @@ class Replicas(Check):
             self.run.note_a_comparison()
         for other, two in notes.items():
             rank = min(two["team"] or notes)
-            one = notes[rank]
-            if two["team"] and len(one["rates"]) == len(two["rates"]) and drift.differ(one["rates"], two["rates"]):
-                evidence = f"The learning rate is {one['rates'][0]:.4g} on rank {rank} and "
-                evidence += f"{two['rates'][0]:.4g} on rank {other}, in update {step}."
-                self.run.report("the learning rates differ", ERROR, evidence, "Step the schedule alike on every rank.")
-                return
+            for (rate, is_shared), (theirs, _) in zip(notes[rank]["rates"], two["rates"]):
+                if two["team"] and is_shared and drift.differ([rate], [theirs]):
+                    evidence = f"Update {step} has the rate {rate:.4g} on rank {rank} and {theirs:.4g} on rank {other}."
+                    remedy = "Set the rate, and step its schedule, alike on every rank."
+                    self.run.report("the learning rates differ", ERROR, evidence, remedy)
+                    return
             for name, sums in two["sums"].items():
                 rank = min(two["places"][name]["ranks"]) if name in two["places"] else min(notes)
                 if name in notes[rank]["sums"] and drift.differ(notes[rank]["sums"][name], sums):

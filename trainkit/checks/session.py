@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from trainkit import compat, world
-from trainkit.checks import data, notes, replicas, updates
+from trainkit.checks import data, inputs, notes, replicas, updates
 from trainkit.checks.findings import line_of, still_suspected
 from trainkit.checks.hooks import Hooks
 from trainkit.checks.run import Check, Run
@@ -22,7 +22,7 @@ from trainkit.monitor.store import Store, Unreachable
 
 CHECKS: list[type[Check]] = [
     *(replicas.Replicas, updates.StaleOptimizer, updates.Plateau, updates.OnePath),
-    *(data.SameOrder, data.SameInputs, data.WholeData, data.Splitting, data.Workers),
+    *(data.SameOrder, inputs.SameInputs, data.WholeData, data.Splitting, data.Workers),
     *(notes.SameNoise, notes.SameAugmentation, notes.PaddedEvaluation, notes.UnjoinedEvaluation),
     *(notes.LocalCount, notes.LocalBuffers, notes.SmallBatchNorm, notes.GatheredWithoutGradient),
 ]

@@ -6,10 +6,12 @@ import socket
 from types import FrameType
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainkit.checks.findings import ERROR
+from trainkit import compat
+from trainkit.checks.findings import ERROR, NOTE
 from trainkit.checks.replicas import parameters_of
 from trainkit.checks.run import Check, Notes, Run
 from trainkit.comm.callsite import script_line, user_line
@@ -89,13 +91,15 @@ class OnePath(Check):
 
     def save(self, path: str) -> None:
         folder, name = os.path.split(os.path.realpath(path))
-        if folder == "/dev" or not os.path.isdir(folder) or self.run.count(self.what) > 1000:
+        if folder == "/dev" or not os.path.isdir(folder) or self.run.count(self.what) > 200:
             return
         key = f"path/{socket.gethostname()}/{os.stat(folder).st_dev}/{os.stat(folder).st_ino}/{folder}/{name!a}"
-        rank = self.run.store.rank
-        if (first := int(self.run.store.ask("compare_set", key, "", str(rank)))) != rank:
-            evidence = (
-                f"Ranks {min(first, rank)} and {max(first, rank)} both save to {path}, which can leave it damaged."
-            )
-            remedy = "Save on rank 0 alone, or put the rank into the file's name."
+        rank, remedy = self.run.store.rank, "Save on rank 0 alone, or put the rank into the file's name."
+        moments = (f"{key}/{compat.raw_collectives(dist.group.WORLD)}", key)
+        at_once, ever = (int(self.run.store.ask("compare_set", each, "", str(rank))) for each in moments)
+        if at_once != rank:
+            evidence = f"Ranks {at_once} and {rank} both save to {path}, which can leave it damaged."
             self.run.report("several ranks save to one path", ERROR, evidence, remedy)
+        elif ever != rank:  # a collective lies between the two, so they may be taking turns
+            evidence = f"Rank {rank} overwrites {path}, which rank {ever} has saved."
+            self.run.suspect("several ranks save to one path", NOTE, evidence, remedy)
