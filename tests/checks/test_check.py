@@ -66,7 +66,7 @@ EXPECTED = {
     "same_augmentation": ("islice(loader", "on ranks 0 and 1"),
     "same_augmentation_in_workers": ("islice(loader", "The 2 workers"),
     "padded_evaluation": ("in loader", "32 samples for the 31"),
-    "unjoined_evaluation": ("in loader", "4 batches of its own"),
+    "unjoined_evaluation": ("in loader", "of its own, in 4 steps"),
     "local_count": ("backward()", "divided by"),
     "ignored_labels": ("backward()", "divided by"),
     "local_buffer": ("optimizer.step()", '"1.centre"'),
@@ -173,9 +173,15 @@ def test_a_run_in_which_nothing_is_checked_doesnt_pass(tmp_path):
     assert job.code == 1 and "Nothing could be checked." in job.output, job.output
 
 
+def test_steps_counts_on_with_a_new_optimizer_in_each_epoch(tmp_path):
+    body = "model = DDP(net())\nfor epoch in range(9):\n    train(model, split(seed=epoch), epochs=1)"
+    assert "Reached: 10 updates, 3 epochs" in check(tmp_path, "--steps=10", write(tmp_path, body)).output
+
+
 def test_a_hang_is_still_named(tmp_path):
     job = check(tmp_path, write(tmp_path, "train(after_epoch=lambda _: RANK and dist.barrier())"))
     assert job.code == 1 and "RankMismatch" in job.output and "Reached: 4 updates" in job.output, job.output
+    assert "The script didn't come to its end." in job.output
 
 
 def test_a_check_that_fails_is_turned_off_and_the_others_go_on(tmp_path):

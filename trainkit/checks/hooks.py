@@ -31,14 +31,15 @@ from trainkit.monitor import records
 
 class Hooks:
     def __init__(self, on_update: Callable[[int], None]) -> None:
-        """`on_update` is told how many updates an optimizer has made."""
+        """`on_update` is told how many updates have been made."""
         self.run: Run | None = None
         self._on_update = on_update
         self._pid = self._thread = 0
         self._model: nn.Module | None = None  # that is running
         self._trained: object = None  # the last that was called with gradients
         self._stepping = 0  # optimizers, since one may call another
-        self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._updated: set[int] = set()  # in the update in hand, by the optimizers' first parameters
+        self._saved_at = -1  # update
         self._passes: dict[int, Pass] = {}  # that haven't ended, by their iterators
         self._loading: Pass | None = None  # whose iterator is at work, or has forked this worker
         self._fetched = False
@@ -64,6 +65,7 @@ class Hooks:
 
     def begin(self, run: Run) -> None:
         self.run, self._pid, self._thread = run, os.getpid(), threading.get_ident()
+        self._saved_at = -1
 
     def end(self) -> None:
         if run := self._own_run():
@@ -158,10 +160,15 @@ class Hooks:
         if not torch.compiler.is_compiling() and not compat.in_backward() and (run := self._own_run()):
             self._stepping = max(0, self._stepping - 1)
             if not self._stepping:
-                steps = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
                 run.emit("after_update", optimizer)
-                run.reached["update"], run.is_in_a_step = max(run.reached["update"], steps), False
-                self._on_update(steps)
+                # A GAN's two optimizers make one update, and a new one on the same weights goes on with the count.
+                key = id(next((each for group in optimizer.param_groups for each in group["params"]), optimizer))
+                if key in self._updated or not run.reached["update"]:
+                    run.reached["update"] += 1
+                    self._updated.clear()
+                self._updated.add(key)
+                run.is_in_a_step = False
+                self._on_update(run.reached["update"])
 
     def _plateau(self, step: Callable[..., Any], scheduler: object, metrics: Any, *args: Any, **kwargs: Any) -> Any:
         if run := self._own_run():
@@ -170,7 +177,8 @@ class Hooks:
 
     def _save(self, save: Callable[..., Any], obj: object, f: Any, *args: Any, **kwargs: Any) -> Any:
         if run := self._own_run():
-            run.reached["checkpoint"] += 1
+            run.reached["checkpoint"] += self._saved_at != run.reached["update"]  # it may have several files
+            self._saved_at = run.reached["update"]
             if isinstance(path := f if isinstance(f, os.PathLike) else getattr(f, "name", f), (str, os.PathLike)):
                 run.emit("save", os.fspath(path))
         return save(obj, f, *args, **kwargs)

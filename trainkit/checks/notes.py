@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from trainkit import compat, tree
 from trainkit.checks import generators
 from trainkit.checks.data import PassCheck
-from trainkit.checks.findings import NOTE
+from trainkit.checks.findings import NOTE, counted
 from trainkit.checks.passes import Pass
 from trainkit.checks.run import Check, Notes, Run
-from trainkit.comm.callsite import script_line
+from trainkit.comm.callsite import script_line, user_line
 from trainkit.monitor import drift
 
 SEED_BY_RANK = "Once the model is built and the data is split, call torch.manual_seed(seed + rank)."
@@ -43,8 +43,8 @@ class SameNoise(Check):
         self._drawn, self._before = generators.drawn_from(self._before or {}), None
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if self.run.count(self.what) in (2, 3):
-            self.run.compare_in_teams([self.what, self.run.count("noise")], [self._site, self._drawn], self.judge)
+        if (number := self.run.count(self.what)) <= 3:
+            self.run.compare_in_teams([self.what, number], [self._site, self._drawn], self.judge)
 
     def judge(self, notes: Notes) -> None:
         (rank, (site, drawn)), (other, (_, theirs)) = list(notes.items())[:2]
@@ -116,7 +116,9 @@ class UnjoinedEvaluation(Check):
             self._is_joined = False
 
     def collective(self, operation: str, tensors: list[Tensor], caller: FrameType | None) -> None:
-        self._is_joined |= operation not in ("barrier", "broadcast", "scatter")
+        # A library adds up whole numbers for ends of its own, such as a loader's length.
+        has_values = any(each.is_floating_point() for each in tensors) or script_line(caller) == user_line(caller)
+        self._is_joined |= "gather" in operation or ("reduce" in operation and has_values)
 
     def pass_ends(self, ended: Pass) -> None:
         is_split = ended.splitter or any(getattr(each, "num_processes", 1) > 1 for each in ended.samplers)
@@ -130,7 +132,7 @@ class UnjoinedEvaluation(Check):
     def end(self) -> None:
         waiting, self._waiting = self._waiting, None
         if waiting and not self._is_joined:
-            evidence = f"Each rank evaluates {waiting[1]} batches of its own, and nothing joins their results."
+            evidence = f"Each rank evaluates a share of its own, in {counted(waiting[1], 'step')}, and nothing joins their results."
             remedy = "Add up the ranks' sums and counts with all_reduce, or gather the predictions."
             self.run.report("an evaluation isn't joined", NOTE, evidence, remedy, waiting[0])
 

@@ -43,7 +43,7 @@ class Session:
     def open(self) -> None:
         self.hooks.install()
         compat.wrap_in_c10d(compat.SET_DEFAULT_GROUP, self._set_default_group)
-        shutdown.last_words.append(lambda: self.close(0))
+        shutdown.last_words.append(lambda _code: self.close(0))
 
     def _set_default_group(self, set_it: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
         """torchrun's store outlasts the group. Rank 0's own must be let go of with it, or it would keep its port."""

@@ -35,15 +35,15 @@ def run_as_rank() -> None:
     session.open()
     closing, pid = threading.Lock(), os.getpid()
 
-    def sum_up() -> int:
-        """Print the summary, once and on rank 0, and give the exit code that it calls for."""
+    def sum_up(code: object) -> int:
+        """Print the summary, once and on rank 0, and give the exit code that it calls for. `code` is the script's."""
         if os.getpid() != pid or not closing.acquire(blocking=False):
             return 0
         text, has_passed = findings.summary(session.file.read_text(encoding="utf-8"))
         session.file.unlink()
         if not session.is_main:
             return 0
-        shutdown.say(text)
+        shutdown.say(text + "\nThe script didn't come to its end." * bool(code))
         if not has_passed:
             time.sleep(0.5)  # torchrun ends the other ranks once one fails, and they may be closing their files
         return int(not has_passed)
@@ -67,7 +67,7 @@ def run_as_rank() -> None:
     compat.run_exit_handlers()
     gc.collect()
     session.leave(math.inf if launcher.hosts_the_store() and not code else PATIENCE)
-    verdict = sum_up()
+    verdict = sum_up(code)
     sys.exit(code or verdict)  # type: ignore[arg-type]
 
 

@@ -43,7 +43,7 @@ _LOST_PEER = re.compile(
 )
 
 in_progress = threading.Lock()  # held by the thread that ends this process
-last_words: list[Callable[[], int | None]] = []  # called before it does. One may give an exit code other than 0
+last_words: list[Callable[[int], int | None]] = []  # called with its exit code. One may give a higher
 
 
 class EndTheJob(Exception):
@@ -61,7 +61,7 @@ def say(text: str) -> None:
 
 def exit_now(code: int = 1) -> NoReturn:
     """End this process and its children at once. An orderly exit would wait for ranks that are gone."""
-    code = max([code, *(words() or 0 for words in last_words)])
+    code = max([code, *(words(code) or 0 for words in last_words)])
     for child in multiprocessing.active_children():
         child.kill()
     for stream in (sys.stdout, sys.stderr):
