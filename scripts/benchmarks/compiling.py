@@ -53,8 +53,11 @@ class Llama(Timed):
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=1000, **sizes))
 
     def objective(self, model: Any, batch: Any) -> Any:
-        mean = self.lm.loss(model, batch)
-        return mean if self.ours else mean.total / mean.count
+        if self.ours:
+            return self.lm.loss(model, batch)
+        return model(
+            input_ids=batch["tokens"], attention_mask=batch["mask"], labels=batch["tokens"], use_cache=False
+        ).loss
 
 
 def lm() -> Iterator[Row]:

@@ -152,7 +152,7 @@ class Detection(Timed):
 
     def objective(self, model: Any, batch: Any) -> Any:
         losses = self.fpn.loss(model, batch)
-        return losses if self.ours else sum(mean.total / max(1, mean.count) for mean in losses.values())
+        return losses if self.ours else sum(mean.total / max(1, mean.count) for mean in losses.loss.values())
 
 
 class PlainSyncBatchNorm(nn.BatchNorm2d):
@@ -245,7 +245,14 @@ def with_peer(name: str, work: Timed, steps: int, out: Path) -> None:
         model, optimizer, loader = accelerator.prepare(model, optimizer, batches(shuffle=True))
         backward, mean = accelerator.backward, functools.partial(accelerator.reduce, reduction="mean")
     scheduler = constant(getattr(optimizer, "optimizer", optimizer))
-    for _, batch in zip(range(steps), itertools.chain.from_iterable(itertools.repeat(loader))):
+
+    def epochs() -> Iterator[Any]:
+        for epoch in itertools.count():
+            if isinstance(loader.sampler, DistributedSampler):
+                loader.sampler.set_epoch(epoch)
+            yield from loader
+
+    for _, batch in zip(range(steps), epochs()):
         optimizer.zero_grad()
         backward(loss := work.loss(model, batch))
         optimizer.step()

@@ -143,8 +143,7 @@ class Splitting(PassCheck):
         return True
 
     def look(self, current: Pass) -> None:
-        splitter = current.splitter
-        dealer = next((each for each in current.samplers if getattr(each, "num_processes", 1) > 1), None)
+        splitter, dealer = current.splitter, current.dealer
         if splitter and dealer:
             size, parts = len(splitter.dataset), splitter.num_replicas * dealer.num_processes
             evidence = f"The data is split twice, by a DistributedSampler and by {type(dealer).__name__}, so each rank "

@@ -121,8 +121,7 @@ class UnjoinedEvaluation(Check):
         self._is_joined |= "gather" in operation or ("reduce" in operation and has_values)
 
     def pass_ends(self, ended: Pass) -> None:
-        is_split = ended.splitter or any(getattr(each, "num_processes", 1) > 1 for each in ended.samplers)
-        if is_split and ended.evaluated and not ended.trained and ended.is_whole:
+        if ended.is_split and ended.evaluated and not ended.trained and ended.is_whole:
             self._waiting = ended.site, ended.batches
 
     def model_begins(self, model: nn.Module, inputs: object) -> None:
@@ -132,7 +131,8 @@ class UnjoinedEvaluation(Check):
     def end(self) -> None:
         waiting, self._waiting = self._waiting, None
         if waiting and not self._is_joined:
-            evidence = f"Each rank evaluates a share of its own, in {counted(waiting[1], 'step')}, and nothing joins their results."
+            evidence = f"Each rank evaluates a share of its own, in {counted(waiting[1], 'step')}, "
+            evidence += "and nothing joins their results."
             remedy = "Add up the ranks' sums and counts with all_reduce, or gather the predictions."
             self.run.report("an evaluation isn't joined", NOTE, evidence, remedy, waiting[0])
 

@@ -27,6 +27,9 @@ class Pass:
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.samplers = list(_samplers(loader.sampler if loader.batch_sampler is None else loader.batch_sampler))
         self.splitter = next((each for each in self.samplers if _splits(each)), None)
+        # Accelerate wraps the sampler in one that deals out its batches.
+        self.dealer = next((each for each in self.samplers if getattr(each, "num_processes", 1) > 1), None)
+        self.is_split = self.splitter is not None or self.dealer is not None
         self.seed = 0 if self.splitter is None else self.splitter.seed + self.splitter.epoch
         self.batches = 0
         self.indices: list[int] = []
@@ -52,7 +55,7 @@ class Pass:
 
     def release(self) -> None:
         """Let go of the script's objects, which may hold much memory, or workers."""
-        del self.loader, self.samplers, self.splitter
+        del self.loader, self.samplers, self.splitter, self.dealer
 
     def note_indices(self, indices: Any) -> None:
         """Note what the sampler has asked for. With workers, that is a few batches ahead."""

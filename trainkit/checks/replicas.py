@@ -58,7 +58,7 @@ class Replicas(Check):
         self._wrappers.append(Wrapper(weakref.ref(ddp), script_line(), frozen, {}))
 
     def batch(self, current: Pass) -> None:
-        self._splits_data |= current.splitter is not None
+        self._splits_data |= current.is_split
 
     def model_begins(self, model: nn.Module, inputs: object) -> None:
         for ddp, wrapper in self._alive() if torch.is_grad_enabled() else ():
@@ -173,7 +173,9 @@ class Replicas(Check):
             evidence = f"The ranks share their gradients, but began with different weights. {evidence}"
             self.run.report(PARTED, ERROR, evidence, "Broadcast rank 0's weights first, or build them from one seed.")
         elif step > 1:
-            is_certain = began_alike if two["team"] else two["splits"] or (began_alike and one["rates"] == two["rates"])
+            is_certain = two["splits"] or (began_alike and one["rates"] == two["rates"])
+            if two["team"]:  # a rank with a task of its own may have a head of its own
+                is_certain = began_alike and two["splits"]
             problem = (
                 "A parameter is outside the wrapped model" if two["team"] else "Each rank trains a model of its own"
             )
