@@ -69,7 +69,10 @@ def token_losses(
     else:
         output = model(input_ids=batch["tokens"], attention_mask=batch["mask"], **options)
         losses = _cross_entropy(output.logits.flatten(0, 1)[places], batch["targets"])
-    routers = [each.flatten(0, -2) for each in output.router_logits if each is not None] if with_routers else []
+    given = output.router_logits if with_routers else None  # a dense model of such a family has none
+    routers = [each.flatten(0, -2) for each in given or () if each is not None]
+    if any(len(each) != (batch["layout"]["real"] if packs else batch["tokens"]).numel() for each in routers):
+        raise trainkit.InputError("this model's balancing loss isn't of the usual kind. Set recipe.balancing=0.")
     return losses, [each[unpadded] for each in routers]
 
 

@@ -122,8 +122,8 @@ def checkpoint_activations(model: Any) -> None:
         model.disable_input_require_grads()  # only reentrant checkpointing needs them
 
 
-def with_lora(model: Any, rank: int, layers: list[str] | None) -> Any:
-    """Add adapters, but none where a Mamba block reads a layer's weights without calling it."""
+def with_lora(model: Any, rank: int, layers: list[str] | None, on_all: bool) -> Any:
+    """Add adapters, but none where a Mamba block reads a layer's weights without calling it, unless `on_all`."""
     peft = library("peft")
     blocks = [name for name, block in model.named_modules() if hasattr(block, "A_log") and hasattr(block, "D")]
     unfit = [f"{block}.{name}" for block in blocks for name in ("out_proj", "dt_proj", "conv1d")]
@@ -138,7 +138,7 @@ def with_lora(model: Any, rank: int, layers: list[str] | None) -> Any:
         r=rank,
         lora_alpha=2 * rank,
         target_modules=list(layers) if layers else "all-linear",
-        exclude_modules=unfit or None,
+        exclude_modules=unfit if unfit and not on_all else None,
     )
     try:
         return peft.get_peft_model(model, config)

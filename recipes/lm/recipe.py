@@ -40,6 +40,7 @@ class LanguageModel(Labelled):
     validation_share = 0.05
     day: str | None = None  # on which the run began, for a template that writes the date
     keeps_first_samples = False
+    adapts_all = False  # as the weights of a migrated run do, also in Mamba's blocks
     shortcuts: forward.Shortcuts | None = None
     recomputation: Recomputation | None = None
 
@@ -109,11 +110,11 @@ class LanguageModel(Labelled):
         return first_samples.read(root, self.columns, self.wanted, self.tokens())
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"day": self.day}
+        return super().state_dict() | {"day": self.day, "adapts_all": self.adapts_all}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.day = state.get("day")
+        self.day, self.adapts_all = state.get("day"), state.get("adapts_all", True)
         self.keeps_first_samples = bool(state.get("source") and self.global_step)
         if self.keeps_first_samples or (state.get("source") and self.run_mode != "train"):
             self.max_tokens = self.max_tokens or DEFAULT_LIMIT
@@ -138,7 +139,7 @@ class LanguageModel(Labelled):
         half = _HALVES.get(self.run_precision)
         exact = pretrained.kept_in_float32(model, half)
         if self.lora:
-            model = pretrained.with_lora(model, self.lora, self.lora_layers)
+            model = pretrained.with_lora(model, self.lora, self.lora_layers, self.adapts_all)
         if self.checkpointing:
             pretrained.checkpoint_activations(forward.causal_model(model))
         pretrained.move_to_meta(model, half or torch.float32, exact, keep_values=not self.saved)

@@ -8,8 +8,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import trainkit
-from tests.ranks import logged_warnings, metrics, run_on
+from tests.ranks import logged_warnings, metrics, run_on, run_release
 from tests.recipes.test_lm import byte_tokenizer, plain_sample
+from trainkit.run import main
 from trainkit_recipes.lm import LanguageModel, forward
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,7 @@ PACKED = {
 }
 PADDED = {
     "Bloom": {},
+    "GraniteMoeHybrid": DENSE | MAMBA | {"num_local_experts": 0, "layer_types": ["mamba", "attention"]},
     "Mamba": {"state_size": 4},
     "Lfm2": DENSE | {"layer_types": ["conv", "full_attention"], "initializer_range": 0.001},  # which hardly leaks yet
     "Bamba": DENSE | MAMBA | {"attn_layer_indices": [1]},
@@ -60,7 +62,7 @@ def two_plain_steps(model):
     """The losses, and how far each weight has moved."""
     rows = pad_sequence([plain_sample(*pair).T for pair in PAIRS[:7]], batch_first=True, padding_value=-100)
     tokens, labels = rows.unbind(2)
-    asks = {"output_router_logits": True} if getattr(model, "router_aux_loss_coef", 0) else {}
+    asks = {"output_router_logits": True} if getattr(model, "router_aux_loss_coef", 0) and model.num_experts else {}
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     start, losses = {name: weight.detach().clone() for name, weight in trained.items()}, []
     optimizer = torch.optim.SGD(trained.values(), RATE)
@@ -145,6 +147,18 @@ def test_lora_trains_each_of_its_adapters(tmp_path, family):
         run_on(2, train_adapters, tmp_path, strategy="fsdp"),
     )
     assert sharded == pytest.approx(alone, rel=1e-5) and alone[2] < alone[1] and not idle
+
+
+def test_a_released_run_keeps_its_adapters_in_mambas_blocks(tmp_path):
+    run_on(1, prepare, tmp_path, "Jamba")
+    out, paths = tmp_path / "out", [f"recipe.model={tmp_path / 'base'}", f"recipe.data={tmp_path / 'data'}"]
+    common = ["+recipe=lm", *paths, "recipe.lora=2", "train.steps=3", "train.eval_every=0", f"out={out}"]
+    run_release(tmp_path, *common, "train.stop_at=1")
+    run_on(1, main, ["mode=export", "recipe.merge=true", f"out={out}"])
+    for stop in (["train.stop_at=2"], []):
+        run_on(1, main, [*common, *stop])
+    run_on(1, main, ["mode=export", f"out={out}"])
+    assert len(metrics(out)) == 3 and b"out_proj.lora_B" in (out / "export/adapter_model.safetensors").read_bytes()
 
 
 def test_adapters_leave_a_router_in_float32_as_transformers_does(tmp_path):
