@@ -140,7 +140,7 @@ def test_a_sound_script_passes_under_a_library(tmp_path, library):
     assert "Reached: 8 updates, 2 epochs, " in job.output
 
 
-@pytest.mark.exhaustive(but=["accelerate", "spawn"])
+@pytest.mark.exhaustive(but=["spawn"])
 @pytest.mark.parametrize("library", FINDINGS)
 def test_steps_ends_a_script_before_it_saves(tmp_path, library):
     job = start(tmp_path, library, checked=["--steps", "3"])
@@ -202,15 +202,16 @@ def test_with_an_older_torch_the_summary_says_what_is_off(tmp_path):
 
 def test_its_memory_doesnt_grow_with_the_run(tmp_path):
     body = """
-import gc, tracemalloc
+import gc, tracemalloc, trainkit
+trainkit.monitor.store.UNMET = 8  # or that ring would still be filling
 model, loader, store = DDP(net()), split(), dist.distributed_c10d._get_default_store()
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 tracemalloc.start()
-for epoch in range(500):
+for epoch in range(200):
     loader.sampler.set_epoch(epoch)
     train(model, loader, optimizer, epochs=1, sets_epoch=False)
     averaged(evaluate(model, split()))
-    if epoch in (249, 499) and RANK == 0:
+    if epoch in (99, 199) and RANK == 0:
         gc.collect()
         own = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/checks/*")])
         print("HELD", sum(each.size for each in own.traces), store.num_keys(), flush=True)

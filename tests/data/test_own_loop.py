@@ -251,7 +251,7 @@ else:
         accelerator.backward(weigh(-model(x).mean()))
         optimizer.step()
     accelerator.end_training()
-print("WEIGHT", round(layer.weight.item(), 4))
+print(f"WEIGHT {layer.weight.item():.4f}")
 """
 
 

@@ -239,6 +239,7 @@ OLD_ROWS = {
 
 
 @slow
+@pytest.mark.exhaustive(but=["corrected"])
 @pytest.mark.parametrize("case", OLD_ROWS)
 def test_a_released_run_resumes_with_its_split_and_its_steps(tmp_path, case):
     (data := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, OLD_ROWS[case])))

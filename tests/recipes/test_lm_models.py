@@ -149,6 +149,7 @@ def test_lora_trains_each_of_its_adapters(tmp_path, family):
     assert sharded == pytest.approx(alone, rel=1e-5) and alone[2] < alone[1] and not idle
 
 
+@pytest.mark.exhaustive
 def test_a_released_run_keeps_its_adapters_in_mambas_blocks(tmp_path):
     run_on(1, prepare, tmp_path, "Jamba")
     out, paths = tmp_path / "out", [f"recipe.model={tmp_path / 'base'}", f"recipe.data={tmp_path / 'data'}"]
