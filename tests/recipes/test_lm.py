@@ -155,6 +155,7 @@ def test_a_model_that_cant_be_loaded_is_one_error_on_all_ranks(tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive(but=["fsdp"])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_adapters_on_chosen_layers_are_merged_into_the_export(tmp_path, strategy):
     import safetensors.torch

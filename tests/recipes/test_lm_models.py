@@ -139,6 +139,7 @@ def train_adapters(folder, **settings):
     return dict(metrics(out)), [name for name, weight in adapters.items() if not weight.any()]
 
 
+@pytest.mark.exhaustive(but=["Mixtral", "FalconH1"])
 @pytest.mark.parametrize("family", ["Mixtral", "Mamba", "FalconH1", "Jamba"])
 def test_lora_trains_each_of_its_adapters(tmp_path, family):
     run_on(1, prepare, tmp_path, family)
