@@ -52,6 +52,11 @@ def is_worth_packing(batch: dict[str, Any]) -> bool:
     return len(batch["layout"]["real"]) < 0.95 * batch["tokens"].numel()
 
 
+def positions_in(batch: dict[str, Any], packs: bool) -> int:
+    """Count the positions that the decoder runs on."""
+    return (batch["layout"]["real"] if packs else batch["tokens"]).numel()
+
+
 def token_losses(
     model: Any, batch: dict[str, Any], shortcuts: Shortcuts, with_routers: bool = False
 ) -> tuple[Tensor, list[Tensor]]:
@@ -71,7 +76,7 @@ def token_losses(
         losses = _cross_entropy(output.logits.flatten(0, 1)[places], batch["targets"])
     given = output.router_logits if with_routers else None  # a dense model of such a family has none
     routers = [each.flatten(0, -2) for each in given or () if each is not None]
-    if any(len(each) != (batch["layout"]["real"] if packs else batch["tokens"]).numel() for each in routers):
+    if any(len(each) != positions_in(batch, packs) for each in routers):
         raise trainkit.InputError("this model's balancing loss isn't of the usual kind. Set recipe.balancing=0.")
     return losses, [each[unpadded] for each in routers]
 

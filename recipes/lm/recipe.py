@@ -173,8 +173,7 @@ class LanguageModel(Labelled):
         if self.checkpointing != "auto" or not torch.is_grad_enabled():
             return forward.token_losses(model, batch, shortcuts, with_routers)
         self.recomputation = self.recomputation or Recomputation(model)
-        packs = shortcuts.packs and forward.is_worth_packing(batch)
-        count = len(batch["layout"]["real"]) if packs else batch["tokens"].numel()
+        count = forward.positions_in(batch, shortcuts.packs and forward.is_worth_packing(batch))
         with self.recomputation.planned(count, batch["tokens"].shape[1]):
             return forward.token_losses(model, batch, shortcuts, with_routers)
 

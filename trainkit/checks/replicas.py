@@ -1,6 +1,7 @@
 """Checks that the ranks train one model: that an update leaves their weights equal."""
 
 import functools
+import itertools
 import weakref
 from types import FrameType
 from typing import Any, NamedTuple
@@ -112,9 +113,9 @@ class Replicas(Check):
                         **wrapper.odd,
                     }
                 own.discard(id(weight))
-        for model in self.run.models.values():
+        for model in itertools.filterfalse(_has_older_fsdp, self.run.models.values()):
             for name, weight in nn.Module.named_parameters(model, type(model).__name__):
-                if id(weight) in own and not hasattr(weight, "_is_flat_param") and not _sharding_ranks(model, 1):
+                if id(weight) in own and not hasattr(weight, "_is_flat_param"):
                     weights[name] = weight
         sums = drift.sums({name: weight.detach() for name, weight in weights.items()})
         gradients = {name: each.grad for name, each in weights.items() if with_gradients and each.grad is not None}
@@ -188,13 +189,16 @@ class Replicas(Check):
         self.run.suspect(UNSHARED, level if compat.has_collective_hooks() else NOTE, evidence, remedy, site)
 
 
-def _sharding_ranks(model: nn.Module, version: int = 0) -> list[int]:
-    """Give the ranks over which FSDP spreads the model's batches, or none. With `version` 1, only the older FSDP's."""
-    for each in nn.Module.modules(model):
-        if type(each).__name__ == "FullyShardedDataParallel":
-            return list(range(dist.get_world_size()))
+def _has_older_fsdp(model: nn.Module) -> bool:
+    return any(type(each).__name__ == "FullyShardedDataParallel" for each in nn.Module.modules(model))
+
+
+def _sharding_ranks(model: nn.Module) -> list[int]:
+    """Give the ranks over which FSDP spreads the model's batches, or none."""
+    if _has_older_fsdp(model):
+        return list(range(dist.get_world_size()))
     shards: list[Any] = [each for unit in units_in(model)[:1] for each in unit.parameters() if is_sharded(each)]
-    if version or not shards:
+    if not shards:
         return []
     shard = min(shards, key=lambda each: each.device_mesh.ndim)
     mesh = shard.device_mesh

@@ -72,10 +72,9 @@ def run_as_rank() -> None:
 
 
 def check_a_child() -> None:
-    """Check a rank that the script has started, if that is being checked."""
-    if FOR_CHILDREN in os.environ:
-        name, steps = json.loads(os.environ[FOR_CHILDREN])
-        Session(Path(name), steps, is_a_child=True).open()
+    """Check a rank that the checked script has started."""
+    name, steps = json.loads(os.environ[FOR_CHILDREN])
+    Session(Path(name), steps, is_a_child=True).open()
 
 
 def _take_steps() -> int | None:

@@ -80,11 +80,10 @@ def moves_weights(caller: FrameType | None) -> bool:
 
 def is_a_wrappers(caller: FrameType | None) -> bool:
     """Tell whether DDP or FSDP makes the collective. DDP's buckets are launched by the backward pass itself."""
-    return _origin(caller) in (", of DDP", ", of FSDP", ", in the backward pass") and (
-        caller is None
-        or caller.f_globals is not vars(dist.distributed_c10d)
-        or _origin(caller) != ", in the backward pass"
-    )
+    origin = _origin(caller)
+    if origin == ", in the backward pass":  # a script's hook there would have called one of torch's functions
+        return caller is None or caller.f_globals is not vars(dist.distributed_c10d)
+    return origin in (", of DDP", ", of FSDP")
 
 
 def _reduction(caller: FrameType | None) -> str:

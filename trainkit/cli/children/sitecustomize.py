@@ -14,7 +14,9 @@ if __name__ == "sitecustomize":
 
     if {os.environ.get("TRAINKIT_WATCHED"), "--multiprocessing-fork"} & set(sys.orig_argv):
         from trainkit import world
-        from trainkit.cli import check
 
         world.watch()
-        check.check_a_child()
+        if "TRAINKIT_CHECKED" in os.environ:
+            from trainkit.cli import check
+
+            check.check_a_child()
