@@ -57,6 +57,17 @@ def test_the_finished_steps_are_saved_when_another_rank_fails(tmp_path, fault, g
 
 
 @slow
+def test_a_killed_rank_is_named_if_torchruns_signal_comes_while_the_error_is_on_its_way(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import signal, trainkit\nfrom tests.toy import Toy\n"
+        "try:\n    trainkit.fit(Toy(fault='SIGKILL', at=2), 'run', batch_size=4)\n"
+        "finally:\n    signal.raise_signal(signal.SIGTERM)\n"
+    )
+    job = torchrun(tmp_path, 2, "job.py").finish()
+    assert job.code != 0 and job.output.count("Lost rank 1") == 1 and saved_step(tmp_path) == 2, job.output
+
+
+@slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_an_interrupted_job_saves_and_ends_as_interrupted(tmp_path, number):
     job = Job(tmp_path, "trainkit", "--nproc-per-node=2", *TOY, *LONG, "recipe.pause=0.2", "train.workers=1")

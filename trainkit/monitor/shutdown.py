@@ -76,6 +76,10 @@ def exit_within(seconds: float) -> None:
     faulthandler.dump_traceback_later(seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))
 
 
+def tells_of_a_lost_peer(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) is not None
+
+
 def dead_ranks(store: Store, local_ranks: LocalRanks) -> list[int]:
     """Give the ranks that are known to have ended without a word: on this machine, or together with the store."""
     dead = set(local_ranks.gone())
@@ -120,7 +124,7 @@ class Shutdown:
             exit_now(130)
         self._begin()
         lost_at = None
-        if isinstance(error, RuntimeError) and self.store.size > 1 and _LOST_PEER.search(str(error)):
+        if self.store.size > 1 and tells_of_a_lost_peer(error):
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
             lost_at = script_line(frames[-1]) if frames else "an unknown line"
             self.store.wait("failure", FIRST_WORD)

@@ -21,10 +21,12 @@ def handle(numbers: Iterable[int], handler: Callable[[int, Any], object]) -> Non
         _replaced.setdefault(number, signal.signal(number, handler))
 
 
-def restore() -> None:
+def restore(on_sigterm: Any = signal.SIG_DFL) -> None:
+    """Put the earlier handlers back. If SIGTERM had none, it gets this one."""
     while _replaced:
         number, before = _replaced.popitem()
-        signal.signal(number, signal.SIG_DFL if before is None else before)  # None: one that Python didn't set
+        default = on_sigterm if number == signal.SIGTERM else signal.SIG_DFL
+        signal.signal(number, before or default)  # None is one that Python didn't set, and SIG_DFL is 0
 
 
 def _before_a_fork() -> None:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from trainkit import world
 from trainkit.comm import launcher
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
@@ -44,7 +45,7 @@ class Preemption:
             if threading.current_thread() is threading.main_thread():  # no other may set a handler
                 wanted = [number for number in INTERRUPTIONS if signal.getsignal(number) != signal.SIG_IGN]  # nohup
                 signals.handle([*REQUESTS, *wanted], self._note)
-                stack.callback(signals.restore)
+                stack.push(_restore_handlers)
                 stack.enter_context(_listening(self._note))
             yield
 
@@ -76,6 +77,14 @@ class Preemption:
             raise SystemExit(self._exit_code)
         signal.raise_signal(self._interruption)
         raise SystemExit(128 + self._interruption)
+
+
+def _restore_handlers(_kind: object, error: BaseException | None, _frames: object) -> None:
+    """Restore the signals' handlers. After a rank's death, torchrun's SIGTERM mustn't come before the report."""
+    if error is None or world.current().size == 1 or not shutdown.tells_of_a_lost_peer(error):
+        signals.restore()
+    else:
+        signals.restore(on_sigterm=lambda *_: shutdown.in_progress.locked() or world.stop(error))
 
 
 @contextlib.contextmanager
