@@ -58,6 +58,17 @@ def needed_for(what: str, otherwise: object = None) -> Callable[[F], F]:
     return decorate
 
 
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give a class or module another attribute in the block."""
+    before = vars(owner).get(name, _NOTHING)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is _NOTHING else setattr(owner, name, before)
+
+
 # ---- Process groups ----
 
 
@@ -365,8 +376,6 @@ def graphs_made() -> int:
 @contextlib.contextmanager
 def compiler_settings(recompilations: int) -> Iterator[None]:
     """With these, compiled code does what uncompiled code would. A function gets at least so many graphs."""
-    from unittest import mock
-
     from torch._dynamo import config as dynamo
     from torch._dynamo.variables import misc
     from torch._functorch import config as autograd
@@ -384,9 +393,7 @@ def compiler_settings(recompilations: int) -> Iterator[None]:
         _patched(inductor, fallback_random=True),
         _patched(autograd, donated_buffer=False),  # or a loss couldn't take gradients with retain_graph=True
         # It would draw from a random.Random once, as for random.shuffle, and keep the result in the graph.
-        mock.patch.object(
-            getattr(misc, "RandomVariable", misc), "is_supported_random_obj", staticmethod(lambda _: False), create=True
-        ),
+        replaced(getattr(misc, "RandomVariable", misc), "is_supported_random_obj", staticmethod(lambda _: False)),
     ):
         yield
 
@@ -453,11 +460,10 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors)) if tensors else []
 
 
-def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
     """As `named_children`, which would hide a layer's second name."""
-    for name, child in module._modules.items():
-        if child is not None:
-            yield name, child
+    held = module._modules
+    return held if isinstance(held, dict) else dict(held.items())  # a ScriptModule's is no dict
 
 
 def subclass_state(tensor: Tensor) -> object:
@@ -535,9 +541,7 @@ def flags_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
 
 def unchecked_parser(make: Callable[[], argparse.ArgumentParser]) -> argparse.ArgumentParser:
     """Python 3.14 refuses a flag whose help is no string, and one of Hydra 1.3's is an object that prints as one."""
-    from unittest import mock
-
-    with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
+    with replaced(argparse.ArgumentParser, "_check_help", lambda *_: None):
         parser = make()
     for action in parser._actions:
         action.help = action.help and str(action.help)
@@ -561,9 +565,8 @@ def main_thread() -> int:
 
 def responsible_thread() -> int:
     """This thread, or the main one if Python didn't start this one: autograd's threads only work for another."""
-    thread = threading.current_thread()
-    is_foreign = isinstance(thread, threading._DummyThread)  # type: ignore[attr-defined]
-    return main_thread() if is_foreign else thread.ident or 0
+    is_foreign = type(threading.current_thread()) is threading._DummyThread  # type: ignore[attr-defined]
+    return main_thread() if is_foreign else threading.get_ident()
 
 
 def excepthook_under_torchs() -> Callable[..., object]:

@@ -36,12 +36,15 @@ Fingerprint = dict[str, Field]  # by a name such as sample['label']
 
 
 def of(sample: Tree) -> Fingerprint:
-    """Objects that are neither numbers nor text are left out, since they may differ by address alone."""
-    fields = {}
+    """Keep a few values of each field. Objects other than numbers and text may differ by address, and are left out."""
+    return {tree.name_path(path, "sample"): field for path, field in _fields(sample)}
+
+
+def _fields(sample: Tree) -> list[tuple[tree.Path, Field]]:
+    fields = []
     for path, leaf in _leaves(sample, ()):
-        field = _field(leaf)
-        if field is not None:
-            fields[tree.name_path(path, "sample")] = field
+        if (field := _field(leaf)) is not None:
+            fields.append((path, field))
         if len(fields) == MAX_FIELDS:
             break
     return fields
@@ -63,6 +66,8 @@ def _leaves(node: Tree, path: tree.Path) -> Iterator[tuple[tree.Path, object]]:
 
 
 def _field(leaf: object) -> Field | None:
+    if isinstance(leaf, torch.Tensor):
+        return _of_tensor(leaf)
     if isinstance(leaf, os.PathLike):
         return os.path.basename(leaf)
     if isinstance(leaf, str):
@@ -70,8 +75,6 @@ def _field(leaf: object) -> Field | None:
         return path[1] if path else leaf  # a file's folder may differ by machine
     if isinstance(leaf, bytes):
         return digest(leaf)
-    if isinstance(leaf, torch.Tensor):
-        return _of_tensor(leaf)
     if not (isinstance(leaf, Number) or hasattr(leaf, "__array_interface__")):
         return None
     array = np.asarray(leaf)
@@ -83,13 +86,13 @@ def _field(leaf: object) -> Field | None:
 def _of_tensor(tensor: torch.Tensor) -> Numbers | None:
     if tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return None
-    values = tensor.detach()
-    if values.layout != torch.strided:
-        values = values.to_sparse_coo().coalesce().values()
-    values = values.flatten()[:: _stride(values.numel())].cpu()
-    if values.is_floating_point():  # NumPy lacks some of these
+    values = tensor if tensor.layout == torch.strided else tensor.detach().to_sparse_coo().coalesce().values()
+    if values.numel() > MAX_VALUES:
+        values = values.flatten()[:: _stride(values.numel())]
+    if values.is_floating_point() and values.itemsize < 4:  # NumPy lacks some of these
         values = values.double()
-    return Numbers(tuple(tensor.shape), values.numpy(force=True).copy())
+    array = values.cpu().numpy(force=True).flatten()
+    return Numbers(tuple(tensor.shape), array.astype(np.float64) if array.dtype.kind == "f" else array)
 
 
 def _stride(size: int) -> int:
@@ -114,8 +117,15 @@ def _is_alike(one: Field | None, other: Field | None) -> bool:
 
 
 def sampled_digest(samples: list[Tree]) -> str:
-    """A hash of the samples' fingerprints, which is quick however large the samples are."""
-    return digest([list(of(sample).values()) for sample in samples])
+    """Give the `digest` of the samples' fingerprints, which is quick however large the samples are."""
+    parts = [
+        repr(field).encode()
+        if isinstance(field, str)
+        else "".join(map(str, field.shape)).encode() + field.values.tobytes()
+        for sample in samples
+        for _, field in _fields(sample)
+    ]
+    return hashlib.blake2b(b"".join(parts), digest_size=8).hexdigest()
 
 
 def digest(node: Tree) -> str:

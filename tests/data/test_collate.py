@@ -135,3 +135,54 @@ def test_graphs_shift_what_pytorch_geometric_shifts():
     assert graph_collate([graph | {"index": 0.5} for graph in graphs])["index"].tolist() == [0.5] * 3
     with pytest.raises(InputError, match=r"its index names node 17.*`offset`"):
         graph_collate([graph | {"index": 17} for graph in graphs])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[1, 2], [0.1, 0.7], [1, 2.5], [True, False], [2**62, -1], [np.float32(1), np.float32(2)], [1j, 2j]],
+    ids=str,
+)
+def test_numbers_become_what_torch_makes_of_them(values):
+    joined, expected = collate([{"n": value} for value in values])["n"], torch.tensor(values)
+    assert joined.dtype == expected.dtype and joined.equal(expected)
+
+
+def test_arrays_of_any_layout_are_copied():
+    base = np.arange(12.0).reshape(3, 4)
+    frozen, record = base[0].copy(), np.zeros(4, [("flag", "u1"), ("value", "f8")])
+    frozen.flags.writeable = False
+    for other in (base[1], base[0, ::-1], frozen, base[2].astype(">f8"), base[2].astype(np.float32), record["value"]):
+        for rule in ({}, {"": "pad"}, {"": "cat"}):
+            joined = collate([base[0], other], rule)
+            assert joined.flatten().tolist() == [*base[0], *other] and not np.shares_memory(joined.numpy(), base)
+
+
+def test_padding_fills_every_dimension_and_keeps_fractions_and_gradients():
+    whole, fractions = torch.ones(1, 3, 2, dtype=torch.int64), torch.full((2, 1, 4), 0.5, requires_grad=True)
+    expected = torch.zeros(2, 2, 3, 4)
+    expected[0, :1, :3, :2], expected[1, :2, :1, :4] = 1, 0.5
+    joined = collate([{"x": whole}, {"x": fractions}], {"x": "pad"})["x"]
+    joined.sum().backward()
+    assert joined.equal(expected) and fractions.grad.eq(1).all()
+
+
+def test_fields_that_differ_are_named_though_their_number_agrees():
+    with pytest.raises(InputError, match=r"\['a', 'b'\] in sample 0, but \['a'\] in sample 1"):
+        collate([{"a": 1, "b": 2}, {"a": 1}, {"a": 1, "b": 2, "c": 3}])
+    with pytest.raises(InputError, match=r"\[0, 1\] in sample 0, but \[0, 1, 2\] in sample 1"):
+        collate([(1, 2), (1, 2, 3), (1,)])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_clouds_of_any_sizes_are_floored_and_numbered_and_left_as_they_were(seed):
+    random = np.random.default_rng(seed)
+    clouds = [random.normal(0, 50, (size, 3)) for size in random.choice([0, 1, 700, 20_000, 70_000], 9)]
+    expected = np.concatenate([np.insert(np.floor(cloud), 0, number, 1) for number, cloud in enumerate(clouds)])
+    copies = [cloud.copy() for cloud in clouds]
+    coords, _ = sparse_collate([(cloud, cloud) for cloud in clouds])
+    assert coords.dtype == torch.int32 and np.array_equal(coords, expected) and all(map(np.array_equal, clouds, copies))
+    for bad in (np.nan, 2.0**31, -np.inf):
+        with pytest.raises(InputError, match="sample 9 of the batch needs coords"):
+            sparse_collate([(cloud, cloud) for cloud in [*clouds, np.full((2, 3), bad)]])
+    with pytest.raises(InputError, match="coords can't be joined"):
+        sparse_collate([(cloud, cloud[:, :1]) for cloud in (np.ones((40_000, 3)), np.ones((40_000, 2)))])

@@ -100,3 +100,61 @@ def test_a_late_first_draw_is_as_if_every_generator_had_always_been_seeded(draw)
             expected.append(random.random())
     loader = trainkit.Loader(dataset, 10, shuffle=False, collate=lambda samples: [*samples, random.random()])
     assert [value for batch in loader for value in batch] == expected
+
+
+class DrawingFrom(torch.utils.data.IterableDataset):
+    def __init__(self, first):
+        self.first = first
+
+    def __iter__(self):
+        for position in range(300):
+            drawn = random.random() + np.random.random() if position >= self.first else 0.0
+            yield drawn + torch.rand(()).item()
+
+
+def seeded_for_each_item(stream):
+    items = iter(stream)
+    return [(rng.seed_cpu(rng.derive(0, 0, position)), next(items))[1] for position in range(300)]
+
+
+def items_of(loader):
+    return [item for batch in loader for item in batch]
+
+
+@pytest.mark.parametrize("first", [0, 9, 63, 300])
+def test_a_stream_that_draws_early_or_never_is_seeded_for_each_item(first):
+    assert items_of(trainkit.Loader(DrawingFrom(first), 10, collate=list)) == seeded_for_each_item(DrawingFrom(first))
+
+
+@on_ranks(2)
+def test_a_streams_late_first_draws_are_the_same_on_any_ranks_and_workers_and_after_a_resume():
+    def loader(**options):
+        return trainkit.Loader(DrawingFrom(155), 10, collate=list, **options)
+
+    with trainkit.world.alone():
+        alone, other_seed = items_of(loader()), items_of(loader(seed=1))
+    assert len({*alone, *other_seed}) == 600 and alone[160:] == seeded_for_each_item(DrawingFrom(155))[160:]
+    assert items_of(map(trainkit.gather, loader(workers=2))) == alone
+    first, second = loader(), loader()
+    list(zip(range(12), first))
+    second.load_state_dict(first.state_dict())
+    assert items_of(map(trainkit.gather, second)) == alone[120:]
+
+
+def test_a_stream_ends_an_epoch_as_it_began_if_that_was_with_every_item_seeded():
+    expected = seeded_for_each_item(DrawingFrom(155))
+    first, second = (trainkit.Loader(DrawingFrom(155), 10, collate=list) for _ in range(2))
+    first.load_state_dict({"epoch": 0, "step": 11})
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert items_of(second) == expected[120:]
+
+
+def test_loading_leaves_numpys_cached_normal_and_the_other_generators_as_they_were():
+    def draws(between):
+        rng.seed_cpu(5)
+        np.random.normal()
+        between()
+        return np.random.normal(), np.random.random(), random.random(), torch.rand(()).item()
+
+    assert draws(lambda: list(trainkit.Loader(DrawingFrom(0), 10))) == draws(list)

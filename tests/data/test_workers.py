@@ -82,7 +82,7 @@ def test_a_worker_that_is_stuck_ends_with_its_pass():
 
 
 def large(_position):
-    return torch.ones(10_000)
+    return torch.ones(100_000)
 
 
 def unpicklable(position):
@@ -130,3 +130,17 @@ def test_workers_that_are_not_forked(tmp_path, method):
     finally:
         multiprocessing.set_start_method(before, force=True)
     assert_same_weights(tmp_path / "none", tmp_path / "workers", 0)
+
+
+def of_all_kinds(position):
+    image = torch.arange(24.0).view(1, 2, 3, 4) + position
+    small = [image.bfloat16(), image > 3, image[0, 0, 0, 0], image[:0], image.to(memory_format=torch.channels_last)]
+    return [*small, torch.full((100_000,), position)]
+
+
+@on_ranks(1)
+def test_a_workers_tensors_arrive_whole_whether_they_are_small_or_large():
+    for position, (sample,) in enumerate(Loader(Calls(of_all_kinds), 1, workers=1, shuffle=False, collate=list)):
+        for arrived, sent in zip(sample, of_all_kinds(position), strict=True):
+            assert arrived.dtype == sent.dtype and arrived.equal(sent) and arrived.stride() == sent.stride()
+            arrived.zero_()

@@ -15,7 +15,7 @@ from trainkit.comm.calls import Call
 from trainkit.comm.context import context, dummy_input
 from trainkit.comm.group import Group, Reduction
 from trainkit.comm.handshake import require_equal
-from trainkit.comm.transport import Transfer, needs_gradient
+from trainkit.comm.transport import Transfer, empty, needs_gradient
 from trainkit.compat import uncompiled
 
 Note = TypeVar("Note")
@@ -51,15 +51,14 @@ def reduce_with_notes(
         require_equal(group, call, "the dtypes differ", dtypes, "Convert them to one dtype.")
     dtype = functools.reduce(torch.promote_types, set(dtypes.values()))
     wide = _wide(dtype)
-    device = transfer.device(transfer.any_on_gpu())
+    device = transfer.device(transfer.any_on_gpu)
 
     if transfer.has_arrived:
         parts = [part.to(device, wide) for tensors in transfer.receive() for part in tensors]
         result = functools.reduce(_PAIRWISE[reduction], parts) if len(parts) > 1 else parts[0].clone()
     else:
-        result = torch.zeros(shapes[min(shapes)], dtype=wide, device=transfer.device(transfer.over_nccl))
-        if tensor is not None:
-            result.copy_(tensor.detach())
+        result = empty(shapes[min(shapes)], wide, transfer.device(transfer.over_nccl))
+        result = result.zero_() if tensor is None else result.copy_(tensor.detach())
         result = _all_reduce(group, call, result, reduction)
 
     is_count = dtype == torch.bool and reduction == "sum"

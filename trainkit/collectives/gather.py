@@ -160,52 +160,48 @@ class _Join:
 
     def _check_pad(self) -> None:
         for path, nodes in self.raw.items():
-            dtype = self._dtype(nodes)
+            dtype = _promoted(self._specs(nodes))
             if dtype.is_floating_point or dtype.is_complex or not _needs_padding(nodes):
                 continue
             if torch.tensor(self.pad).to(dtype).item() != self.pad:
                 raise InputError(f"{self.call.label}: pad={self.pad} isn't a value of {name(path)}, which is {dtype}.")
 
     def _specs(self, nodes: NodeSpecs) -> list[Spec]:
-        return [self.transfer.specs[rank][position] for rank, position in _slots(nodes)]
+        return [self.transfer.specs[rank][node.position] for rank, node in nodes.items() if node.position is not None]
 
-    def _dtype(self, nodes: NodeSpecs) -> torch.dtype:
-        return functools.reduce(torch.promote_types, {spec.dtype for spec in self._specs(nodes)})
-
-    def _layout(self, nodes: NodeSpecs) -> tuple[tuple[int, ...], dict[int, Region]]:
-        """The joined shape, and the part of it that each rank fills."""
+    def _regions(self, nodes: NodeSpecs) -> dict[int, Region]:
+        """Give the part of the joined tensor that each rank fills."""
         regions, rows = {}, 0
         for rank, node in nodes.items():
-            own_rows = self.rows_of.get(rank, slice(rows, rows + node.rows))
-            regions[rank] = (own_rows, *map(slice, node.row_shape))
+            regions[rank] = (self.rows_of.get(rank, slice(rows, rows + node.rows)), *map(slice, node.row_shape))
             rows += node.rows
-        row_shape = map(max, zip(*(node.row_shape for node in nodes.values())))
-        return (rows, *row_shape), regions
+        return regions
 
     def result(self, dst: int | None) -> Tree:
         if dst not in (None, self.group.rank):
             self.transfer.receive(dst)
             return None
         # Allocate the results first, so that rows arrive in their place and are never copied again.
-        self.outputs: dict[Path, tuple[Tensor, dict[int, Region]]] = {}
+        self.outputs: dict[Path, Tensor] = {}
         self.offered: dict[Slot, Tensor] = {}
         for path, nodes in self.raw.items():
             self._allocate(path, nodes)
         self.received = self.transfer.receive(dst, into=self.offered)
-        self.pickled = self._unpickle()
+        if any(note.stream != _NOTHING_PICKLED for note in self.notes):
+            self.pickled = self._unpickle()
         return self._build(())
 
     def _allocate(self, path: Path, nodes: NodeSpecs) -> None:
-        specs = self._specs(nodes)
-        shape, regions = self._layout(nodes)
-        output = empty(shape, self._dtype(nodes), self.transfer.device(any(spec.on_gpu for spec in specs)))
-        if _needs_padding(nodes):
+        specs, shape = self._specs(nodes), _joined_shape(nodes)
+        is_on_gpu = self.transfer.any_on_gpu and any(spec.on_gpu for spec in specs)
+        dtype = _promoted(specs)
+        output = self.outputs[path] = empty(shape, dtype, self.transfer.device(is_on_gpu))
+        if self.pad is not None and _needs_padding(nodes):
             output.fill_(self.pad)
-        self.outputs[path] = output, regions
-        for slot, spec in zip(_slots(nodes), specs):
-            if self.order is None and spec.shape[1:] == shape[1:] and spec.dtype == output.dtype:
-                own_rows = regions[slot.rank][0]
-                self.offered[slot] = output[own_rows]
+        parts = output.split_with_sizes([spec.shape[0] for spec in specs]) if self.order is None else ()
+        for (rank, node), spec, part in zip(nodes.items(), specs, parts):
+            if node.row_shape == shape[1:] and spec.dtype == dtype:
+                self.offered[rank, node.position or 0] = part
 
     def _unpickle(self) -> list[dict[Path, Tree]]:
         """Each rank's lists and objects."""
@@ -224,7 +220,7 @@ class _Join:
     def _give_gradients_to_listed(self, by_rank: list[list[Tensor]], dtype: torch.dtype) -> None:
         """Give the tensors of one dtype that came inside lists and objects one backward pass, in place in `by_rank`."""
         arrived = {
-            Slot(rank, position): tensor
+            (rank, position): tensor
             for rank, tensors in enumerate(by_rank)
             for position, tensor in enumerate(tensors)
             if tensor.dtype == dtype
@@ -233,13 +229,13 @@ class _Join:
         joined = _end_to_end(list(arrived.values()), device)
 
         own = [tensor for tensor in self.own_packed.with_gradients if tensor.dtype == dtype]
-        start = sum(tensor.numel() for slot, tensor in arrived.items() if slot.rank < self.group.rank)
+        start = sum(tensor.numel() for (rank, _), tensor in arrived.items() if rank < self.group.rank)
         region = (slice(start, start + sum(tensor.numel() for tensor in own)),)
         joined = self._with_backward(f"lists of {dtype}", joined, _end_to_end(own, device) if own else None, region)
 
         pieces = joined.split([tensor.numel() for tensor in arrived.values()])
-        for (slot, tensor), piece in zip(arrived.items(), pieces):
-            by_rank[slot.rank][slot.position] = piece.view(tensor.shape).to(tensor.device, copy=True)
+        for ((rank, position), tensor), piece in zip(arrived.items(), pieces):
+            by_rank[rank][position] = piece.view(tensor.shape).to(tensor.device, copy=True)
 
     def _with_backward(self, what: str, joined: Tensor, own: Tensor | None, region: Region) -> Tensor:
         call = Call(f"gather of {what}", self.call.site)
@@ -275,12 +271,15 @@ class _Join:
         return rebuild(pickle.loads(_first(nodes).pickled_type or b""), values)
 
     def _tensor(self, path: Path, nodes: NodeSpecs) -> Tensor:
-        output, regions = self.outputs[path]
-        bits = _SAME_WIDTH.get(output.itemsize, output.dtype)  # indexing lacks some dtypes, such as uint16
-        for slot in _slots(nodes):
-            part = self.received[slot.rank][slot.position]
-            if part is not self.offered.get(slot):
-                output.view(bits)[regions[slot.rank]] = part.to(output.device, output.dtype).view(bits)
+        output, regions = self.outputs[path], None
+        for rank, node in nodes.items():
+            part, place = self.received[rank][node.position or 0], self.offered.get((rank, node.position or 0))
+            if place is None:
+                regions = regions or self._regions(nodes)
+                bits = _SAME_WIDTH.get(output.itemsize, output.dtype)  # indexing lacks some dtypes, such as uint16
+                output.view(bits)[regions[rank]] = part.to(output.device, output.dtype).view(bits)
+            elif part is not place:
+                place.copy_(part)
 
         # The ranks whose tensor is empty count too: DDP waits for their gradients.
         present = {rank: tree_spec[path] for rank, tree_spec in enumerate(self.tree_specs) if path in tree_spec}
@@ -289,11 +288,11 @@ class _Join:
             return output
         position = self.own.nodes[path].position if path in self.own.nodes else None
         own = None if position is None else self.own.tensors[position]
-        return self._with_backward(name(path), output, own, regions.get(self.group.rank, ()))
+        return self._with_backward(name(path), output, own, self._regions(nodes).get(self.group.rank, ()))
 
     def _array(self, parts: dict[int, np.ndarray], nodes: NodeSpecs) -> np.ndarray:
         """An array that torch can't hold, such as one of text."""
-        shape, regions = self._layout(nodes)
+        shape, regions = _joined_shape(nodes), self._regions(nodes)
         widest = np.concatenate([part.ravel()[:0] for part in parts.values()]).dtype
         output = np.zeros(shape, widest)
         if _needs_padding(nodes):
@@ -305,7 +304,7 @@ class _Join:
         return output
 
     def _sparse(self, parts: dict[int, SparseRows], nodes: NodeSpecs) -> Tensor:
-        shape, regions = self._layout(nodes)
+        shape, regions = _joined_shape(nodes), self._regions(nodes)
         all_indices, all_values = [], []
         for rank, (indices, values, _) in parts.items():
             if not nodes[rank].rows:  # a filler's
@@ -324,8 +323,13 @@ def _first(nodes: NodeSpecs) -> NodeSpec:
     return next(iter(nodes.values()))
 
 
-def _slots(nodes: NodeSpecs) -> list[Slot]:
-    return [Slot(rank, node.position) for rank, node in nodes.items() if node.position is not None]
+def _joined_shape(nodes: NodeSpecs) -> tuple[int, ...]:
+    rows, *later = zip(*[(node.rows, *node.row_shape) for node in nodes.values()])
+    return sum(rows), *map(max, later)
+
+
+def _promoted(specs: list[Spec]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, {spec.dtype for spec in specs})
 
 
 def _needs_padding(nodes: NodeSpecs) -> bool:

@@ -4,26 +4,27 @@ Pickling a tensor is slow, and a GPU tensor would come back on the sender's GPU.
 small ones are joined by dtype, and `transport.py` sends them as they are.
 """
 
-import contextlib
 import gc
 import io
 import math
 import pickle
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainkit import compat, tree
-from trainkit.comm.transport import empty, is_plain
+from trainkit.comm.transport import as_bytes, dense, empty, is_plain
 from trainkit.errors import InputError
 
 LARGE = 2**16  # bytes from which a tensor travels alone, without a copy into a bundle
 LONG_STREAM = 2**13  # bytes from which the stream travels as a tensor too
+_BUNDLED = b"B"  # begins a stream that has tensors, and first says how they are bundled
 
+T = TypeVar("T")
 Reduced = Any  # what pickle takes from a reducer: a function and its arguments, or NotImplemented
 
 
@@ -54,6 +55,17 @@ def _tensor(number: int) -> Tensor:
 
 def _array(data: Tensor, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     return data.numpy().view(dtype).reshape(shape)
+
+
+def by_value(tensor: Tensor) -> Reduced:
+    """Reduce a plain CPU tensor to its bytes. Its own pickle is slow, and holds all of a view's storage."""
+    if not tensor.numel():
+        return NotImplemented
+    return _from_bytes, (as_bytes(dense(tensor)).numpy(), tensor.dtype, tuple(tensor.shape))
+
+
+def _from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.from_numpy(data).view(dtype).view(shape)
 
 
 class _Pickler(pickle.Pickler):
@@ -129,41 +141,46 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Making many objects sets off collections that find nothing, and their cost grows faster than the payload."""
+def _without_collections(function: Callable[..., T], *arguments: object) -> T:
+    """Call it with the garbage collector off, since many new objects set off slow collections that find nothing."""
     enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        return function(*arguments)
     finally:
         if enabled:
             gc.enable()
 
 
-@_without_collections()
 def pack(obj: object, name: str, keep_gradients: bool = False) -> Packed:
     """Raises an InputError that names the part of `obj`, called `name`, which can't be pickled."""
     file = io.BytesIO()
     pickler = _Pickler(file, keep_gradients)
     try:
-        pickler.dump(obj)
+        _without_collections(pickler.dump, obj)
     except Exception as error:
         culprit = name if isinstance(error, RecursionError) else _culprit(obj, name)
         raise InputError(f"{culprit} can't be pickled ({error}). Send plain data instead.") from error
-    bundles = pickler.bundles.values()
-    stream = pickle.dumps([(bundle.numbers, bundle.shapes) for bundle in bundles]) + file.getvalue()
-    buffers = [bundle.joined() for bundle in bundles]
+    stream, buffers = file.getvalue(), []
+    if pickler.bundles or pickler.with_gradients:
+        bundles = pickler.bundles.values()
+        stream = _BUNDLED + pickle.dumps([(bundle.numbers, bundle.shapes) for bundle in bundles]) + stream
+        buffers = [bundle.joined() for bundle in bundles]
     if len(stream) < LONG_STREAM:
         return Packed(stream, buffers, pickler.with_gradients)
     buffers.append(torch.frombuffer(bytearray(stream), dtype=torch.uint8))
     return Packed(None, buffers, pickler.with_gradients)
 
 
-@_without_collections()
 def unpack(packed: Packed, copy: bool) -> tree.Tree:
-    """The object again, each tensor in memory of its own. `copy` says that the buffers are still the sender's."""
-    file = io.BytesIO(packed.buffers[-1].numpy().data if packed.stream is None else packed.stream)
+    """Give the object again, each tensor in memory of its own. `copy` says that the buffers are still the sender's."""
+    stream = packed.buffers[-1].numpy().data if packed.stream is None else packed.stream
+    if stream[:1] != _BUNDLED:
+        return _without_collections(pickle.loads, stream)
+    return _without_collections(_with_tensors, io.BytesIO(stream[1:]), packed, copy)
+
+
+def _with_tensors(file: io.BytesIO, packed: Packed, copy: bool) -> tree.Tree:
     tensors = {-1 - position: tensor for position, tensor in enumerate(packed.with_gradients)}
     for (numbers, shapes), buffer in zip(pickle.load(file), packed.buffers):
         if len(numbers) > 1:

@@ -216,9 +216,9 @@ def _own_rows(size: int, given: Index, source: Tensor) -> tuple[Tensor, Tensor]:
     index = as_index(given).to(source.device)
     if source.dim() == 0 or len(index) != len(source):
         raise InputError(f"index has {len(index)} entries, but source has shape {tuple(source.shape)}.")
-    outside = index[(index < 0) | (index >= size)]
-    if len(outside):
-        raise InputError(f"index holds {int(outside[0])}, which is out of range for size {size}.")
+    for extreme in torch.stack(index.aminmax()).tolist() if index.numel() else ():
+        if not 0 <= extreme < size:
+            raise InputError(f"index holds {extreme}, which is out of range for size {size}.")
     context.joined += 1
     if context.is_filler():
         return index[:0], source[:0]

@@ -13,7 +13,7 @@ import hashlib
 import pickle
 import struct
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -70,12 +70,9 @@ def room(group: Group) -> int:
 
 class _Round(NamedTuple):
     messages: np.ndarray  # a row of bytes for each rank
-    distinct: list[Header]
-    is_unanimous: bool  # there is just one of those, as usual, and the number of ranks then adds no work
+    distinct: list[Header]  # none if all ranks' headers are equal, as usual. The number of ranks then adds no work
 
     def headers(self) -> list[Header]:
-        if self.is_unanimous:
-            return self.distinct * len(self.messages)
         return [Header(*_HEADER.unpack_from(message)) for message in self.messages]
 
 
@@ -84,25 +81,33 @@ def handshake(group: Group, call: Call, payload: bytes = b"", purpose: Purpose =
     if not group.needs_handshakes:
         _raise_unless_all_call(group, call, [purpose], [payload])
         return [payload]
-    return _checked_round(group, call, payload, purpose, lambda met: _payloads(group, call, payload, met))
+    return _checked_round(group, call, payload, purpose, _payloads)
 
 
 def handshake_rows(group: Group, call: Call, payload: bytes) -> np.ndarray:
     """Make a `handshake` whose payload fits in a message, and give each rank's as a row, as long as this rank's."""
-    own_part = slice(_HEADER.size, _HEADER.size + len(payload))
-    return _checked_round(group, call, payload, Purpose.CALL, lambda met: met.messages[:, own_part].copy())
+    return _checked_round(group, call, payload, Purpose.CALL, _rows)
 
 
-def _checked_round(group: Group, call: Call, payload: bytes, purpose: Purpose, read: Callable[[_Round], T]) -> T:
+def _rows(_group: Group, _call: Call, mine: bytes, met: _Round) -> np.ndarray:
+    return met.messages[:, _HEADER.size : _HEADER.size + len(mine)].copy()
+
+
+def _checked_round(
+    group: Group, call: Call, payload: bytes, purpose: Purpose, read: Callable[[Group, Call, bytes, _Round], T]
+) -> T:
     group.take_turn(call)
     try:
-        met = _meet_in_one_call(group, call, payload, purpose)
-        if met.is_unanimous and purpose == Purpose.CALL:
-            return read(met)
-        if any(header.purpose != Purpose.CALL for header in met.distinct):
+        met = _meet(group, call, payload, purpose)
+        if not met.distinct and purpose == Purpose.CALL:
+            return read(group, call, payload, met)
+        while not _match(met.distinct):
+            _mediate_or_raise(group, call)
+            met = _meet(group, call, payload, purpose)
+        if purpose != Purpose.CALL or any(header.purpose != Purpose.CALL for header in met.distinct):
             purposes = [header.purpose for header in met.headers()]
             _raise_unless_all_call(group, call, purposes, _payloads(group, call, payload, met))
-        result = read(met)
+        result = read(group, call, payload, met)
         if len({header.thread for header in met.distinct}) > 1:
             _refuse_crossed_threads(group, call)
         return result
@@ -121,7 +126,7 @@ def _raise_unless_all_call(group: Group, call: Call, purposes: Sequence[int], pa
 
 def all_gather_values(group: Group, call: Call, value: T) -> list[T]:
     """Give every rank's small, plain Python value."""
-    return [pickle.loads(payload) for payload in handshake(group, call, pickle.dumps(value))]
+    return list(map(pickle.loads, handshake(group, call, pickle.dumps(value))))
 
 
 def abandon(group: Group, reason: object) -> NoReturn:
@@ -135,28 +140,31 @@ def join_next_handshake(group: Group, call: Call) -> None:
     _swap(group, call, b"", Purpose.PASSING)
 
 
-@contextlib.contextmanager
-def shared_errors(group: Group, call: Call) -> Iterator[None]:
-    """Wrap the local work before `handshake(group, call)`: an exception in it is raised on all ranks.
+class shared_errors:
+    """Wraps the local work before `handshake(group, call)`: an exception in it is raised on all ranks.
 
     Bad input is the same InputError everywhere. Any other exception stays as it is on its own rank.
     """
-    try:
-        yield
-    except RankMismatch:
-        raise
-    except InputError as error:
-        try:
-            _report(group, call, _Failure(Damaged if isinstance(error, Damaged) else InputError, str(error), ""))
-        except (InputError, RuntimeError) as shared:
-            raise shared from error.__cause__
-    except Exception as error:
-        if context.retries_without_memory and is_out_of_memory(error):  # the step calls `abandon` instead
-            raise
-        with contextlib.suppress(InputError, RuntimeError):
-            headline = headline_of(error, group.members[group.rank], context.step)
-            _report(group, call, _Failure(None, f"{type(error).__name__}: {error}", headline))
-        raise
+
+    def __init__(self, group: Group, call: Call) -> None:
+        self.group, self.call = group, call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _frames: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, RankMismatch):
+            return
+        group, call = self.group, self.call
+        if isinstance(error, InputError):
+            try:
+                _report(group, call, _Failure(Damaged if isinstance(error, Damaged) else InputError, str(error), ""))
+            except (InputError, RuntimeError) as shared:
+                raise shared from error.__cause__
+        elif not (context.retries_without_memory and is_out_of_memory(error)):  # else the step calls `abandon`
+            with contextlib.suppress(InputError, RuntimeError):
+                headline = headline_of(error, group.members[group.rank], context.step)
+                _report(group, call, _Failure(None, f"{type(error).__name__}: {error}", headline))
 
 
 def on_main(group: Group, what: str, function: Callable[[], T], remedy: str = SAME_ORDER) -> T:
@@ -199,7 +207,7 @@ def _signature(what: str, identity: str) -> bytes:
 
 def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
     """Make one round of messages. Then launch what all ranks hold, so that they launch it at the same point."""
-    own = Header(
+    header = _HEADER.pack(
         _signature(call.what, call.identity),
         call.layer_number,
         call.layers_built,
@@ -209,43 +217,40 @@ def _swap(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
         len(group.held),
         group.raw_nccl_launches(),
     )
-    start = _HEADER.pack(*own)
     with profiled_as("trainkit: handshake"):
-        messages = group.swap_messages(call, start + payload if len(payload) <= room(group) else start)
-    is_unanimous = messages[:, : _HEADER.size].tobytes() == start * group.size
-    distinct = [own] if is_unanimous else [Header(*fields) for fields in set(map(_HEADER.unpack_from, messages))]
-    group.launches_match = is_unanimous or len({header.launched for header in distinct}) == 1
+        messages = group.swap_messages(call, header + payload if len(payload) <= room(group) else header)
+    distinct = []
+    if messages[:, : _HEADER.size].tobytes() != header * group.size:
+        distinct = [Header(*fields) for fields in set(map(_HEADER.unpack_from, messages))]
+    group.launches_match = not distinct or len({each.launched for each in distinct}) == 1
     if group.held:
-        for _ in range(min(header.held for header in distinct)):
+        for _ in range(min((each.held for each in distinct), default=len(group.held))):
             launch = group.held.pop(0)
             launch()
-    return _Round(messages, distinct, is_unanimous)
+    return _Round(messages, distinct)
 
 
 def _meet(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
     """Swap messages until every rank is in a call."""
     while True:
         met = _swap(group, call, payload, purpose)
-        if met.is_unanimous or all(header.purpose != Purpose.PASSING for header in met.distinct):
+        if not met.distinct or all(header.purpose != Purpose.PASSING for header in met.distinct):
             return met
-
-
-def _meet_in_one_call(group: Group, call: Call, payload: bytes, purpose: Purpose) -> _Round:
-    while True:
-        met = _meet(group, call, payload, purpose)
-        headers = met.distinct
-        if met.is_unanimous or _match(headers) or any(header.purpose == Purpose.ABANDON for header in headers):
-            return met
-        calls, can_mediate = zip(*unchecked_values(group, call, (call, group.mediator is not None)))
-        if not (group.mediator and all(can_mediate) and group.mediator(call)):
-            raise RankMismatch(mismatch_report(dict(zip(group.members, calls)), context.step, group.label))
 
 
 def _match(headers: list[Header]) -> bool:
+    if any(header.purpose == Purpose.ABANDON for header in headers):
+        return True
     if len({header.signature for header in headers}) > 1:
         return False
     numbers_compare = len({header.layers_built for header in headers}) == 1
     return not numbers_compare or len({header.layer_number for header in headers}) == 1
+
+
+def _mediate_or_raise(group: Group, call: Call) -> None:
+    calls, can_mediate = zip(*unchecked_values(group, call, (call, group.mediator is not None)))
+    if not (group.mediator and all(can_mediate) and group.mediator(call)):
+        raise RankMismatch(mismatch_report(dict(zip(group.members, calls)), context.step, group.label))
 
 
 def unchecked_values(group: Group, call: Call, value: T) -> list[T]:
@@ -267,10 +272,12 @@ def _refuse_crossed_threads(group: Group, call: Call) -> None:
 
 def _payloads(group: Group, call: Call, mine: bytes, met: _Round) -> list[bytes]:
     """Give the payloads in the messages. If one didn't fit, all come in a second round."""
-    lengths = [header.length for header in met.headers()]
+    lengths = [header.length for header in met.headers()] if met.distinct else [len(mine)] * group.size
     if max(lengths) > room(group):
         return [bytes(payload) for payload in group.all_gather_bytes(call, mine, lengths)]
-    return [met.messages[rank, _HEADER.size : _HEADER.size + length].tobytes() for rank, length in enumerate(lengths)]
+    rows = met.messages.tobytes()
+    starts = range(_HEADER.size, len(rows) + 1, met.messages.shape[1])
+    return [rows[start : start + length] for start, length in zip(starts, lengths)]
 
 
 def _report(group: Group, call: Call, failure: _Failure) -> None:

@@ -6,6 +6,7 @@ is the same on all those ranks. So the monitor can tell from the ranks' traces w
 collective, and who waits for whom.
 """
 
+import functools
 import zlib
 from collections import deque
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 KEPT = 4096  # records of each channel
 
 
+@functools.lru_cache(maxsize=4096)
 def hashed(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 

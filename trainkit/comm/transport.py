@@ -7,8 +7,8 @@ messages. Larger ones follow in a second round, over gloo or NCCL, straight into
 import ctypes
 import mmap
 import pickle
-import struct
 from collections.abc import Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -21,7 +21,7 @@ from trainkit.device import CPU
 from trainkit.errors import InputError
 
 Note = TypeVar("Note")
-_PREFIX = struct.Struct("<I?")  # the length of the pickled part, and whether the tensors' bytes follow it
+_NBYTES, _ON_GPU = attrgetter("nbytes"), itemgetter(2)
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
@@ -34,11 +34,7 @@ class Spec(NamedTuple):
     needs_gradient: bool
 
 
-class Slot(NamedTuple):
-    """One tensor of a transfer."""
-
-    rank: int
-    position: int
+Slot = tuple[int, int]  # one tensor of a transfer: its rank, and its position among that rank's
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -100,49 +96,36 @@ class Transfer(Generic[Note]):
         self.call = call
         self.notes: list[Note] = []
         self.specs: list[list[Spec]] = []
-        self._in_message: list[bytes | None] = []  # by rank: its tensors' bytes, if they came with its message
-        self._gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-        self._own = [dense(tensor) for tensor in tensors]
+        self._in_message: list[list[bytes] | None] = []  # by rank: its tensors' bytes, if they came with its message
+        self._own = list(map(dense, tensors))
+        self._gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None) if tensors else None
         if self._gpu:
             group.note_gpu_call(call)
         self._is_carried = group.carry(self._own, is_summand)
-        for payload in handshake(group, call, self._payload(note, tensors)):
-            self._read(payload)
+        self.any_on_gpu = False
+        for theirs, specs, data in map(pickle.loads, handshake(group, call, self._payload(note, tensors))):
+            self.notes.append(theirs)
+            self.specs.append([Spec(_DTYPES[dtype], *rest) for dtype, *rest in specs] if specs else specs)
+            self._in_message.append(data)
+            self.any_on_gpu = self.any_on_gpu or any(map(_ON_GPU, specs))
+        self.has_arrived = group.size == 1 or self._is_carried or None not in self._in_message
         group.owes_tensors = not self.has_arrived
         # Where some ranks have launched more of DDP's buckets than others, one more NCCL call would come in a
         # different order on each, which can deadlock. The tensors then go by way of the host.
-        self.over_nccl = group.has_nccl and group.launches_match and self.any_on_gpu()
+        self.over_nccl = self.any_on_gpu and group.has_nccl and group.launches_match
         if self.over_nccl:
             group.open_nccl(self.device(on_gpu=True))
 
     def _payload(self, note: Note, tensors: Sequence[Tensor]) -> bytes:
+        """Pickle the note, the specs, and the tensors' bytes if they fit. Plain tuples pickle faster than records."""
         specs = [(str(tensor.dtype), tuple(tensor.shape), tensor.is_cuda, needs_gradient(tensor)) for tensor in tensors]
-        head = pickle.dumps((note, specs))  # plain tuples, which pickle several times as fast as records
-        space = max(room(self.group) - _PREFIX.size - len(head), 0)
         stays_on_gpu = self._gpu is not None and (self.group.has_nccl or self.group.size == 1)
-        goes_beside = stays_on_gpu or self._is_carried
-        fits = not goes_beside and sum(tensor.nbytes for tensor in self._own) <= space
-        pieces = [_PREFIX.pack(len(head), fits), head]
-        if fits:
-            for tensor in map(Tensor.cpu, self._own):
-                pieces.append(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
-        return b"".join(pieces)
-
-    def _read(self, payload: bytes) -> None:
-        length, fits = _PREFIX.unpack_from(payload)
-        end = _PREFIX.size + length
-        note, specs = pickle.loads(payload[_PREFIX.size : end])
-        self.notes.append(note)
-        self.specs.append([Spec(_DTYPES[dtype], *rest) for dtype, *rest in specs])
-        self._in_message.append(payload[end:] if fits else None)
-
-    def any_on_gpu(self) -> bool:
-        return any(spec.on_gpu for specs in self.specs for spec in specs)
-
-    @property
-    def has_arrived(self) -> bool:
-        """Whether all tensors came with the messages."""
-        return self.group.size == 1 or self._is_carried or None not in self._in_message
+        if not (stays_on_gpu or self._is_carried) and sum(map(_NBYTES, self._own)) <= room(self.group):
+            data = [ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in map(Tensor.cpu, self._own)]
+            payload = pickle.dumps((note, specs, data))
+            if len(payload) <= room(self.group) or not any(data):
+                return payload
+        return pickle.dumps((note, specs, None))
 
     def device(self, on_gpu: bool) -> torch.device:
         """Say where a tensor belongs on this rank."""
@@ -172,11 +155,12 @@ class Transfer(Generic[Note]):
                 if in_message is None:
                     incoming += [PeerBuffer(rank, as_bytes(tensor)) for tensor in tensors if tensor.numel()]
                 else:
-                    _fill(tensors, in_message)
+                    for tensor, data in zip(tensors, in_message):
+                        ctypes.memmove(tensor.data_ptr(), data, len(data))
             received.append(tensors)
         if not self.has_arrived:
             self._move(incoming, dst, src)
-        if self.over_nccl or not self.any_on_gpu():
+        if self.over_nccl or not self.any_on_gpu:
             return received
         return [
             [tensor.to(self.device(spec.on_gpu)) for tensor, spec in zip(tensors, specs)]
@@ -187,7 +171,7 @@ class Transfer(Generic[Note]):
         tensors = []
         for position, spec in enumerate(self.specs[rank]):
             device = self.device(spec.on_gpu and self.over_nccl)
-            tensor = offered.get(Slot(rank, position))
+            tensor = offered.get((rank, position))
             if tensor is None or tensor.device != device:
                 tensor = empty(spec.shape, spec.dtype, device)
             tensors.append(tensor)
@@ -211,10 +195,3 @@ class Transfer(Generic[Note]):
 
     def _is_one_equal_tensor_each(self) -> bool:
         return len(self.specs[0]) == 1 and all(specs == self.specs[0] for specs in self.specs)
-
-
-def _fill(tensors: list[Tensor], data: bytes) -> None:
-    start = 0
-    for tensor in tensors:
-        ctypes.memmove(tensor.data_ptr(), data[start : start + tensor.nbytes], tensor.nbytes)
-        start += tensor.nbytes

@@ -141,6 +141,7 @@ class Batches:
         self._next_stream_state: StreamState | None = None  # after the step that was read last
         self._generators: States = {}  # a stream's own, as the last epoch left them
         self._next_generators: States = {}  # and as this one did
+        self._seeds_all_in: int | None = None  # an epoch of a stream that was begun without `LazySeeding`
         self._reader: Steps | None = None
         self._next: list[Microbatch] | None = None
 
@@ -189,12 +190,15 @@ class Batches:
 
     def state_dict(self) -> dict[str, Any]:
         position: dict[str, Any] = {"epoch": self.epoch, "step": self.step}
+        if self.is_stream and self._seeds_all_in != self.epoch:
+            position["lazy_seeding"] = True
         if self._generators and not self.is_sharded:
             position["generators"] = self._generators
         return position | {"stream": self._stream_state} if self._stream_state else position
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.seek(state["epoch"], state["step"])
+        self._seeds_all_in = self.epoch if self.step and "lazy_seeding" not in state else None
         self._stream_state = state.get("stream") if self.is_stream and not self.is_sharded else None
         if self.is_stream and not self.is_sharded:
             self._generators = state.get("generators", {})
@@ -286,7 +290,7 @@ class Batches:
             for rank in ranks:
                 own = local_batch(self.sampler, microbatch, rank or 0, size)
                 draw_ids = own or microbatch[:1]
-                positions = [draw_id % self.sampler.n for draw_id in draw_ids]
+                positions = draw_ids if self.sampler.weights is None else [each % self.sampler.n for each in draw_ids]
                 local_batches.append(LocalBatch(positions, draw_ids, rank is None or not own, len(microbatch)))
         return Request(epoch, local_batches)
 
@@ -310,6 +314,7 @@ class Batches:
             self._worker_status,
             self._stream_state,
             self._fetcher.keeper,
+            self._seeds_all_in == self.epoch,
         )
         options: dict[str, Any] = self._options | {"persistent_workers": False}  # each pass has its own fetcher
         steps = self._watched(iter(Workers(fetcher, self.workers, self._device, options)))

@@ -4,20 +4,24 @@ Unlike torch's `default_collate` it keeps strings and objects in lists, which `g
 fields of unequal shapes. It doesn't communicate. ragged.py has the collates for sparse voxels and graphs.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from operator import countOf
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from trainkit import tree
 from trainkit.errors import InputError, suggest
-from trainkit.tree import Tree
+from trainkit.tree import Path, Tree
 
 Collate = Callable[[list[Tree]], Tree]
 RULES = ("list", "pad", "cat")
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+_LEAVES = {Tensor, int, float, str}  # the usual ones
 
 
 class SampleError(InputError):
@@ -38,7 +42,7 @@ def as_tensor(value: object) -> Tensor:
     if isinstance(value, Tensor):
         return value
     array = np.asarray(value)
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    return torch.from_numpy(np.require(array.ravel(), array.dtype.newbyteorder("="), ["W", "A"]).reshape(array.shape))
 
 
 def require_samples(samples: Sequence[Tree]) -> None:
@@ -49,16 +53,23 @@ def require_samples(samples: Sequence[Tree]) -> None:
         )
 
 
-def columns_of(samples: Sequence[Tree], where: str) -> dict[Any, list[Tree]]:
-    """The samples' values, field by field."""
-    if set(map(type, samples)) == {tuple} and len(set(map(len, samples))) == 1:  # the usual case, quickly
-        return {position: list(column) for position, column in enumerate(zip(*samples))}
-    rows = [tree.fields(sample) or {} for sample in samples]
-    for place, row in enumerate(rows):
-        if row.keys() != rows[0].keys():
-            problem = f"{where} has the fields {list(rows[0])} in sample 0, but {list(row)} in sample {place}."
-            raise SampleError(problem, 0, place)
-    return {key: [row[key] for row in rows] for key in rows[0]}
+def columns_of(samples: Sequence[Tree], path: Path = ()) -> dict[Any, list[Tree]]:
+    """Give the samples' values, field by field."""
+    kind, count = type(samples[0]), len(samples)
+    are_plain = (
+        kind in (dict, tuple) and countOf(map(type, samples), kind) == count
+    )  # then they are indexed as they are
+    rows = samples if are_plain else [tree.fields(sample) or {} for sample in samples]
+    keys = tree.fields(rows[0]) or {}
+    if sum(map(len, rows)) == len(keys) * count:
+        try:
+            return {key: [row[key] for row in rows] for key in keys}
+        except LookupError:
+            pass
+    fields = [tree.fields(row) or {} for row in rows]
+    place = next(place for place, own in enumerate(fields) if own.keys() != keys.keys())
+    problem = f"{_where(path)} has the fields {list(keys)} in sample 0, but {list(fields[place])} in sample {place}."
+    raise SampleError(problem, 0, place)
 
 
 def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> Tree:
@@ -69,36 +80,33 @@ def collate(samples: Sequence[Tree], rules: Mapping[Any, str] | None = None) -> 
     (join on dim 0). A field is a key, a position in a tuple, or a dotted path such as "target.boxes".
     """
     require_samples(samples)
-    wanted = {str(field): rule for field, rule in (rules or {}).items()}
+    wanted = {str(field): rule for field, rule in rules.items()} if rules else {}
     for field, rule in wanted.items():
         if rule not in RULES:
             raise InputError(f"there is no collate rule {rule!r} (for {field}). {suggest(rule, RULES)}")
-    are_lists = "" not in wanted and isinstance(samples[0], list)
+    are_lists = isinstance(samples[0], list) and "" not in wanted
     if are_lists and (any(map(_holds_fields, samples)) or all(map(_is_a_pair, samples))):
         samples = _as_tuples(samples)
     seen: set[str] = set()
 
-    def join(values: Sequence[Tree], path: tuple[str, ...], outer_rule: str | None) -> Tree:
-        field = ".".join(path)
-        rule = outer_rule
+    def join(values: Sequence[Tree], path: Path, rule: str | None) -> Tree:
         if wanted:
-            key = path[-1] if path else ""
+            field, key = _dotted(path), str(path[-1]) if path else ""
             seen.update((field, key))
-            rule = wanted.get(field) or wanted.get(key) or outer_rule
+            rule = wanted.get(field) or wanted.get(key) or rule
+        first = values[0]
         if rule == "list":
             return list(values)
-        if len(path) > tree.MAX_DEPTH:
+        if type(first) in _LEAVES or tree.fields(first) is None:
+            return _join_leaves(values, rule, path)
+        if len(path) >= tree.MAX_DEPTH:
             raise InputError(f"a sample contains itself, or is nested more than {tree.MAX_DEPTH} levels deep.")
-        if tree.fields(values[0]) is None:
-            return _join_leaves(values, rule, field)
-        columns = columns_of(values, _where(field))
-        joined = {key: join(column, (*path, str(key)), rule) for key, column in columns.items()}
-        return tree.rebuild(type(values[0]), joined, values[0])
+        joined = {key: join(column, (*path, key), rule) for key, column in columns_of(values, path).items()}
+        return tree.rebuild(type(first), joined, first)
 
     batch = join(samples, (), None)
-    unknown = wanted.keys() - seen
-    if unknown:
-        field = min(unknown)
+    if not seen.issuperset(wanted):
+        field = min(wanted.keys() - seen)
         hint = suggest(field, sorted(seen - {""}))
         raise InputError(f"the samples have no field {field!r}, which a rule names. {hint}")
     return batch
@@ -127,41 +135,63 @@ def _as_tuples(samples: Sequence[Tree]) -> list[tuple[Tree, ...]]:
     return list(map(tuple, samples))
 
 
-def _where(field: str) -> str:
-    return f"field {field!r}" if field else "the batch"
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
 
 
-def _join_leaves(values: Sequence[Any], rule: str | None, field: str) -> Tree:
-    if rule is None and isinstance(values[0], Tensor):
+def _where(path: Path) -> str:
+    return f"field {_dotted(path)!r}" if path else "the batch"
+
+
+def _join_leaves(values: Sequence[Any], rule: str | None, path: Path) -> Tree:
+    if rule is None:
         try:
-            return torch.stack(list(values))
-        except (TypeError, RuntimeError):
-            pass  # the slow way below finds out what is wrong
-    if rule is None and all(isinstance(value, _NUMBERS) for value in values):
-        # Python's floats get torch's default dtype, like the model's weights; NumPy's keep their own.
-        return as_tensor(values) if isinstance(values[0], np.generic) else torch.tensor(values)
-    if rule and all(isinstance(value, list) for value in values):
+            return _stacked(values)
+        except (TypeError, ValueError, RuntimeError):
+            pass  # they are converted one by one, which also finds out what is wrong
+    kinds = set(map(type, values))
+    if rule and isinstance(values[0], list) and all(issubclass(kind, list) for kind in kinds):
         if all(isinstance(item, _NUMBERS) for _, item in tree.leaves(list(values))):
             values = _lists_as_tensors(values)
         elif rule == "cat":
             return [item for value in values for item in value]
-    if not all(map(is_numeric, values)):
+    if kinds != {Tensor} and not all(map(is_numeric, values)):
         return list(values)
 
-    tensors = [as_tensor(value) for value in values]
+    tensors = list(values if kinds == {Tensor} else map(as_tensor, values))
     if rule == "cat":
-        return concatenate([torch.atleast_1d(tensor) for tensor in tensors], 0, _where(field))
-    if rule == "pad" and len({tensor.dim() for tensor in tensors}) == 1:
-        tensors = _padded(tensors)
-    for place, tensor in enumerate(tensors):
-        if tensor.shape != tensors[0].shape:
+        return concatenate([tensor if tensor.dim() else tensor[None] for tensor in tensors], 0, _where(path))
+    shapes = [tensor.shape for tensor in tensors]
+    if rule == "pad" and shapes[0] and len(set(map(len, shapes))) == 1:
+        return _padded(tensors, shapes)
+    for place, shape in enumerate(shapes):
+        if shape != shapes[0]:
             raise SampleError(
-                f"{_where(field)} has shape {tuple(tensors[0].shape)} in sample 0, but {tuple(tensor.shape)} in sample "
-                f'{place}. Give it a rule: collate(samples, rules={{{field!r}: "pad"}}), or "list" or "cat".',
+                f"{_where(path)} has shape {tuple(shapes[0])} in sample 0, but {tuple(shape)} in sample {place}. "
+                f'Give it a rule: collate(samples, rules={{{_dotted(path)!r}: "pad"}}), or "list" or "cat".',
                 0,
                 place,
             )
     return torch.stack(tensors)
+
+
+def _stacked(values: Sequence[Any]) -> Tree:
+    """Join values of one kind with one call, or else raise."""
+    first, kind = values[0], type(values[0])
+    if kind in (int, float) and countOf(map(type, values), kind) == len(values):
+        # NumPy reads a list four times as fast as torch. Python's floats get torch's default dtype, like the weights.
+        numbers = torch.from_numpy(np.fromiter(values, np.int64 if kind is int else np.float64, len(values)))
+        return numbers if kind is int else numbers.type(torch.get_default_dtype())
+    if isinstance(first, Tensor):
+        return torch.stack(tuple(values))
+    if not is_numeric(first):
+        return list(values)
+    kinds = set(map(type, values))
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return as_tensor(values) if isinstance(first, np.generic) else torch.tensor(values)
+    if kinds == {np.ndarray} and len({value.dtype for value in values}) == 1:
+        return as_tensor(values)
+    raise TypeError("the values are of several kinds")
 
 
 def _lists_as_tensors(lists: Sequence[list[Any]]) -> list[Tensor]:
@@ -170,15 +200,17 @@ def _lists_as_tensors(lists: Sequence[list[Any]]) -> list[Tensor]:
     return [torch.tensor(numbers) if numbers else longest[:0] for numbers in lists]
 
 
-def _padded(tensors: list[Tensor]) -> list[Tensor]:
-    largest = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors))]
-    padded = []
-    for tensor in tensors:
-        margins: list[int] = []  # before and after each dimension, from the last to the first
-        for size, wanted in zip(reversed(tensor.shape), reversed(largest)):
-            margins += [0, wanted - size]
-        padded.append(torch.nn.functional.pad(tensor, margins))
-    return padded
+def _padded(tensors: list[Tensor], shapes: list[torch.Size]) -> Tensor:
+    """Stack them, with zeros up to the largest. `pad_sequence` does the first dimension, in the first one's dtype."""
+    _, *later = zip(*shapes)
+    if later and any(min(sizes) < max(sizes) for sizes in later):
+        largest = list(map(max, later))
+        for place, shape in enumerate(shapes):
+            margins = [side for size, most in zip(shape[1:], largest) for side in (most - size, 0)]
+            tensors[place] = torch.nn.functional.pad(tensors[place], margins[::-1])
+    if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
+        tensors[0] = tensors[0].to(functools.reduce(torch.promote_types, dtypes))
+    return pad_sequence(tensors, batch_first=True)
 
 
 def concatenate(tensors: list[Tensor], dim: int, where: str) -> Tensor:

@@ -18,6 +18,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from trainkit import compat, fingerprint, tree
 from trainkit.data import rng
 from trainkit.data.collate import Collate, SampleError
+from trainkit.data.collate import collate as default_collate
 from trainkit.data.oddities import SampleKeeper, dropped_from
 from trainkit.data.own_generators import OwnSeeding
 from trainkit.data.rng import LazySeeding, Seeder
@@ -174,24 +175,30 @@ class MapFetcher(Dataset):
     def __getitem__(self, request: Request) -> Fetched:
         if self.own.epoch != request.epoch:  # the data set may have got other transforms
             self.own = OwnSeeding(request.epoch)
+        borrows = self.keep_draws and self._may_draw and not self.worker_status.has_workers
         try:
-            with rng.borrowed() if self.keep_draws else contextlib.nullcontext(), self.own:
+            with rng.borrowed() if borrows else contextlib.nullcontext(), self.own:
                 return [self._microbatch(request.epoch, local) for local in request.local_batches]
         except InputError as error:
             return error
         finally:
             self.worker_status.note()
 
+    @property
+    def _may_draw(self) -> bool:
+        return type(self.dataset) not in _DRAW_NOTHING or self.collate is not default_collate
+
     def _microbatch(self, epoch: int, local: LocalBatch) -> Microbatch:
-        """The collate's draws follow those of the last sample."""
+        """Read and collate a local batch. The collate's draws follow those of the last sample."""
         draws = type(self.dataset) not in _DRAW_NOTHING
         seeds = rng.of_samples(self.seed, epoch, local.draw_ids if draws else local.draw_ids[-1:])
-        self.worker_status.note(local.positions[0])
         positions = local.positions
+        self.worker_status.note(positions[0])
         bad: dict[int, BadSample] = {}
         samples = self.batched_reader.read(self.dataset, positions, seeds[-1], self.own) if draws else None
         if not draws:
-            rng.seed_cpu(seeds[-1])
+            if self._may_draw:
+                rng.seed_cpu(seeds[-1])
             samples, bad = self._one_by_one(positions, seeds, None)
         elif samples is None:
             samples, bad = self.seeding.read(functools.partial(self._one_by_one, positions, seeds), seeds[-1])

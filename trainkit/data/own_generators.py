@@ -126,8 +126,8 @@ class OwnSeeding:
         if id(collate) in self._found and id(collate) not in self._rehearsed:
             self._rehearsed.add(id(collate))
             del self._found[id(collate)]
-        generators = self.of(collate, leave_out=(ConcatDataset,))  # to which a recipe's method would lead
-        self._seed(generators, rng.derive("collate", seed))
+        if generators := self.of(collate, leave_out=(ConcatDataset,)):  # to which a recipe's method would lead
+            self._seed(generators, rng.derive("collate", seed))
         return collate
 
     def _seed(self, generators: OwnGenerators, seed: int) -> None:
@@ -276,11 +276,10 @@ def _used_by(function: FunctionType) -> Iterator[tuple[object, object]]:
             yield name, value
 
 
-def names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
+@functools.lru_cache(4096)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return tuple(dict.fromkeys(itertools.chain(code.co_names, *inner)))
 
 
 def _package(code: Any) -> str:

@@ -4,6 +4,7 @@ The rows of all samples are joined end to end, with a column or vector that says
 layouts of MinkowskiEngine and PyTorch Geometric.
 """
 
+import itertools
 import operator
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from trainkit import tree
+from trainkit.comm.transport import empty
 from trainkit.data.collate import (
     Collate,
     SampleError,
@@ -28,6 +30,8 @@ from trainkit.data.sampler import cut, require_count
 from trainkit.errors import InputError, suggest
 from trainkit.tree import Tree
 
+_RUN = 2**15  # points of small clouds that are converted together. They stay in the CPU's cache meanwhile
+
 
 def sparse_collate(samples: Sequence[Tree]) -> Tree:
     """Batch `(coords, feats[, labels])` tuples, or dicts with those keys, as MinkowskiEngine and spconv take them.
@@ -37,7 +41,7 @@ def sparse_collate(samples: Sequence[Tree]) -> Tree:
     """
     require_samples(samples)
     samples = [tuple(sample) if isinstance(sample, list) else sample for sample in samples]
-    columns = columns_of(samples, "the batch")
+    columns = columns_of(samples)
     keys: list[Any] = ["coords", "feats", "labels"] if isinstance(samples[0], Mapping) else list(columns)
     coords_key, feats_key, labels_key = [*keys, None, None, None][:3]
     if coords_key not in columns or feats_key not in columns:
@@ -45,38 +49,59 @@ def sparse_collate(samples: Sequence[Tree]) -> Tree:
 
     coords = [as_tensor(value) for value in columns[coords_key]]
     feats = [as_tensor(value) for value in columns[feats_key]]
-    _check_points(coords)
-    _check_rows(coords, feats, "feats")
-    joined = {coords_key: _numbered(coords), feats_key: concatenate(feats, 0, "feats")}
+    lengths = [points.shape[0] if points.dim() else 0 for points in coords]
+    joined = {coords_key: _numbered(coords, lengths), feats_key: _joined_rows(feats, lengths, "feats")}
     if any(label is not None for label in columns.get(labels_key, ())):
         labels = [as_tensor(value) for value in columns[labels_key]]
-        _check_rows(coords, labels, "labels")
-        joined[labels_key] = concatenate([torch.atleast_1d(label) for label in labels], 0, "labels")
+        joined[labels_key] = _joined_rows(labels, lengths, "labels")
 
     batch = {key: joined[key] if key in joined else _stacked_or_listed(values) for key, values in columns.items()}
     return tree.rebuild(type(samples[0]), batch, samples[0])
 
 
-def _check_points(coords: list[Tensor]) -> None:
+def _joined_rows(column: list[Tensor], lengths: list[int], name: str) -> Tensor:
+    """Join a row for each point, or one number for each sample."""
+    for place, (values, length) in enumerate(zip(column, lengths)):
+        if not values.dim():
+            column[place] = values[None]
+        elif values.shape[0] != length:
+            raise SampleError(f"sample {place} of the batch has {length} coords, but {len(values)} {name}.", place)
+    return concatenate(column, 0, name)
+
+
+def _numbered(coords: list[Tensor], lengths: list[int]) -> Tensor:
+    """Join the coordinates as int32, behind their samples' numbers."""
+    shapes = [points.shape for points in coords]
+    widths = {shape[1:] for shape in shapes if shape.numel()} or {max(shapes, key=len)[1:] or torch.Size([0])}
+    if len(widths) > 1 or len(width := widths.pop()) != 1:
+        _refuse_the_first_unfit(coords)
+        raise InputError(f"coords can't be joined: the samples' shapes are {list(map(tuple, shapes[:8]))}.")
+    starts = [0, *itertools.accumulate(lengths)]
+    numbered = empty((starts[-1], 1 + width[0]), torch.int32, coords[0].device)
+    for _, run in itertools.groupby(range(len(coords)), lambda place: starts[place + 1] // _RUN):
+        first, end = (places := list(run))[0], places[-1] + 1
+        points = concatenate(coords[first:end], 0, "coords").detach()
+        if not _fits_int32(points):
+            _refuse_the_first_unfit(coords)
+        numbers = torch.from_numpy(np.arange(first, end, dtype=np.int32).repeat(lengths[first:end]))
+        columns = [numbers, *(points.floor_() if points.is_floating_point() else points).unbind(-1)]
+        for target, column in zip(numbered[starts[first] : starts[end]].unbind(1), columns):
+            target.copy_(column)  # twice as fast as a copy of such short rows
+    return numbered
+
+
+def _fits_int32(points: Tensor) -> bool:
+    if not points.numel():
+        return True
+    least, most = (points if points.dtype.is_signed else points.double()).aminmax()
+    return least.item() > -(2**31) and most.item() < 2**31
+
+
+def _refuse_the_first_unfit(coords: list[Tensor]) -> None:
     for place, points in enumerate(coords):
-        if points.numel() and (points.dim() != 2 or not points.double().abs().max() < 2**31):
+        if points.numel() and (points.dim() != 2 or not _fits_int32(points)):
             problem = f"sample {place} of the batch needs coords of shape [points, D], finite and within int32."
             raise SampleError(problem, place)
-
-
-def _check_rows(coords: list[Tensor], column: list[Tensor], name: str) -> None:
-    for place, (points, values) in enumerate(zip(coords, column)):
-        if values.dim() and len(values) != len(points):
-            raise SampleError(f"sample {place} of the batch has {len(points)} coords, but {len(values)} {name}.", place)
-
-
-def _numbered(coords: list[Tensor]) -> Tensor:
-    joined = concatenate(coords, 0, "coords")
-    if joined.is_floating_point():
-        joined = joined.floor()
-    lengths = torch.tensor([len(points) for points in coords])
-    numbers = torch.arange(len(coords), dtype=torch.int32).repeat_interleave(lengths)
-    return torch.column_stack([numbers.to(joined.device), joined.int()])
 
 
 def _stacked_or_listed(values: list[Tree]) -> Tree:
@@ -99,7 +124,7 @@ def graph_collate(
     geometric = sys.modules.get("torch_geometric.data")
     if geometric and isinstance(samples[0], geometric.Data):  # its class says how each field is joined
         return geometric.Batch.from_data_list(list(samples)).to_dict()
-    columns = columns_of(samples, "the batch")
+    columns = columns_of(samples)
     numbered = []  # fields such as `x_batch`, whose numbers go on from graph to graph
     if offset is None:
         numbered = [field for field, values in columns.items() if "batch" in str(field) and _are_whole(values)]

@@ -7,10 +7,9 @@ sample is augmented alike by any rank or worker, and a checkpoint needs no gener
 import contextlib
 import functools
 import hashlib
-import pickle
 import random
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,8 +20,6 @@ from trainkit import device as devices
 T = TypeVar("T")
 Seeder = Callable[[int], object]
 WATCHED = 64  # samples that `LazySeeding` reads with all generators seeded, and watches for draws
-_PROBE = 0x5EED5EED5EED5EED  # a seed that no data set would set itself
-_FIRST_DRAWS = random.Random(_PROBE).random(), np.random.RandomState(_PROBE >> 32).random()
 _hash = functools.partial(hashlib.blake2b, digest_size=8)
 
 
@@ -30,9 +27,9 @@ def derive(*key: object) -> int:
     return int.from_bytes(_hash(" ".join(map(str, key)).encode()).digest(), "little")
 
 
-def of_samples(seed: int, epoch: int, draw_ids: list[int]) -> tuple[int, ...]:
-    """As `derive` for each, with no Python in between."""
-    hashes = map(_hash, [b"%d %d %d" % (seed, epoch, draw_id) for draw_id in draw_ids])
+def of_samples(seed: int, epoch: int, draw_ids: Sequence[int]) -> tuple[int, ...]:
+    """Give `derive(seed, epoch, draw_id)` for each, with no Python in between."""
+    hashes = map(_hash, map((b"%d %d %%d" % (seed, epoch)).__mod__, draw_ids))
     return struct.unpack(f"<{len(draw_ids)}Q", b"".join(map(hashlib.blake2b.digest, hashes)))
 
 
@@ -60,19 +57,21 @@ class Generators:
     def __init__(self, device: torch.device = devices.CPU) -> None:
         self._device = device
         self._python = random.getstate()
-        self._numpy: Any = np.random.get_state()
+        self._numpy: Any = np.random.get_state(legacy=False)
         self._torch = torch.default_generator.get_state()
         self._on_device = devices.random_state(device)
 
     def restore(self) -> None:
         random.setstate(self._python)
+        if isinstance(words := self._numpy["state"].get("key"), np.ndarray):
+            self._numpy["state"]["key"] = words.tolist()  # which NumPy reads far faster than its own array
         np.random.set_state(self._numpy)
         torch.default_generator.set_state(self._torch)
         devices.set_random_state(self._device, self._on_device)
 
     def have_drawn(self) -> bool:
         """Whether any of them has moved on from here."""
-        is_numpy_still = all(map(np.array_equal, np.random.get_state(), self._numpy))
+        is_numpy_still = _plain(np.random.get_state(legacy=False)) == _plain(self._numpy)
         return not (random.getstate() == self._python and is_numpy_still) or self.torch_has_drawn()
 
     def torch_has_drawn(self) -> bool:
@@ -99,40 +98,56 @@ class LazySeeding:
     set can use its seed without drawing from it.
     """
 
-    def __init__(self) -> None:
-        self._seeds_all = False  # for good
+    def __init__(self, *key: object, seeds_all: bool = False) -> None:
+        """The `key` seeds any draws that come as a surprise."""
+        self._seeds_all = seeds_all  # for good
         self._watched = 0
-        self._state: object = None  # of the two generators, since they were last seeded
+        self._probe = derive("probe", *key)
+        self._after_the_probe: object = None
+        self._expected: object = None  # the two generators' next draws, unless something else has drawn
 
-    def read(self, read: Callable[[Seeder], T], last_seed: int) -> T:
-        """`read` reads a local batch, and calls its argument with each sample's seed, the last of which is given.
+    def read(self, read: Callable[[Seeder], T], last_seed: int, can_repeat: bool = True) -> T:
+        """Call `read`, which reads a batch and calls its argument with each sample's seed, up to `last_seed`.
 
-        The generators end as if all had been seeded every time. If a draw comes as a surprise, the batch is read again.
+        The generators end as if all had been seeded every time. If a draw comes as a surprise, the batch is read again
+        where that is possible.
         """
-        if not self._seeds_all and self._watched < WATCHED:
-            self._state = None
+        if self._seeds_all:
+            return read(seed_cpu)
+        if self._watched < WATCHED:
+            self._expected = None
             result = read(self._seed_and_watch)
-            self._look_for_draws()
+            with borrowed():
+                self._look_for_draws()
             return result
-        if not self._seeds_all:
-            seed_python_and_numpy(_PROBE)
-            result = read(torch.default_generator.manual_seed)
-            if (random.random(), np.random.random()) == _FIRST_DRAWS:  # ten times as quick as comparing their states
-                seed_python_and_numpy(last_seed)
-                return result
-            self._seeds_all = True
-        return read(seed_cpu)
+        self._after_the_probe = self._after_the_probe or _first_draws(self._probe)
+        seed_python_and_numpy(self._probe)
+        result = read(torch.default_generator.manual_seed)
+        if _next_draws() == self._after_the_probe:
+            seed_python_and_numpy(last_seed)
+            return result
+        self._seeds_all = True
+        return read(seed_cpu) if can_repeat else result
 
     def _seed_and_watch(self, seed: int) -> None:
         self._look_for_draws()
+        self._expected = _first_draws(seed)
         seed_cpu(seed)
-        self._state = _python_and_numpy_state()
         self._watched += 1
 
     def _look_for_draws(self) -> None:
-        if self._state is not None and self._state != _python_and_numpy_state():
-            self._seeds_all = True
+        self._seeds_all |= self._expected not in (None, _next_draws())
 
 
-def _python_and_numpy_state() -> object:
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+def _next_draws() -> tuple[float, float]:
+    """Draw from Python's and NumPy's generators, which shows their states a hundred times as fast as asking."""
+    return random.random(), np.random.random()
+
+
+def _first_draws(seed: int) -> tuple[float, float]:
+    seed_python_and_numpy(seed)
+    return _next_draws()
+
+
+def _plain(state: Any) -> object:
+    return state | {"state": {name: np.asarray(value).tolist() for name, value in state["state"].items()}}

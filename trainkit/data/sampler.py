@@ -29,9 +29,9 @@ def require_count(value: object, name: str, least: int) -> None:
 def split_slice(count: int, part: int, parts: int) -> slice:
     """Part number `part` of `count` things in a row. The first parts take one more where they don't divide."""
     each, extra = divmod(count, parts)
-    start = part * each + min(part, extra)
-    length = each + 1 if part < extra else each
-    return slice(start, start + length)
+    if part < extra:
+        return slice(part * (each + 1), (part + 1) * (each + 1))
+    return slice(part * each + extra, (part + 1) * each + extra)
 
 
 class Turns(NamedTuple):
@@ -58,6 +58,8 @@ class Turns(NamedTuple):
 
 def cut(items: list[T], parts: int) -> list[list[T]]:
     """At most `parts` runs of nearly equal length, none of them empty."""
+    if parts == 1 and items:
+        return [items]
     return [items[split_slice(len(items), part, parts)] for part in range(min(parts, len(items)))]
 
 
@@ -136,10 +138,9 @@ class RankSampler:
         return steps_in(self, self.epoch)
 
     def __iter__(self) -> Iterator[list[int]]:
-        local_batches = (
-            local_batch(self, batch, self.rank, self.world_size) for batch in global_batches(self, self.epoch)
-        )
-        return ([draw_id % self.n for draw_id in local] for local in local_batches)
+        order, rank, size = _order(self, self.epoch), self.rank, self.world_size
+        positions = order if self.weights is None else order % self.n
+        return (local_batch(self, batch, rank, size) for batch in _batches(self, positions, 0))
 
 
 # These are functions, since a method of RankSampler would be public for good.
@@ -153,7 +154,10 @@ def steps_in(sampler: RankSampler, epoch: int) -> int:
 
 def global_batches(sampler: RankSampler, epoch: int, start: int = 0) -> Iterator[list[int]]:
     """The batches of an epoch, from step `start`."""
-    order = _order(sampler, epoch)
+    return _batches(sampler, _order(sampler, epoch), start)
+
+
+def _batches(sampler: RankSampler, order: np.ndarray, start: int) -> Iterator[list[int]]:
     return (order[begin:end].tolist() for begin, end in pairwise(_bounds(sampler, order)[start:]))
 
 

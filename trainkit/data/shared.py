@@ -15,16 +15,16 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from trainkit import compat, world
 from trainkit.collectives.objects import machine_leader
+from trainkit.collectives.pickling import by_value
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
 from trainkit.comm.handshake import all_gather_values, handshake, require_equal, shared_errors
-from trainkit.comm.transport import as_bytes, dense, is_plain
+from trainkit.comm.transport import is_plain
 from trainkit.data import rng
 from trainkit.errors import InputError
 
@@ -141,15 +141,8 @@ class _Pickler(pickle.Pickler):
         # A rank that read a GPU's tensor would open this rank's GPU. A Parameter comes here again, as its data.
         if isinstance(obj, torch.Tensor) and obj.is_cuda and not isinstance(obj, torch.nn.Parameter):
             return _same, (obj.to("cpu"),)
-        # A tensor's own pickle is slow to read, and holds all the storage that it is a view of.
-        if type(obj) is torch.Tensor and is_plain(obj) and obj.numel():
-            return _tensor, (as_bytes(dense(obj)).numpy(), obj.dtype, tuple(obj.shape))
-        return NotImplemented
+        return by_value(obj) if type(obj) is torch.Tensor and is_plain(obj) else NotImplemented
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
-
-
-def _tensor(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(data).view(dtype).view(shape)

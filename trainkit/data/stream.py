@@ -6,10 +6,11 @@ stream shards itself by rank.
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
@@ -35,9 +36,7 @@ class EndOfStream:
     generators: States  # those of the stream's own that have drawn in this pass
 
 
-class _Item(NamedTuple):
-    position: int
-    sample: Tree
+_Item = tuple[int, Tree]  # a position and its sample
 
 
 @dataclass
@@ -58,6 +57,7 @@ class StreamFetcher(IterableDataset):
     worker_status: WorkerStatus
     stream_state: StreamState | None  # at `start`
     keeper: SampleKeeper | None
+    seeds_all: bool  # the global generators for each item, even if the stream doesn't seem to draw
 
     def __iter__(self) -> Iterator[Fetched | EndOfStream]:
         generators = untouched_generators(self.stream, self.is_sharded)
@@ -80,51 +80,62 @@ class StreamFetcher(IterableDataset):
             own = split_slice(wanted, self.sampler.rank, self.sampler.world_size)
             wanted = own.stop - own.start
         with rng.borrowed(), self._transforms.borrowed():
-            stream, items, first_step = self._open()
+            stream, first_step = self._open()
         # The collate's draws follow those of the batch's last item, so that mustn't be the one that is read ahead.
         keeps_state = stream_states.has_state(stream) and not self.is_sharded and wanted > 1
+        # A stream that resumes from its state wouldn't have the earlier items, which show whether it draws.
+        key = (self.sampler.seed, self.epoch, self._position)
+        self._seeding = rng.LazySeeding(*key, seeds_all=self.seeds_all or stream_states.has_state(stream))
         ahead: list[_Item] = []
         for step in itertools.count(first_step):
             with rng.borrowed(), self._transforms.borrowed(), self._own:
-                batch, ahead = ahead + list(itertools.islice(items, wanted - len(ahead))), []
+                batch, ahead = ahead + self._take(wanted - len(ahead)), []
                 if not batch or (self.sampler.drop_last and len(batch) < wanted):
                     return
                 if step < self.start or (step - self.start) % workers != turn:
                     continue
-                kept = [pickled(item.sample) for item in batch[:KEPT]] if self.keeper and step == self.start else []
+                kept = [pickled(sample) for _, sample in batch[:KEPT]] if self.keeper and step == self.start else []
                 microbatches = self._local_batches(cut(batch, self.parts))
                 microbatches[0].first_samples = list(filter(None, kept))
                 if keeps_state and len(batch) == wanted and (state := stream_states.plain_state(stream)) is not None:
-                    ahead = list(itertools.islice(items, 1))
-                    next_item = stream_states.hash_of([item.sample for item in ahead])
-                    microbatches[0].stream_state = StreamState(
-                        state=state, position=batch[-1].position + 1, next_item=next_item
-                    )
+                    position, ahead = self._position, self._take(1)
+                    next_item = stream_states.hash_of([sample for _, sample in ahead])
+                    microbatches[0].stream_state = StreamState(state=state, position=position, next_item=next_item)
             yield microbatches
 
-    def _open(self) -> tuple[Any, Iterator[_Item], int]:
-        """The stream to ask for its state, its items, and the step that they begin with."""
+    def _open(self) -> tuple[Any, int]:
+        """Give the stream to ask for its state, and the step that its items begin with."""
         if self.stream_state is not None:
-            self._seed(self.stream_state["position"])
-            opened = stream_states.opened_at(self.stream, self.stream_state)
-            if opened:
-                return opened[0], self._items(opened[1], self.stream_state["position"]), self.start
-        return self.stream, self._items(self.stream, self.sampler.rank if self.is_sharded else 0), 0
+            self._position = self.stream_state["position"]
+            self._prepare(rng.seed_cpu, self._position, rng.derive(self.sampler.seed, self.epoch, self._position))
+            if opened := stream_states.opened_at(self.stream, self.stream_state):
+                stream, self._samples = opened
+                return stream, self.start
+        self._position = self.sampler.rank if self.is_sharded else 0
+        self._samples = itertools.chain(self.stream)  # which calls __iter__ only once the generators are seeded
+        return self.stream, 0
 
-    def _seed(self, position: int) -> None:
-        self.worker_status.note(position)
-        seed = rng.derive(self.sampler.seed, self.epoch, position)
-        rng.seed_cpu(seed)
-        self._transforms.seed(seed)
-
-    def _items(self, samples: Any, first: int) -> Iterator[_Item]:
-        """The generators are seeded before each item is drawn. Shards number their items as if dealt out in turn."""
+    def _take(self, count: int) -> list[_Item]:
+        """Seed the generators before each of the next items. Shards number their items as if dealt out in turn."""
         stride = self.sampler.world_size if self.is_sharded else 1
-        self._seed(first)
-        for position, sample in zip(itertools.count(first, stride), samples):
-            self.worker_status.note()
-            yield _Item(position, sample)
-            self._seed(position + stride)
+        positions = range(self._position, self._position + count * stride, stride)
+        seeds = rng.of_samples(self.sampler.seed, self.epoch, positions)
+        self._position = positions.stop
+
+        def read(seed: rng.Seeder) -> list[_Item]:
+            seeding: Iterator[object] = map(seed, seeds)
+            if self._transforms or self.worker_status.has_workers:
+                seeding = map(functools.partial(self._prepare, seed), positions, seeds)
+            return [(position, sample) for position, _, sample in zip(positions, seeding, self._samples)]
+
+        items = self._seeding.read(read, seeds[-1], can_repeat=False)
+        self.worker_status.note()
+        return items
+
+    def _prepare(self, seed_globals: rng.Seeder, position: int, seed: int) -> None:
+        self.worker_status.note(position)
+        seed_globals(seed)
+        self._transforms.seed(seed)
 
     def _local_batches(self, microbatches: list[list[_Item]]) -> list[Microbatch]:
         """Each virtual rank's collates draw and find what a real rank's would, so they share no item."""
@@ -148,7 +159,7 @@ class StreamFetcher(IterableDataset):
         return copy.deepcopy(filler) if len(self.turns.ranks) > 1 else filler, True
 
     def _collate(self, items: list[_Item], is_filler: bool, global_size: int, digest: str | None) -> Microbatch:
-        samples, positions = [item.sample for item in items], [item.position for item in items]
+        positions, samples = map(list, zip(*items))
         spare = samples[0] if self.is_sharded else None
         collate = self._own.seeded(self.collate, rng.derive(self.sampler.seed, self.epoch, positions[-1]))
         batch = collated(collate, samples, positions, ITEM)
@@ -166,4 +177,4 @@ def untouched_generators(stream: IterableDataset, is_sharded: bool) -> OwnGenera
 
 
 def _digest(items: list[_Item]) -> str:
-    return fingerprint.sampled_digest([item.sample for item in items])
+    return fingerprint.sampled_digest([sample for _, sample in items])

@@ -19,9 +19,11 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from trainkit import device as devices
+from trainkit.collectives.pickling import by_value
+from trainkit.comm.transport import is_plain
 from trainkit.errors import InputError, abbreviate
 from trainkit.monitor import signals
 
@@ -30,6 +32,7 @@ MAX_WORKERS = 1024  # of one rank
 _JOB_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
 _TICK = 0.25  # seconds
 _NO_SAMPLE = -1
+_SMALL = 2**17  # bytes
 
 
 class WorkerStatus:
@@ -43,8 +46,7 @@ class WorkerStatus:
 
     def note(self, position: int = _NO_SAMPLE) -> None:
         if _worker is not None and _worker < len(self._pids):
-            self._pids[_worker] = os.getpid()
-            self._positions[_worker] = position
+            self._pids[_worker], self._positions[_worker] = _pid, position
 
     def note_the_end(self) -> None:
         """A stream's worker is shut down when it has run out, while the others go on."""
@@ -84,6 +86,7 @@ class WorkerStatus:
 
 
 _worker: int | None = None  # this process's number, if it is one
+_pid = 0
 
 
 class Workers:
@@ -105,8 +108,15 @@ class Workers:
         self._loader = DataLoader(fetcher, **arguments)
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._loader.num_workers:
+        fetcher: Any = self._loader.dataset
+        if not self._loader.num_workers and self._loader.pin_memory:
             return iter(self._loader)
+        if not self._loader.num_workers:  # DataLoader has nothing to add, and takes as long as a small batch
+            return (
+                iter(fetcher)
+                if isinstance(fetcher, IterableDataset)
+                else map(fetcher.__getitem__, self._loader.sampler)
+            )
         reading, writing = multiprocessing.Pipe(duplex=False)
         self._loader.worker_init_fn = functools.partial(_start_worker, self._users_start, reading)
         iterator = iter(self._loader)
@@ -123,11 +133,19 @@ def _unchanged(fetched: Any) -> Any:
     return fetched
 
 
+class _Pickler(ForkingPickler):
+    def reducer_override(self, obj: object) -> Any:
+        """Put a small tensor into the pickle, since handing its shared memory over takes a millisecond."""
+        is_usual = type(obj) is torch.Tensor and is_plain(obj) and obj.is_cpu and not obj.requires_grad
+        tensor = cast(torch.Tensor, obj)
+        return by_value(tensor) if is_usual and tensor.is_contiguous() and tensor.nbytes <= _SMALL else NotImplemented
+
+
 class _Pickled:
     """It arrives as the object that it was made from."""
 
     def __init__(self, value: object) -> None:
-        self._bytes = bytes(ForkingPickler.dumps(value))
+        self._bytes = bytes(_Pickler.dumps(value))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._bytes,)
@@ -150,8 +168,8 @@ def _start_worker(then: Callable[[int], None] | None, dismissal: Connection, wor
 
     They ignore it by a handler, since a program that the data set starts would inherit SIG_IGN or a blocked signal.
     """
-    global _worker
-    _worker = worker
+    global _worker, _pid
+    _worker, _pid = worker, os.getpid()
     signal.set_wakeup_fd(-1)  # the rank's
     numbers = [number for number in _JOB_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     signals.handle(numbers, lambda _number, _frame: None)

@@ -29,6 +29,9 @@ _WRAPPER_NAMES = {"module", *_INNER_NAMES}
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
+    children = compat.children(module)
+    if _WRAPPER_NAMES.isdisjoint(children):
+        return _unwrap(module.model) if isinstance(module, Extractor) else module
     if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
         raise InputError(
             "nn.DataParallel runs a copy of the model on each GPU, so a hook would see a part of the batch. Drop it, "
@@ -36,20 +39,26 @@ def _unwrap(module: nn.Module) -> nn.Module:
         )
     if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
         return _unwrap(module.module)
-    if isinstance(module, Extractor):
-        return _unwrap(module.model)
-    for name, child in module.named_children():
-        if name in _INNER_NAMES:
-            return _unwrap(child)
-    return module
+    inner = next((child for name, child in children.items() if name in _INNER_NAMES), None)
+    return module if inner is None else _unwrap(inner)
 
 
 def layers_of(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """As `named_modules`, without wrappers, and with every name of a layer that has several."""
+    """Yield what `named_modules` does, but without wrappers, and with every name of a layer that has several."""
     module = _unwrap(module)
     yield name, module
-    for key, child in compat.children(module):
-        yield from layers_of(child, f"{name}.{key}" if name else key)
+    for key, child in compat.children(module).items():
+        if child is not None:
+            yield from layers_of(child, f"{name}.{key}" if name else key)
+
+
+def _layer_named(module: nn.Module, name: str) -> nn.Module | None:
+    for key in name.split("."):
+        child = compat.children(_unwrap(module)).get(key)
+        if child is None:
+            return None
+        module = child
+    return _unwrap(module)
 
 
 def layer_names(model: nn.Module) -> list[str]:
@@ -58,31 +67,32 @@ def layer_names(model: nn.Module) -> list[str]:
 
 
 def select(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
-    known = {name: layer for name, layer in layers_of(model) if name}
     if callable(layers):
-        chosen = {name: layer for name, layer in known.items() if layers(layer, name)}
+        chosen = {name: layer for name, layer in layers_of(model) if name and layers(layer, name)}
         if not chosen:
             raise InputError("the predicate chose no layer. It is called as predicate(module, name).")
         return chosen
-    if isinstance(layers, str):
-        layers = [layers]
-    return {name: known[name] for wanted in layers for name in _matches(str(wanted), list(known))}
+    chosen = {}
+    for wanted in map(str, [layers] if isinstance(layers, str) else layers):
+        layer = _layer_named(model, wanted)
+        chosen |= _matches(wanted, model) if layer is None else {wanted: layer}
+    return chosen
 
 
 def _without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
-def _matches(wanted: str, names: list[str]) -> list[str]:
-    """The layers that a name or glob stands for, as it is or else without the names of wrappers."""
+def _matches(wanted: str, model: nn.Module) -> dict[str, nn.Module]:
+    """Give the layers that a name or glob stands for, as it is or else without the names of wrappers."""
+    known = {name: layer for name, layer in layers_of(model) if name}
     bare = _without_wrappers(wanted)
     for pattern in (wanted, bare):
-        if pattern in names:
-            return [pattern]
-        matches = [name for name in names if fnmatchcase(name, pattern)]
-        if matches:
+        if pattern in known:
+            return {pattern: known[pattern]}
+        if matches := {name: layer for name, layer in known.items() if fnmatchcase(name, pattern)}:
             return matches
-    raise InputError(f"the model has no layer {wanted!r}. {suggest(bare, names)}")
+    raise InputError(f"the model has no layer {wanted!r}. {suggest(bare, known)}")
 
 
 @contextlib.contextmanager
@@ -139,21 +149,16 @@ def capturing(chosen: dict[str, nn.Module], transform: Transform | None) -> Iter
         for name, layer in chosen.items():
             stack.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
         if not torch.compiler.is_compiling():
-            stack.enter_context(_checkpoints_with_graphs())
+            stack.enter_context(compat.replaced(CheckpointFunction, "apply", _checkpoint_with_a_graph))
         if "torch._dynamo" in sys.modules:  # code that is compiled already would skip a new hook
             with contextlib.suppress(RuntimeError):  # inside compiled code, which is traced with the hooks on
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield features
 
 
-def _checkpoints_with_graphs() -> contextlib.AbstractContextManager[object]:
-    """Have `checkpoint(use_reentrant=True)` run as with False. It would give features without a graph."""
-    from unittest import mock
-
-    def apply(function: Callable[..., Tree], preserve_rng_state: bool, *args: Any) -> Tree:
-        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
-
-    return mock.patch.object(CheckpointFunction, "apply", apply)
+def _checkpoint_with_a_graph(function: Callable[..., Tree], preserve_rng_state: bool, *args: Any) -> Tree:
+    """Run `checkpoint(use_reentrant=True)` as with False. It would give features without a graph."""
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
 
 
 class Extractor(nn.Module):
