@@ -12,6 +12,8 @@ from trainkit.comm import network
 from trainkit.monitor import watchdog
 
 from . import (
+    batching,
+    capturing,
     checking,
     collectives,
     compiling,
@@ -19,6 +21,8 @@ from . import (
     language,
     large,
     loops,
+    modes,
+    readers,
     scaling,
     simulated,
     virtual,
@@ -32,7 +36,9 @@ ALL += [checking.verify, virtual.virtual, scaling.layers, scaling.saving, scalin
 ALL += [collectives.gather, collectives.scale, compiling.resnet, compiling.lm, loops.calls, collectives.sent]
 ALL += [large.memory, large.fsdp, large.sharded_save, large.lora]
 ALL += [language.sft, language.sft_memory, language.sft_reading]
-ALL += [data.graphs, data.sampler, data.shared, data.coco, data.imports]
+ALL += [batching.collates, batching.sparse, batching.graphs, batching.loader, batching.samplers, batching.shared_reads]
+ALL += [collectives.calls_in_a_row, collectives.reductions, collectives.batchnorm, capturing.capture]
+ALL += [modes.modes, modes.commands, readers.coco, readers.readers, data.sampler, data.shared, data.imports]
 
 
 def main() -> None:

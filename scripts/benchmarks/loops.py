@@ -18,9 +18,10 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 import trainkit
+from trainkit.train.recipe import defines
 from trainkit_recipes.fpn import FPN
 
 from .measure import Row, compare, judged, set_monitor, slowest
@@ -55,20 +56,28 @@ class Timed(trainkit.Recipe):
         raise NotImplementedError
 
 
-class Tiny(Timed):
+class TinyWithoutACollate(Timed):
     batch_size = 64
 
     def dataset(self, split: str) -> Any:
         return [(torch.randn(32), torch.randn(1)) for _ in range(64 * 100)] if split == "train" else None
-
-    def collate(self, samples: list[Any]) -> Any:
-        return super().collate(samples) if self.ours else torch.utils.data.default_collate(samples)
 
     def model(self) -> nn.Module:
         return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 1))
 
     def objective(self, model: Any, batch: Any) -> Any:
         return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+class Tiny(TinyWithoutACollate):
+    """A recipe's own collate might drop samples, about which the ranks must ask each other in each step."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        return super().collate(samples) if self.ours else default_collate(samples)
+
+
+def collate_of(work: Timed) -> Any:
+    return work.collate if defines(work, "collate") else default_collate
 
 
 class Rows(torch.utils.data.Dataset):
@@ -202,7 +211,7 @@ def with_lightning(work: Timed, steps: int, out: Path) -> None:
     trainer = lightning.Trainer(
         accelerator="cpu", devices=size, strategy="ddp", max_steps=steps, default_root_dir=out, **off
     )
-    trainer.fit(Module(), DataLoader(work.dataset("train"), work.batch_size // size, True, collate_fn=work.collate))
+    trainer.fit(Module(), DataLoader(work.dataset("train"), work.batch_size // size, True, collate_fn=collate_of(work)))
 
 
 def with_peer(name: str, work: Timed, steps: int, out: Path) -> None:
@@ -218,7 +227,7 @@ def with_peer(name: str, work: Timed, steps: int, out: Path) -> None:
             if isinstance(layer, nn.BatchNorm2d):
                 layer.__class__ = PlainSyncBatchNorm
     optimizer = ADAMW(model.parameters())
-    batches = functools.partial(DataLoader, dataset, work.batch_size // size, collate_fn=work.collate)
+    batches = functools.partial(DataLoader, dataset, work.batch_size // size, collate_fn=collate_of(work))
     backward: Callable[[Any], None]
     if name in ("by hand", PLAIN_SYNC, COMPILED_BY_HAND):
         device = trainkit.init().device
@@ -305,7 +314,13 @@ def _against_the_best(work: str, times: dict[str, list[float]], peers: list[str]
 
 
 def tiny() -> Iterator[Row]:
-    for name, work in (("tiny MLP step", Tiny()), ("tiny MLP step, from a Dataset class", TinyFromAClass())):
+    works = {
+        "with the default collate": TinyWithoutACollate(),
+        "with its own": Tiny(),
+        "and a Dataset": TinyFromAClass(),
+    }
+    for kind, work in works.items():
+        name = f"tiny MLP step, {kind}"
         times = race(work, {"trainkit": {}}, steps=300, rounds=9)
         yield from compare(name, times, "by hand", {"trainkit": 1.25})
         yield _against_the_best(name, times, list(PEERS[1:]), 1)

@@ -1,0 +1,6 @@
+def modes():
+    return []
+
+
+def commands():
+    return []
