@@ -43,6 +43,6 @@ train:
 
 features:                 # what mode=extract writes
   layers: []              # the layers' names or globs
-  split: null             # train, val or test; null: as `split` says
+  split: null             # train, val, test, or a list of these; null: as `split` says
   pool: mean              # over the spatial dimensions: mean, max or none
   channel_dim: 1          # the dimension that pooling keeps; -1 for transformers

@@ -36,13 +36,15 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{path}, line {line}: it holds a NUL byte, so it is damaged or isn't text.")
-    if not chosen and not data.endswith(text.encode()):
+    if not chosen and encoding != "utf-8" and not data.endswith(text.encode()):
         found.setdefault(encoding, path)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def _detect(data: bytes) -> str:
     """Unaided, chardet garbles UTF-8 with a stray byte, and may pass over XML's label."""
+    if data.isascii() and b"\0" not in data and b"\x1b" not in data:  # those two would mark UTF-16 or ISO 2022
+        return "utf-8"
     as_utf8 = data.decode(errors="ignore").encode()
     accents = len(as_utf8.translate(None, bytes(range(0xC0))))  # each has one leading byte
     if b"\0" not in data and len(data) - len(as_utf8) < accents:

@@ -19,13 +19,11 @@ def find(root: Path, suffixes: Collection[str]) -> list[Path]:
         raise InputError(f"{root} doesn't exist.")
     if root.is_file():
         return [root] if root.suffix.lower() in suffixes else []
-    found = []
+    found, endings = {}, tuple(suffixes)
     for folder, inner, names in os.walk(root, followlinks=True):
         inner[:] = [name for name in inner if _is_worth_entering(folder, name)]
-        for name in names:
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in suffixes:
-                found.append((folder, name))
-    return [Path(folder, name) for folder, name in sorted(found)]
+        found[folder] = sorted(name for name in names if name.lower().endswith(endings) and not name.startswith("."))
+    return [path for folder in sorted(found) for path in map(Path(folder).joinpath, found[folder])]
 
 
 def _is_worth_entering(parent: str, name: str) -> bool:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import time
 import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,14 +18,13 @@ from trainkit_recipes.records import Record
 # Of these, the size and a piece from the middle tell two files apart. Other files may differ in a few bytes only.
 _COMPRESSED = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif"}
 _PIECE_BYTES = 2**15
+_SLOW = 2e-4  # seconds for a file
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")  # an editor may curl these
 
 
 def keys_of(records: Sequence[Record], split: str) -> list[int]:
     """Hash each record's identity. One that has none is known by its place, while its split stays as it is."""
-    files = list({record.identity for record in records if isinstance(record.identity, Path)})
-    with ThreadPoolExecutor() as threads:  # a network's file system is slow to open each
-        by_file = dict(zip(files, threads.map(_key_of_file, files)))
+    by_file = _keys_of_files(list({record.identity for record in records if isinstance(record.identity, Path)}))
     whole = split + outline(records) if any(record.identity is None for record in records) else ""
 
     def key(position: int, identity: Any) -> int:
@@ -43,7 +44,8 @@ def key_of(identity: Any) -> int:
         elif isinstance(part, bytes):
             digest.update(part)
         elif isinstance(part, str):
-            plain = unicodedata.normalize("NFKC", part).casefold().translate(_STRAIGHT)
+            plain = unicodedata.normalize("NFKC", part).casefold()
+            plain = plain if plain.isascii() else plain.translate(_STRAIGHT)
             digest.update(" ".join(plain.split()).encode(errors="replace"))
         else:
             digest.update(json.dumps(part, sort_keys=True).encode())
@@ -51,14 +53,25 @@ def key_of(identity: Any) -> int:
     return int.from_bytes(digest.digest()[:8], "little", signed=True)
 
 
+def _keys_of_files(files: list[Path]) -> dict[Path, int]:
+    """Read them on threads if they are slow to open, as over a network. Otherwise threads only hinder each other."""
+    began = time.perf_counter()
+    keys: dict[Path, int] = {}
+    for file in files:
+        if time.perf_counter() - began > 0.01 + _SLOW * len(keys):
+            break
+        keys[file] = _key_of_file(file)
+    with ThreadPoolExecutor() as threads:
+        return keys | dict(zip(files[len(keys) :], threads.map(_key_of_file, files[len(keys) :])))
+
+
 def _key_of_file(path: Path) -> int:
     try:
-        size = path.stat().st_size
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
             if path.suffix.lower() not in _COMPRESSED:
                 return key_of((size, file.read()))
-            file.seek(max(0, (size - _PIECE_BYTES) // 2))
-            return key_of((size, file.read(_PIECE_BYTES)))
+            return key_of((size, os.pread(file.fileno(), _PIECE_BYTES, max(0, (size - _PIECE_BYTES) // 2))))
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}.") from None
 

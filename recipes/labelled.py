@@ -155,7 +155,7 @@ class Labelled(trainkit.Recipe):
         try:
             reading = self._read_in_its_encoding(self.read)
             splits, history = self._splits(reading)
-            train, val = ([record._replace(identity=None) for _, record in part] for part in splits)
+            train, val = ([Record(*record[:4]) for _, record in part] for part in splits)  # without their identities
         finally:
             gc.enable()
         classes = self._model_classes(train, val)

@@ -18,6 +18,7 @@ recipe:
   max_stride: 32          # the stride of its coarsest level, where the backbone ends: 8, 16 or 32
   augment: light          # light: flips, shrinking and brightness; strong: also zooms, crops and colours
   pictures: 8             # how many evaluated images are drawn, or all
+  min_score: null         # a box that scores less isn't written or drawn; null: all are written, and drawn from 0.4
 
 optimizer:
   lr: 2.0e-3

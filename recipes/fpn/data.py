@@ -1,9 +1,12 @@
 """From a folder, as a labelling tool exported it, to records."""
 
+import contextlib
 import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +17,7 @@ from trainkit_recipes import Reading, Record, by_split, find, read_text, require
 
 from . import data_yaml, yolo
 from .annotations import Photo, read_coco, read_voc
-from .images import ImageIndex, upright_size
+from .images import SUFFIXES, ImageIndex, upright_size
 
 _COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
 _NOT_BOXES = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")  # beside COCO's instances_*.json
@@ -30,14 +33,30 @@ class Scene(NamedTuple):
     source: Any  # the image's path, or the seed that draws it
     size: tuple[float, float]
     names: list[str]
-    boxes: np.ndarray  # [n, 4]: x0, y0, x1, y1
-    areas: np.ndarray
-    crowd: np.ndarray
+    rows: bytes  # of float64, for each box: x0, y0, x1, y1, its area, and 1 for a crowd. Arrays are slow to pickle
+
+    @property
+    def table(self) -> np.ndarray:
+        return np.frombuffer(bytearray(self.rows)).reshape(-1, 6)
+
+    @property
+    def boxes(self) -> np.ndarray:
+        return self.table[:, :4]
+
+    @property
+    def areas(self) -> np.ndarray:
+        return self.table[:, 4]
+
+    @property
+    def crowd(self) -> np.ndarray:
+        return self.table[:, 5] > 0
 
 
 def read(
     data: Path, train_file: str | None, val_file: str | None, skip_missing: bool, only_val: bool, wanted: str = "val"
 ) -> Reading:
+    if data.is_file() and data.suffix.lower() in SUFFIXES:
+        return _unlabelled(data.parent, [data])
     description = data_yaml.DataYaml(data) if data.is_file() and data.suffix.lower() in data_yaml.SUFFIXES else None
     root = data
     if data.is_file():
@@ -57,7 +76,7 @@ def read(
         train, val = _yolo_splits(labels, reader, only_val)
         parse = functools.partial(reader.yolo, labels)
     else:
-        return _unlabelled(root, images)
+        return _unlabelled(root, images.paths)
     if not (only_val and val):
         reading.train = parse(train)
     if val:
@@ -109,17 +128,21 @@ def _yolo_splits(labels: yolo.Yolo, reader: "_Reader", only_val: bool) -> Splits
     return train, val
 
 
-def _unlabelled(root: Path, images: ImageIndex) -> Reading:
-    if not images.paths:
+def _unlabelled(root: Path, paths: list[Path]) -> Reading:
+    if not paths:
         raise InputError(f"{root} holds no COCO JSON, VOC XML, YOLO labels or images.")
-    reading = Reading(
-        [], notes=[f"{root} has images but no COCO JSON, VOC XML or YOLO labels, so they count as unlabelled."]
-    )
-    reading.facts["unlabelled"] = True
-    reading.val = []
-    for path in images.paths:
-        name = path.relative_to(root).as_posix()
-        reading.val.append(_record(Photo(name, name, None, path=path), reading.dropped))
+    reading = Reading([], facts={"unlabelled": True})
+    if len(paths) > 1:
+        reading.notes.append(
+            f"{root} has images but no COCO JSON, VOC XML or YOLO labels, so they count as unlabelled."
+        )
+    photos = []
+    for path in paths:
+        name, size = path.relative_to(root).as_posix(), (1, 1)
+        with contextlib.suppress(InputError):  # it fails again when its turn comes, and the others are predicted
+            size = upright_size(path)
+        photos.append(Photo(name, name, size, path=path))
+    reading.val = _records_of(photos, reading.dropped)
     return reading
 
 
@@ -226,7 +249,7 @@ class _Reader:
             labels.refuse_unread_formats(strays)
         self.refuse_missing([path.name for path in strays], len(images), str(files[0].parent), self.images.root)
         labels.refuse_unlabelled_folders(images)
-        records = [_record(labels.photo(image, names, dropped), dropped) for image in images]
+        records = _records_of([labels.photo(image, names, dropped) for image in images], dropped)
         found = {int(name): name for record in records for name in record.classes} if names is None else names
         self.reading.facts["ids"] = {name: number for number, name in found.items()}
         self.reading.notes.append(
@@ -237,17 +260,14 @@ class _Reader:
 
     def _records(self, photos: list[tuple[Photo, Path, list[str]]], where: str) -> list[Record]:
         _refuse_shares([photo for photo, _, _ in photos], where)
-        images, missing, records = self.images, [], []
+        images = self.images
         if photos and images.root.resolve() not in photos[0][1].resolve().parents:  # a val_file that lies elsewhere
             images = ImageIndex(_home(photos[0][1]))
-        for (photo, _, names), path in zip(photos, images.locate([entry[1:] for entry in photos])):
+        for (photo, _, _), path in zip(photos, images.locate([entry[1:] for entry in photos])):
             photo.path = path
-            if path is None:
-                missing.append(names[-1] or names[0])
-            else:
-                records.append(_record(photo, self.reading.dropped))
-        self.refuse_missing(missing, len(records), where, images.root)
-        return records
+        missing = [names[-1] or names[0] for photo, _, names in photos if photo.path is None]
+        self.refuse_missing(missing, len(photos) - len(missing), where, images.root)
+        return _records_of([photo for photo, _, _ in photos if photo.path is not None], self.reading.dropped)
 
     def refuse_missing(self, missing: list[str], present: int, where: str, root: Path) -> None:
         if missing and not (self.skip_missing and present):
@@ -262,29 +282,36 @@ class _Reader:
 
 
 def _refuse_shares(photos: list[Photo], where: str) -> None:
-    boxes = [box for photo in photos for box in photo.boxes if box.width and box.height]
-    if boxes and all(max(box.x, box.y, box.width, box.height) <= 1 for box in boxes):
+    are_shares = (max(box[1:5]) <= 1 for photo in photos for box in photo.boxes if box[3] and box[4])
+    if next(are_shares, False) and all(are_shares):
         raise InputError(
             f"{where}: all its boxes lie between 0 and 1, so they seem to be scaled to the image's size. This format's "
             "boxes are in pixels: multiply them by the width and height, or export in YOLO's format."
         )
 
 
-def _record(photo: Photo, dropped: Counter[str]) -> Record:
-    assert photo.path is not None
-    width, height = size = photo.size or upright_size(photo.path)
-    names, rows = [], []
-    for name, x, y, across, down, area, crowd in photo.boxes:
-        x0, y0, x1, y1 = x, y, x + across, y + down
-        if outside := x0 < 0 or y0 < 0 or x1 > width or y1 > height:
-            x0, y0, x1, y1 = max(x0, 0), max(y0, 0), min(x1, width), min(y1, height)
-        if x1 <= x0 or y1 <= y0:
-            dropped["boxes dropped because they have no area inside their image"] += 1
-            continue
-        if outside and max(x0 - x, y0 - y, x + across - x1, y + down - y1) > 0.5:  # less is rounding
-            dropped["boxes clipped to their image"] += 1
-        names.append(name)
-        rows.append((x0, y0, x1, y1, area or (x1 - x0) * (y1 - y0), crowd))
-    table = np.array(rows, dtype=np.float64).reshape(-1, 6)
-    scene = Scene(photo.id, str(photo.path), size, names, table[:, :4], table[:, 4], table[:, 5] > 0)
-    return Record(photo.path.name, sorted(set(names)), width * height, scene, identity=photo.path)
+def _records_of(photos: list[Photo], dropped: Counter[str]) -> list[Record]:
+    """Clip all boxes to their images, drop those that are left with no area, and make a record of each photo."""
+    paths = [photo.path for photo in photos if photo.path]
+    sizes = [photo.size or upright_size(path) for photo, path in zip(photos, paths)]
+    boxes = [box for photo in photos for box in photo.boxes]
+    owners = np.arange(len(photos)).repeat([len(photo.boxes) for photo in photos])
+    table = np.column_stack([np.fromiter(map(itemgetter(k), boxes), float, len(boxes)) for k in range(1, 7)])
+    table[:, 2:4] += table[:, :2]
+    given = table[:, :4].copy()
+    table[:, :2] = np.maximum(given[:, :2], 0)
+    table[:, 2:4] = np.minimum(given[:, 2:], np.reshape(sizes, (-1, 2))[owners])
+    sides = table[:, 2:4] - table[:, :2]
+    table[:, 4] = np.where(table[:, 4] != 0, table[:, 4], sides.prod(1))
+    is_kept = (sides > 0).all(1)
+    is_clipped = is_kept & (abs(table[:, :4] - given) > 0.5).any(1)  # less is rounding
+    dropped["boxes dropped because they have no area inside their image"] += int((~is_kept).sum())
+    dropped["boxes clipped to their image"] += int(is_clipped.sum())
+
+    names, table = list(itertools.compress(map(itemgetter(0), boxes), is_kept.tolist())), table[is_kept]
+    starts = owners[is_kept].searchsorted(np.arange(len(photos) + 1)).tolist()
+    records = []
+    for photo, path, size, (start, end) in zip(photos, paths, sizes, itertools.pairwise(starts)):
+        scene = Scene(photo.id, str(path), size, names[start:end], table[start:end].tobytes())
+        records.append(Record(path.name, sorted(set(scene.names)), size[0] * size[1], scene, identity=path))
+    return records

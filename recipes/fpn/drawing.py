@@ -8,21 +8,23 @@ from torch import Tensor
 
 from .data import Scene
 
-SHOWN = 0.4  # the least score
+SHOWN = 0.4  # the least score, unless recipe.min_score is set
 _COLOURS = ("#ff3b30", "#34c759", "#00a2ff", "#ffcc00", "#d65bff", "#00e0d0", "#ff9500", "#ffffff")
 
 Rectangle = tuple[float, float, float, float]
 
 
-def picture(image: Image.Image, scene: Scene, detections: dict[str, Tensor], names: list[str]) -> Image.Image:
-    """With the boxes that score enough, or else the best one. The best get the first choice of a place."""
+def picture(
+    image: Image.Image, scene: Scene, detections: dict[str, Tensor], names: list[str], least: float = SHOWN
+) -> Image.Image:
+    """Draw the boxes that score at least so much. The best get the first choice of a place for their labels."""
     zoom = max(1, round(640 / max(image.size)))
     image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.BICUBIC)
     pen, scale = ImageDraw.Draw(image), image.width / scene.size[0]
     pen.font = ImageFont.load_default(14)
     rows = sorted(zip(*(detections[key].tolist() for key in ("scores", "labels", "boxes"))), reverse=True)
     labels: list[tuple[Rectangle, str, str]] = []
-    for score, label, corners in [row for row in rows if row[0] >= SHOWN] or rows[:1]:
+    for score, label, corners in [row for row in rows if row[0] >= least]:
         x0, y0, x1, y1 = (value * scale for value in corners)
         colour, text = _COLOURS[label % len(_COLOURS)], f"{' '.join(names[label].split())[:30]} {score:.2f}"
         pen.rectangle((x0, y0, x1, y1), outline=colour, width=2)

@@ -19,6 +19,7 @@ from trainkit_recipes import find, split_named
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"}
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")  # others, such as EPS, would start a program
 MAX_PIXELS = 170_000_000
+_MASKS = {("SegmentationClass",), ("SegmentationObject",)}  # Pascal VOC's folders
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio's
 
 
@@ -29,6 +30,13 @@ def _fold(name: str) -> str:
 def _parts(name: str) -> list[str]:
     """From the file's name up to the outermost folder."""
     return [_fold(part) for part in re.split(r"[\\/]", unquote(name))][::-1]
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """Yield the file's name as it stands, then as a URL means it, and then without Label Studio's prefix."""
+    yield name.replace("\\", "/").rpartition("/")[2]
+    yield (plain := re.split(r"[\\/]|\?d=", unquote(name))[-1].partition("?")[0])
+    yield _UPLOAD_PREFIX.sub("", plain)
 
 
 def _in_common(one: Sequence[str], other: Sequence[str]) -> int:
@@ -59,17 +67,15 @@ class ImageIndex:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.paths = [
-            path for path in find(root, SUFFIXES) if path.parent.name not in ("SegmentationClass", "SegmentationObject")
-        ]
+        self.paths = [path for path in find(root, SUFFIXES) if path.parts[-2:-1] not in _MASKS]
         self._by_stem: dict[str, list[Path]] = {}
-        self._splits: dict[Path, str | None] = {}
+        self._splits: dict[tuple[str, ...], str | None] = {}
         for path in self.paths:
             self._by_stem.setdefault(_fold(path.stem), []).append(path)
 
     def split(self, path: Path) -> str | None:
-        if (folder := path.parent) not in self._splits:
-            self._splits[folder] = split_named(*folder.relative_to(self.root).parts)
+        if (folder := path.parts[:-1]) not in self._splits:
+            self._splits[folder] = split_named(*path.parent.relative_to(self.root).parts)
         return self._splits[folder]
 
     def locate(self, wanted: list[tuple[Path, list[str]]]) -> list[Path | None]:
@@ -97,9 +103,7 @@ class ImageIndex:
         return "", []
 
     def candidates(self, name: str) -> list[Path]:
-        base = re.split(r"[\\/]", name)[-1]
-        plain = re.split(r"[\\/]|\?d=", unquote(name))[-1].partition("?")[0]
-        for spelling in (base, plain, _UPLOAD_PREFIX.sub("", plain)):
+        for spelling in _spellings(name):
             stem, suffix = os.path.splitext(spelling)
             if found := self._by_stem.get(_fold(stem if suffix.lower() in SUFFIXES else spelling)):
                 return found
@@ -138,9 +142,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             f"{path} is over the limit of {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
         ) from None
     except (OSError, SyntaxError, EOFError) as error:
-        raise InputError(
-            f"can't read the image {path}: {error}. Replace it, or take it out of the annotations."
-        ) from None
+        raise InputError(f"can't read the image {path}: {error}. Replace it, or take it out of the data.") from None
 
 
 def _is_turned(image: Image.Image) -> bool:

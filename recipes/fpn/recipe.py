@@ -29,7 +29,7 @@ class FPN(Labelled):
         "paths": ("data",),
         "data": ("train_file", "val_file", "encoding"),
         "model": ("head", "backbone", "channels", "min_stride", "max_stride"),
-        "output": ("pictures",),
+        "output": ("pictures", "min_score"),
     }
 
     def __init__(
@@ -51,6 +51,7 @@ class FPN(Labelled):
         augment: Literal["light", "strong"] = "light",
         pictures: int | Literal["all"] = 8,
         encoding: str | None = None,
+        min_score: float | None = None,
     ) -> None:
         if image_size < 32 or channels < 32 or channels % 32:
             raise trainkit.InputError("recipe.image_size must be at least 32, and recipe.channels a multiple of 32.")
@@ -58,6 +59,8 @@ class FPN(Labelled):
             raise trainkit.InputError("recipe.min_stride can't be above recipe.max_stride.")
         if (pictures != "all" and pictures < 0) or (backbone_lr or 0) < 0:
             raise trainkit.InputError("recipe.pictures and recipe.backbone_lr can't be negative.")
+        if not 0 <= (min_score or 0) <= 1:
+            raise trainkit.InputError(f"recipe.min_score must be from 0 to 1, not {min_score}.")
         self.data = data
         self.files = (train_file, val_file)
         self.skip_missing = skip_missing
@@ -73,6 +76,7 @@ class FPN(Labelled):
         self.augment = augment
         self.pictures = pictures
         self.encoding = encoding
+        self.min_score = min_score
 
     def read(self) -> Reading:
         if not self.data:
@@ -99,7 +103,8 @@ class FPN(Labelled):
         augment = split == "train" and self.run_mode not in ("eval", "extract")
         flip, shrink, light = torch.rand(3).tolist() if augment else (0.0, 0.0, 0.5)
         is_strong = augment and self.augment == "strong"
-        image = transforms.pil_to_tensor(self.image(scene, 1.35 - 0.6 * shrink if is_strong else 1 - 0.2 * shrink))
+        pixels, problem = self._image_or_a_blank(scene, 1.35 - 0.6 * shrink if is_strong else 1 - 0.2 * shrink)
+        image = transforms.pil_to_tensor(pixels)
         height, width = image.shape[1:]
         scale = np.tile([width / scene.size[0], height / scene.size[1]], 2)
         boxes = torch.from_numpy(scene.boxes * scale).float()
@@ -112,7 +117,22 @@ class FPN(Labelled):
         if augment:
             image = transforms.adjust_brightness(image, 0.85 + 0.3 * light)
         keep = ~torch.from_numpy(scene.crowd) & (boxes[:, 2:] > boxes[:, :2]).all(1)  # a crowd is no object to learn
-        return {"image": image, "target": {"boxes": boxes[keep], "labels": labels[keep]}, "scale": scale}
+        sample = {"image": image, "target": {"boxes": boxes[keep], "labels": labels[keep]}, "scale": scale}
+        return sample | {"problem": problem} if self._passes_over_bad_images else sample
+
+    @property
+    def _passes_over_bad_images(self) -> bool:
+        """Whether it predicts for unlabelled images, so that no score depends on having all of them."""
+        are_ours = all(getattr(type(self), name) is getattr(FPN, name) for name in ("collate", "predict", "score"))
+        return self.run_mode == "eval" and "unlabelled" in self.summary["facts"] and are_ours
+
+    def _image_or_a_blank(self, scene: folders.Scene, shrink: float) -> tuple[Image.Image, str]:
+        try:
+            return self.image(scene, shrink), ""
+        except trainkit.InputError as error:
+            if not self._passes_over_bad_images:
+                raise
+            return Image.new("RGB", self._size(scene)), str(error)
 
     def collate(self, samples: list[Any]) -> Any:
         return trainkit.collate(samples, {"image": "list", "target": "list"})
@@ -142,31 +162,41 @@ class FPN(Labelled):
         return trainkit.Local(losses) if self.pad == "rank" else losses  # the rank's images then decide the padding
 
     def predict(self, model: Any, batch: Any) -> Any:
-        """A dict for each image, in the pixels of the annotations."""
-        results = []
+        """Give a dict for each image, in the pixels of the annotations, or else why it can't be read."""
+        results: list[Any] = []
         for found, scale in zip(model(batch["image"]), batch["scale"]):
             boxes = found["boxes"].double() / scale
             real = (boxes[:, 2:] > boxes[:, :2]).all(1) & found["scores"].isfinite()  # not in the padding, nor NaN
             results.append({"boxes": boxes[real], "scores": found["scores"][real], "labels": found["labels"][real]})
+        for position, problem in enumerate(batch.get("problem", ())):
+            if problem:
+                results[position] = problem
         return results
 
     def score(self, predictions: Any) -> dict[str, float]:
-        split = self.run_split
-        val = [self.record(split, position).data for position in range(len(predictions))]
+        problems = [found for found in predictions if isinstance(found, str)]
+        records = [self.record(self.run_split, k) for k, found in enumerate(predictions) if not isinstance(found, str)]
+        val, predictions = [each.data for each in records], [each for each in predictions if not isinstance(each, str)]
         self._write_predictions(val, predictions)
-        self._draw(val, predictions)
+        self._draw(records, predictions)
+        if problems:
+            raise trainkit.InputError(
+                f"{len(problems)} of {len(problems) + len(val)} images got no prediction, and those of the others are "
+                f"in {self.out / 'predictions.json'}.\n" + "\n".join(f"  {problem}" for problem in problems)
+            )
         return scoring.average_precision(val, predictions, self.summary["numbers"], self.summary["names"])
 
-    def _draw(self, val: list[folders.Scene], predictions: Any) -> None:
+    def _draw(self, val: list[Record], predictions: Any) -> None:
         """Evenly spread ones are numbered. All of them are named after their images too."""
         split, count = self.run_split, len(val) if self.pictures == "all" else self.pictures
         if not count:
             return
         (self.out / "pictures").mkdir(exist_ok=True)
-        shown = []
+        shown, least = [], drawing.SHOWN if self.min_score is None else self.min_score
         for number, position in enumerate(range(0, len(val), max(1, len(val) // count))[:count]):
-            picture = drawing.picture(self.image(val[position]), val[position], predictions[position], self.classes)
-            name = f"-{Path(self.record(split, position).name).stem[:200]}" if self.pictures == "all" else ""
+            scene = val[position].data
+            picture = drawing.picture(self.image(scene), scene, predictions[position], self.classes, least)
+            name = f"-{Path(val[position].name).stem[:200]}" if self.pictures == "all" else ""
             picture.save(self.out / "pictures" / f"{split}-{number}{name}.png", compress_level=1)
             if number < IN_TENSORBOARD:
                 shown.append(np.asarray(picture))
@@ -190,7 +220,7 @@ class FPN(Labelled):
             for label, box, score in zip(
                 found["labels"].tolist(), scoring.xywh(found["boxes"]), found["scores"].tolist()
             )
-            if ids[label] is not None
+            if ids[label] is not None and score >= (self.min_score or 0)
         ]
         partial = self.out / "predictions.json.partial"
         partial.write_text(json.dumps(results), encoding="utf-8")

@@ -30,7 +30,8 @@ def _layout(seed: int) -> Record:
     table = np.array(boxes, dtype=np.float64).reshape(-1, 4)
     names = [SHAPES[number] for number in random.randint(0, len(SHAPES), len(table))]
     areas = (table[:, 2:] - table[:, :2]).prod(1)
-    scene = Scene(seed + 1, seed, (int(size[0]), int(size[1])), names, table, areas, np.zeros(len(table), bool))
+    rows = np.column_stack([table, areas, np.zeros(len(table))]).tobytes()
+    scene = Scene(seed + 1, seed, (int(size[0]), int(size[1])), names, rows)
     return Record(f"scene-{seed}", sorted(set(names)), float(size.prod()), scene, identity=seed)
 
 

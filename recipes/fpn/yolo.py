@@ -221,4 +221,4 @@ def _box(values: tuple[float, ...], photo: Photo, names: dict[int, str] | None, 
     width, height = photo.size
     name = (names and names[int(label)]) or str(int(label))
     left, top = min(xs) * width, min(ys) * height
-    return Box(name, left, top, max(xs) * width - left, max(ys) * height - top, None, False)
+    return name, left, top, max(xs) * width - left, max(ys) * height - top, 0.0, False

@@ -1,7 +1,7 @@
 """Graphs in the TU format, or generated."""
 
-import math
-import re
+import bisect
+import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from trainkit import InputError
 from trainkit_recipes import Reading, Record, by_split, find, read_text, split_of
+
+_SEPARATORS = str.maketrans(',;"', "   ")
 
 
 class Nodes(NamedTuple):
@@ -22,7 +24,7 @@ class Nodes(NamedTuple):
 
 
 class Table:
-    """A file of numbers, a row a line. It remembers the lines, for messages."""
+    """A file of numbers, with a row on each line."""
 
     def __init__(
         self,
@@ -33,40 +35,36 @@ class Table:
         first_only: bool = False,
     ) -> None:
         self.path = path
-        self.lines: list[int] = []
-        values = []
-        for number, line in enumerate(read_text(path).split("\n"), 1):
-            cells = [cell for cell in re.split(r'[\s,;"]+', line) if cell]
-            if not cells:
-                continue
-            if first_only:
-                del cells[1:]
-            columns = columns or len(cells)
-            row = _numbers(cells, whole)
-            if len(row) != columns:
-                kind = "whole number" if whole else "number"
-                expected = f"1 {kind}" if columns == 1 else f"{columns} {kind}s"
-                raise InputError(f"{path}, line {number}: expected {expected}, not {line[:60]!r}.")
-            self.lines.append(number)
-            values.append(row)
+        self._text = read_text(path).translate(_SEPARATORS)
+        parse = functools.partial(_parsed, columns=columns, whole=whole, first_only=first_only)
+        lines = self._text.split("\n")
+        values = parse(lines)
+        if values is None:
+            bad = bisect.bisect(range(len(lines)), False, key=lambda last: parse(lines[: last + 1]) is None)
+            count = 1 if first_only else columns or len(next(filter(None, map(str.split, lines))))
+            expected = f"{count} {'whole number' if whole else 'number'}{'s' * (count > 1)}"
+            line = read_text(path).split("\n")[bad]
+            raise InputError(f"{path}, line {bad + 1}: expected {expected}, not {line[:60]!r}.")
         if rows is not None and len(values) != rows:
             raise InputError(f"{path} has {len(values)} rows, but the graph indicator lists {rows} nodes.")
-        self.values: Any = np.array(values, dtype=np.int64 if whole else np.float64).reshape(-1, columns or 1)
+        self.values: Any = values.astype(np.int64 if whole else np.float64)
 
     def refuse(self, bad: np.ndarray, cause: str) -> None:
         if bad.any():
-            raise InputError(f"{self.path}, line {self.lines[int(bad.argmax())]}: {cause}.")
+            numbers = [number for number, line in enumerate(self._text.split("\n"), 1) if line.strip()]
+            raise InputError(f"{self.path}, line {numbers[int(bad.argmax())]}: {cause}.")
 
 
-def _numbers(cells: list[str], whole: bool) -> list[float]:
-    """None at all, unless every cell is one."""
+def _parsed(lines: list[str], columns: int | None, whole: bool, first_only: bool) -> np.ndarray | None:
+    """Give None unless all lines that aren't blank have equally many numbers of that kind."""
+    if not any(map(str.strip, lines)):
+        return np.zeros((0, columns or 1))
     try:
-        row = [float(cell) for cell in cells]
+        values = np.loadtxt(lines, comments=None, usecols=0 if first_only else None, ndmin=2)
     except ValueError:
-        return []
-    if whole:
-        return row if all(value.is_integer() and abs(value) < 2**53 for value in row) else []
-    return row if all(map(math.isfinite, row)) else []
+        return None
+    fits = (values == values.round()) & (abs(values) < 2**53) if whole else np.isfinite(values)
+    return values if fits.all() and columns in (None, values.shape[1]) else None
 
 
 def read(root: Path, wanted: str = "val") -> Reading:

@@ -96,16 +96,18 @@ def _record(
     ignored: Collection[int | None],
     dropped: Counter[str],
 ) -> Record | None:
-    finite = np.isfinite(coords).all(1) & np.isfinite(feats).all(1) & np.isfinite(labels)
-    dropped["points dropped because a value isn't finite"] += int((~finite).sum())
-    if not finite.any():
+    if not all(np.isfinite(each).all() for each in (coords, feats, labels)):
+        finite = np.isfinite(coords).all(1) & np.isfinite(feats).all(1) & np.isfinite(labels)
+        dropped["points dropped because a value isn't finite"] += int((~finite).sum())
+        coords, feats, labels = coords[finite], feats[finite], labels[finite]
+    if not len(coords):
         dropped["clouds dropped because they have no points"] += 1
         return None
     # Survey coordinates run into the millions, where float32 is coarser than a voxel. So shift first.
-    points, labels = coords[finite].astype(np.float64), labels[finite].astype(np.int64)
+    points, labels = coords.astype(np.float64, order="F"), labels.astype(np.int64)  # by columns, for the minimum
     values = np.array([value for value in np.unique(labels).tolist() if value not in ignored], dtype=np.int64)
     positions = np.where(np.isin(labels, values), values.searchsorted(labels), -1).astype(np.int32)
-    cloud = Cloud((points - points.min(0)).astype(np.float32), feats[finite].astype(np.float32), positions)
+    cloud = Cloud((points - points.min(0)).astype(np.float32, "C"), feats.astype(np.float32, "C"), positions)
     return Record(name, list(map(str, values.tolist())), len(points), cloud, identity=(cloud.points, cloud.feats))
 
 

@@ -1,5 +1,6 @@
 """Labelled texts from tables, or generated."""
 
+import functools
 import re
 from collections import Counter
 from pathlib import Path
@@ -95,19 +96,23 @@ def _texts(
     reading.notes.append(note if header else f"{note} (no header)")
 
     _refuse_swallowed_rows(path, body if header else rows, text, label, delimiter)
-    records = []
+    records, file_name = [], path.name
     for _, cells in body if header else rows:
         if header and not named and cells == first.cells:
             reading.dropped["repeated headers skipped"] += 1
         elif cells[text] and cells[label]:
-            name = re.sub(r"^(-?\d+)\.0+$", r"\1", cells[label])  # pandas writes 1 as 1.0 where a column has gaps
-            records.append(Record(path.name, [name], len(cells[text]), cells[text], identity=cells[text]))
+            records.append(Record(file_name, [_class_named(cells[label])], len(cells[text]), cells[text], cells[text]))
         else:
             lacking = "label" if cells[text] else "text"
             reading.dropped[f"rows of {path.name} dropped because they have no {lacking}"] += 1
     if not records:
         raise _NoLabels(f"{path} has no row with both a text and a label.")
     return records
+
+
+@functools.lru_cache(4096)
+def _class_named(cell: str) -> str:
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", cell)  # pandas writes 1 as 1.0 where a column has gaps
 
 
 def _refuse_swallowed_rows(path: Path, rows: list[Row], text: int, label: int, delimiter: str) -> None:

@@ -33,7 +33,9 @@ def slowest(seconds: list[float]) -> list[float]:
     return [max(each) for each in zip(*trainkit.all_gather_object(seconds))]
 
 
-def in_turn(contenders: dict[str, Callable[[], Any]], rounds: int, together: bool = True, warms_up: bool = True) -> dict[str, list[float]]:
+def in_turn(
+    contenders: dict[str, Callable[[], Any]], rounds: int, together: bool = True, warms_up: bool = True
+) -> dict[str, list[float]]:
     """Each call's seconds on the slowest rank, after a barrier. Taking turns spreads a machine's drift over all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + warms_up):

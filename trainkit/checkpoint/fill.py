@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainkit.checkpoint.run_config import settings_beside
 from trainkit.checkpoint.weights import Weights
 from trainkit.comm.notices import warn_once
 from trainkit.errors import InputError, abbreviate
@@ -16,6 +17,7 @@ from trainkit.parallel.chunks import Chunked, as_chunked, joined
 log = logging.getLogger("trainkit")
 _OF_TRANSFORMERS = ("model.safetensors", "model.safetensors.index.json")  # what from_pretrained reads first
 _OF_A_RUN = "Give the recipe the settings in that run's config.yaml."
+_OF_ANOTHER_MODEL = "`weights` fills the whole model. Load those of a part, such as a backbone, in Recipe.model."
 _NEW_LAYERS = "A layer that the weights lack must be built outside the meta device, and then keeps its own values."
 
 
@@ -25,7 +27,7 @@ def fill(model: nn.Module, weights: Weights) -> None:
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        raise _misfit(weights, _differences(model.state_dict(), state) or [str(error)], _OF_A_RUN) from None
+        raise _misfit(weights, _differences(model.state_dict(), state) or [str(error)]) from None
 
 
 def fill_shards(model: nn.Module, weights: Weights, has_values: Collection[Tensor]) -> None:
@@ -37,7 +39,7 @@ def fill_shards(model: nn.Module, weights: Weights, has_values: Collection[Tenso
     ]
     differences = _differences(own, {name: own[name] for name in kept} | dict(state))
     if differences:
-        raise _misfit(weights, differences, _OF_A_RUN if state.keys() >= own.keys() else f"{_OF_A_RUN} {_NEW_LAYERS}")
+        raise _misfit(weights, differences, "" if state.keys() >= own.keys() else _NEW_LAYERS)
     if kept:
         log.info(f"The weights lack {abbreviate(kept, limit=3)}, so those keep the values from Recipe.model.")
 
@@ -97,5 +99,6 @@ def _differences(wanted: Mapping[str, Any], given: Mapping[str, Any]) -> list[st
     return [f"{words} {abbreviate(keys, limit=3)}" for words, keys in kinds.items() if keys]
 
 
-def _misfit(weights: Weights, problems: list[str], remedy: str) -> InputError:
-    return InputError("\n  ".join([f"{weights.source} doesn't fit the model. {remedy}", *problems]))
+def _misfit(weights: Weights, problems: list[str], advice: str = "") -> InputError:
+    remedy = _OF_A_RUN if settings_beside(weights.source) else _OF_ANOTHER_MODEL
+    return InputError("\n  ".join([f"{weights.source} doesn't fit the model. {remedy} {advice}".strip(), *problems]))

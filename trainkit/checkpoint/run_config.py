@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainkit.checkpoint import sharded
+from trainkit.checkpoint import disk, sharded
 from trainkit.errors import override
 
 log = logging.getLogger("trainkit")
@@ -14,7 +14,7 @@ log = logging.getLogger("trainkit")
 def write_config(folder: Path, config: Mapping[str, object]) -> None:
     import yaml
 
-    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    disk.write_text(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
 
 def config_beside(weights: Path) -> dict[str, Any]:

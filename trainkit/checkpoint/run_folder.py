@@ -103,7 +103,7 @@ def check_shared(group: Group, out: Path) -> list[int]:
     """The ranks that can't see the folder. Rank 0 alone needs it for format 1, but may move to another machine."""
     call = Call("probing the folder")
     probe = out / on_main(group, call.what, lambda: f".probe-{uuid.uuid4().hex}")
-    on_main(group, call.what, probe.touch)
+    on_main(group, call.what, disk.writing(out)(probe.touch))
     own_newest = max((path.name for path in listing.paths_in(out)), default="")
     sees_probe, newest = zip(*all_gather_values(group, call, (probe.exists(), own_newest)))
     on_main(group, call.what, probe.unlink)

@@ -15,6 +15,10 @@ SAME_LAYERS = (
     "Every rank must call the same layers in the same order. Call the layer with an empty batch instead of skipping it."
 )
 SAME_BATCHNORMS = f"{SAME_LAYERS} Or, in a recipe, set train.sync_bn=skippable."
+SAME_BLOCKS = (
+    f"{SAME_LAYERS} Give transformers' generate() the argument synced_gpus=True, and let a loop of your own go on "
+    "until all ranks have finished."
+)
 SAME_LINE = (
     "Every rank must call the same reductions in the same order. "
     'If these lines are meant to meet, give both the same name="...".'
@@ -81,7 +85,7 @@ def mismatch_report(calls: Mapping[int, Call], step: int | None, group_label: st
 def _remedy(calls: Collection[Call]) -> str:
     """Give the most telling of the calls' remedies."""
     remedies = {call.remedy for call in calls}
-    for remedy in (ALONE, REACH_LOSS, SAME_LAYERS, SAME_BATCHNORMS):
+    for remedy in (ALONE, REACH_LOSS, SAME_BLOCKS, SAME_BATCHNORMS):
         if remedy in remedies:
             return remedy
     if remedies == {SAME_LINE}:

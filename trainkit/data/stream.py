@@ -29,6 +29,7 @@ from trainkit.errors import InputError
 from trainkit.tree import Tree
 
 KEPT = 32  # samples of the first step, for `train.verify`, since a stream may not bear being read twice
+_AT_ONCE = 4096  # items whose seeds are worked out together. A batch_size may be far above the stream's length
 
 
 @dataclass
@@ -116,6 +117,14 @@ class StreamFetcher(IterableDataset):
         return self.stream, 0
 
     def _take(self, count: int) -> list[_Item]:
+        items: list[_Item] = []
+        for start in range(0, count, _AT_ONCE):
+            items += self._read(min(count - start, _AT_ONCE))
+            if len(items) < start + _AT_ONCE:
+                break
+        return items
+
+    def _read(self, count: int) -> list[_Item]:
         """Seed the generators before each of the next items. Shards number their items as if dealt out in turn."""
         stride = self.sampler.world_size if self.is_sharded else 1
         positions = range(self._position, self._position + count * stride, stride)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from trainkit import compat, tree
 from trainkit.comm import transport
-from trainkit.comm.calls import SAME_LAYERS, Call
+from trainkit.comm.calls import SAME_BLOCKS, Call
 from trainkit.comm.callsite import user_line
 from trainkit.comm.context import context, dummy_input
 from trainkit.comm.group import Group
@@ -279,7 +279,7 @@ class Sharded:
     @compat.uncompiled
     def _before_unit(self, name: str, _unit: nn.Module, _inputs: object) -> None:
         """FSDP's collectives are unchecked, so the ranks compare each unit's name before it gathers its weights."""
-        handshake(self.group, Call(f'sharded layer "{name}"', user_line(), remedy=SAME_LAYERS))
+        handshake(self.group, Call(f'sharded layer "{name}"', user_line(), remedy=SAME_BLOCKS))
 
     @compat.uncompiled
     def _after_unit(self, weights: list[_Weight], unit: nn.Module, _inputs: object, output: Tree) -> None:

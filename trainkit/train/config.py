@@ -1,5 +1,6 @@
 """The `train.*` and `features.*` settings. configs/config.yaml says what each key means."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
@@ -26,7 +27,7 @@ Decay = Annotated[float, Ge(0), Lt(1)]
 class Settings:
     """`checked` enforces the annotations."""
 
-    batch_size: Count = 32
+    batch_size: Annotated[int, Gt(0), Le(sys.maxsize)] = 32
     accumulate: Count | Literal["auto"] = 1
     max_cost: Amount | None = None
     drop_last: bool = False
@@ -94,7 +95,7 @@ class Settings:
 @dataclass(frozen=True)
 class Features:
     layers: list | str = ""
-    split: str | None = None
+    split: list | str | None = None
     pool: Literal["mean", "max", "none"] = "mean"
     channel_dim: int = 1
 

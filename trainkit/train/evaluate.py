@@ -37,6 +37,7 @@ from trainkit.train.step.loss import (
 )
 from trainkit.tree import Tree
 
+ROW_PER_SAMPLE = "Recipe.predict must give one row or list entry per sample"
 _NEXT_BATCH = Call("the next batch of the evaluation")
 _AS_A_LIST = "Return such rows as a list, with list(tokens) in place of tokens."
 _END = Call("the end of the evaluation")
@@ -156,7 +157,7 @@ def _mean_losses(counts: LossCounts, values: Accumulator) -> dict[str, float]:
 def predictions(replica: Replica, local_batches: list[Microbatch], logged: Accumulator) -> Tree:
     """Gather one global batch's predictions on rank 0's CPU, in data set order."""
     own = _infer(replica, replica.recipe.predict, local_batches, logged)
-    return rows_on_main(replica, own, local_batches, "Recipe.predict must give one row or list entry per sample")
+    return rows_on_main(replica, own, local_batches, ROW_PER_SAMPLE)
 
 
 def rows_on_main(replica: Replica, own: dict[int, Tree], local_batches: list[Microbatch], rule: str) -> Tree:

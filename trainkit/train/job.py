@@ -16,7 +16,7 @@ import torch
 
 from trainkit import device as devices
 from trainkit import tree, world
-from trainkit.checkpoint import run_config, run_folder
+from trainkit.checkpoint import disk, run_config, run_folder
 from trainkit.checkpoint import weights as weights_files
 from trainkit.checkpoint.listing import is_sharded_run
 from trainkit.checkpoint.migrate import migrate_recipe
@@ -168,7 +168,8 @@ class Job:
         """Begin to write. It comes after the checks, so that a job which is refused changes nothing."""
 
         def begin() -> None:
-            self.reporter.open(step)
+            with disk.writing(self.folder):
+                self.reporter.open(step)
             config = (self.config or config_of_a_call(self.mode, self.recipe, self.settings, factories)) | {
                 "weights": self.given_weights and str(self.given_weights),
                 "out": str(self.out),
@@ -182,8 +183,7 @@ class Job:
             if self.tracker is not None:
                 self.tracker.open(self.folder, runs.flattened(config), is_new=self.mode == "train" and not step)
             for path, text in self.files.items():
-                (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-                (self.folder / path).write_text(text, encoding="utf-8")
+                disk.write_text(self.folder / path, text)
 
         world.report_failures_to(self.folder)
         on_main(self.group, "opening the reports", begin)
@@ -208,18 +208,18 @@ class Job:
         if self.tracker is not None:
             self.tracker.close(status)
 
-    def read_weights(self, required: bool = False) -> Weights | None:
-        """Read the job's weights and restore the recipe's state with them, before the data and the model."""
+    def read_weights(self, from_out: bool = False, required: bool = False) -> Weights | None:
+        """Read the given weights, or else those `from_out`, and restore the recipe's state. Call it before the data."""
         if self.given_weights is not None:
             source = Path(self.given_weights).expanduser()
-        elif not required:
-            return None
-        elif on_main(
+        elif (from_out or required) and on_main(
             self.group, "looking for weights", lambda: (self.out / "model.pt").is_file() or is_sharded_run(self.out)
         ):
             source = self.out
-        else:
+        elif required or (from_out and self._holds_training):
             raise InputError(f"mode={self.mode} needs weights=FILE, the model.pt of a run.")
+        else:
+            return None
         weights = weights_files.read(self.group, source, averaged=self.mode != "train")
         if weights.source != source:
             log.info(f"The weights are {weights.source}.")

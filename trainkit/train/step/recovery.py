@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit import device as devices
+from trainkit.checkpoint import disk
 from trainkit.comm.calls import Call
 from trainkit.comm.context import context
 from trainkit.comm.group import Group
@@ -132,13 +133,10 @@ class Skipping:
 
     def _write(self) -> None:
         lines = [json.dumps(entry, ensure_ascii=False) + "\n" for entry in self.skips.entries]
-        try:
-            if lines:
-                self.path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
-            else:
-                self.path.unlink(missing_ok=True)
-        except OSError as error:
-            raise InputError(f"can't write {self.path}: {error.strerror}. Make room and run again.") from None
+        if lines:
+            disk.write_text(self.path, "".join(lines))
+        else:
+            self.path.unlink(missing_ok=True)
 
     def summary(self) -> str:
         if not self.skips.entries:
