@@ -5,6 +5,7 @@ import re
 import runpy
 
 import pytest
+import torch
 
 import trainkit
 import trainkit_recipes
@@ -68,3 +69,23 @@ def test_every_link_leads_to_a_file_and_a_heading():
             if not target.exists() or anchor not in anchors:
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def microbatch_loop_equals_one_process():
+    script = {}
+    exec(next(code for code in SCRIPTS.values() if "minibatch_collate" in code), script)
+    torch.manual_seed(0)
+    clouds = [(torch.rand(k, 3), torch.randn(k, 2)) for k in range(5, 11)]
+    model = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.BatchNorm1d(8), torch.nn.ReLU())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in trainkit.RankSampler(6, 5, rank=0, world_size=1):
+        optimizer.zero_grad()
+        for microbatch in filter(None, (batch[part::3] for part in range(3))):  # each rank's first, second, third
+            rows = torch.cat([clouds[k][1] for k in microbatch])
+            (model(rows).sum() / sum(len(clouds[k][1]) for k in batch)).backward()
+        optimizer.step()
+    torch.testing.assert_close(list(script["layers"].parameters()), list(model.parameters()))
+
+
+def test_the_loop_over_microbatches_is_right_with_unlike_numbers_of_them_and_a_filler():
+    run_on(2, microbatch_loop_equals_one_process)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import random
 import re
@@ -14,8 +15,8 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import trainkit
-from tests.ranks import ROOT, metrics, on_ranks, run_on
-from tests.test_docs import blocks
+from tests.ranks import ROOT, Job, metrics, on_ranks, run_on
+from tests.test_docs import blocks, save_files
 from tests.train.test_trainer import halving
 from tests.train.test_virtual_ranks import assert_same_run
 from trainkit import tree
@@ -312,3 +313,19 @@ def test_detr_passes_verify_and_gets_fpns_scores_and_pictures(tmp_path):
     assert "val/AP50" in scores and (tmp_path / "run/pictures/val-0.png").exists()
     folder = trainkit.export(recipe_of("detr", tmp_path), tmp_path / "run", tmp_path / "run")
     assert transformers.DetrForObjectDetection.from_pretrained(folder).config.id2label == {0: "cat", 1: "dog"}
+
+
+@pytest.mark.slow
+def test_the_linear_probe_takes_two_commands(tmp_path):
+    pytest.importorskip("sklearn")
+    page = ROOT / "docs/examples.md"
+    save_files(tmp_path, [code for code in blocks(page, "py") if code.startswith("# probe.py")])
+    for split, shade, k in itertools.product(("train", "val"), (20, 230), range(3)):
+        (folder := tmp_path / f"photos/{split}/{shade}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (30, 30), (shade + k, 0, 255 - shade)).save(folder / f"{k}.png")
+    first, second = next(text for text in blocks(page, "text") if "probe.Probe" in text).splitlines()
+    extracting = Job(tmp_path, *first.split(), "recipe.pretrained=false", "--nproc-per-node=2").finish()
+    assert extracting.code == 0, extracting.output
+    assert np.load(tmp_path / "runs/probe/features/predictions.y.npy").tolist() == [0, 0, 0, 1, 1, 1]
+    probing = Job(tmp_path, *second.split()).finish()
+    assert probing.code == 0 and probing.output.strip().endswith("1.0"), probing.output

@@ -1,13 +1,16 @@
 """Whole jobs that fail or are interrupted, and what they keep."""
 
 import contextlib
+import errno
 import io
+import os
 import re
 import resource
 import shlex
 import shutil
 import signal
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -184,3 +187,17 @@ def test_the_command_that_is_offered_resumes_the_run(tmp_path):
     command = shlex.split(re.search(r"to resume:\n(.*)", stopped.output)[1])
     resumed = Job(tmp_path, *command, name="resumed").finish()
     assert resumed.code == 0 and re.search(r"2 ranks(?s:.*)Resuming after step 2(?s:.*)Done", resumed.output)
+
+
+@on_ranks(1)
+def test_a_resume_on_a_full_disk_says_so_and_leaves_the_config_whole(tmp_path):
+    main([*TOY, f"out={tmp_path}", "train.stop_at=2"])
+    before, write_text = (tmp_path / "config.yaml").read_text(), Path.write_text
+
+    def filling_up(path, *_args, **_kwargs):
+        write_text(path, "")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with mock.patch.object(Path, "write_text", filling_up), pytest.raises(InputError, match=r"config\.yaml.*make room"):
+        main([*TOY, f"out={tmp_path}"])
+    assert (tmp_path / "config.yaml").read_text() == before and not list(tmp_path.glob("config.*.partial"))

@@ -16,7 +16,8 @@ from torch import nn
 
 import trainkit
 from tests.checkpoint.test_resume import RUN, without_timing
-from tests.ranks import logged_warnings, metrics, on_ranks, run_on, torchrun
+from tests.ranks import ROOT, logged_warnings, metrics, on_ranks, run_on, torchrun
+from tests.test_docs import blocks
 from tests.toy import Toy
 from trainkit import InputError
 from trainkit.checkpoint import chunk_files, manager, manifest, run_folder
@@ -118,15 +119,24 @@ def test_evaluation_and_a_new_run_read_it(tmp_path):
     assert torch.load(tmp_path / "b/model.pt")["head.0.weight"].equal(expected)
 
 
-def test_torchs_own_reader_opens_it(tmp_path):
-    import torch.distributed.checkpoint as dcp
+def test_torchs_own_reader_opens_it_as_the_manual_says(tmp_path, monkeypatch):
+    run_on(3, train, tmp_path / "sharded", WithTiedWeights, **SHARDED)
+    run_on(3, train, tmp_path / "whole", WithTiedWeights, strategy="fsdp")
+    model, (code,) = (
+        WithTiedWeights().model().double(),
+        [each for each in blocks(ROOT / "docs/checkpoints.md", "py") if "dcp" in each],
+    )
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("runs/a", "sharded").replace("00000120", "00000009"), {"model": model})
+    torch.testing.assert_close(model.state_dict(), torch.load(tmp_path / "whole/model.pt"), rtol=0, atol=0)
 
-    run_on(3, train, tmp_path / "sharded", Toy, **SHARDED)
-    run_on(3, train, tmp_path / "whole", Toy, strategy="fsdp")
-    state = {"model": Toy().model().double().state_dict()}
-    reader = dcp.HuggingFaceStorageReader(str(tmp_path / "sharded/checkpoints/step-00000009"))
-    dcp.load(state, storage_reader=reader, no_dist=True)
-    torch.testing.assert_close(state["model"], torch.load(tmp_path / "whole/model.pt"), rtol=0, atol=0)
+
+class WithTiedWeights(Toy):
+    def model(self):
+        model = super().model()
+        model.pair = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+        model.pair[1].weight = model.pair[0].weight
+        return model
 
 
 class Adapted(Toy):

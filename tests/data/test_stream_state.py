@@ -158,3 +158,11 @@ def test_loading_leaves_numpys_cached_normal_and_the_other_generators_as_they_we
         return np.random.normal(), np.random.random(), random.random(), torch.rand(()).item()
 
     assert draws(lambda: list(trainkit.Loader(DrawingFrom(0), 10))) == draws(list)
+
+
+def test_a_batch_may_be_far_larger_than_its_stream():
+    class Long(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(8192))
+
+    assert list(trainkit.Loader(Long(), 10**30, collate=list)) == [list(range(8192))]

@@ -1,5 +1,7 @@
 """`mode=eval`, `mode=extract` and `mode=verify`, through the command line's entry point on pooled ranks."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -180,3 +182,89 @@ def test_an_export_replaces_the_last_one_whole_or_not_at_all(tmp_path):
     assert exported() == {"a": "a b", "b": "a b"} and not list(tmp_path.glob("export.*"))
     trainkit.export(Writing("a", "c"), tmp_path, tmp_path)
     assert exported() == {"a": "a c", "c": "a c"} and exported("export.*.old/*") == {"b": "a b"}
+
+
+class Pretrained(trainkit.Recipe):
+    def __init__(self, is_ragged: bool = False):
+        self.is_ragged = is_ragged
+
+    def dataset(self, split):
+        return [
+            {"x": torch.full((2,), float(k)), "name": f"\xe9 {k}", "k": k} for k in range(7 if split == "val" else 4)
+        ]
+
+    def model(self):
+        model = nn.Sequential(nn.Linear(2, 1, bias=False))
+        nn.init.ones_(model[0].weight)
+        return model
+
+    def predict(self, model, batch):
+        rows = {"y": model(batch["x"]), "name": batch["name"], "boxes": [{"at": x} for x in batch["x"]]}
+        return rows["y"].mean() if self.is_ragged else rows
+
+
+@pytest.mark.parametrize("layers", ["[]", "[0]"])
+@on_ranks(2)
+def test_extract_needs_neither_weights_nor_a_loss_and_writes_the_predictions_too(tmp_path, layers):
+    settings = [f"features.layers={layers}", "features.split=[train,val]", "train.batch_size=3", f"out={tmp_path}"]
+    main([f"+recipe._target_={__name__}.Pretrained", "mode=extract", *settings])
+    for folder, count in ((tmp_path / "features", 7), (tmp_path / "features-train", 4)):
+        assert len(list(folder.iterdir())) == 3 + (layers == "[0]")
+        for path in folder.glob("*.npy"):
+            assert np.load(path).tolist() == [[2 * k] for k in range(count)]
+        lines = [(folder / f"predictions.{key}.jsonl").read_text("utf-8").splitlines() for key in ("name", "boxes")]
+        assert [list(map(json.loads, pair)) for pair in zip(*lines)] == [
+            [f"\xe9 {k}", {"at": [k, k]}] for k in range(count)
+        ]
+
+
+@on_ranks(2)
+def test_predictions_that_are_no_rows_cost_no_features(tmp_path):
+    command = [f"+recipe._target_={__name__}.Pretrained", "recipe.is_ragged=true", "mode=extract", f"out={tmp_path}"]
+    with pytest.raises(InputError, match="must give one row or list entry per sample"):
+        main(command)
+    main([*command, "features.layers=[0]"])
+    assert [path.name for path in (tmp_path / "features").iterdir()] == ["0.npy"]
+    assert "Only the features are written" in (tmp_path / "extract.log").read_text()
+
+
+@on_ranks(2)
+def test_weights_of_no_run_and_a_batch_size_beyond_counting_get_one_message(tmp_path):
+    if trainkit.init().is_main:
+        torch.save(nn.Linear(1, 1).state_dict(), tmp_path / "backbone.pt")
+    with pytest.raises(InputError, match=r"doesn't fit the model\. `weights` fills the whole model"):
+        trainkit.fit(Toy(), tmp_path / "a", weights=tmp_path / "backbone.pt")
+    with pytest.raises(InputError, match=r"train\.batch_size can't be"):
+        trainkit.fit(Toy(), tmp_path / "b", batch_size=10**30)
+
+
+class Generating(trainkit.Recipe):
+    def __init__(self, is_synced):
+        self.is_synced = is_synced
+
+    def dataset(self, split):
+        return torch.randint(5, 50, (4, 4))
+
+    def model(self):
+        import transformers
+
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, eos_token_id=None, **sizes))
+
+    def loss(self, model, batch):
+        return model(batch, labels=batch).loss
+
+    def predict(self, model, batch):
+        return list(model.generate(batch, max_new_tokens=2 + trainkit.init().rank, synced_gpus=self.is_synced))
+
+    def score(self, predictions):
+        return {"tokens": sum(map(len, predictions))}
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_generating_under_fsdp_names_a_remedy_that_works(tmp_path):
+    settings = {"strategy": "fsdp", "verify": False, "monitor": "+tokens"}
+    with pytest.raises(trainkit.RankMismatch, match="synced_gpus=True"):
+        trainkit.fit(Generating(False), tmp_path / "a", **settings)
+    assert trainkit.fit(Generating(True), tmp_path / "b", **settings) == {"val/tokens": 2 * 6 + 2 * 7}

@@ -11,8 +11,11 @@ import pytest
 import torch
 from PIL import Image, PngImagePlugin
 
+import trainkit
+from tests.ranks import on_ranks
 from trainkit import InputError
-from trainkit_recipes.fpn import FPN, images
+from trainkit.run import main
+from trainkit_recipes.fpn import FPN, drawing, images, scenes
 
 BOX = [10, 5, 20, 10]  # of a white patch, in a black image of 60x40
 
@@ -435,3 +438,46 @@ def test_votts_lists_by_class_and_xml_that_declares_its_encoding(tmp_path):
         (tmp_path / f"ImageSets/Main/{name}.txt").write_text(text)
     built = recipe(tmp_path, "train")
     assert (len(built.dataset("train")), len(built.dataset("val")), built.classes) == (2, 3, ["kočka"])
+
+
+@on_ranks(2)
+def test_a_detector_runs_on_one_image_and_on_all_that_can_be_read_with_a_threshold(tmp_path):
+    def predicted(out, data, *settings):
+        main(["mode=eval", f"weights={tmp_path / 'run'}", f"recipe.data={data}", f"out={tmp_path / out}", *settings])
+        return json.loads((tmp_path / out / "predictions.json").read_text())
+
+    if trainkit.init().is_main:
+        for seed, name in enumerate("abc"):
+            (tmp_path / "photos").mkdir(exist_ok=True)
+            scenes.draw(scenes.generate(3, 0).train[seed].data).save(tmp_path / f"photos/{name}.jpg")
+    main(["+recipe=fpn", "train.steps=6", "train.batch_size=2", "train.verify=false", f"out={tmp_path / 'run'}"])
+    whole = predicted("whole", tmp_path / "photos", "train.batch_size=1")
+    least = sorted(box["score"] for box in whole)[len(whole) // 2]
+    one = predicted("one", tmp_path / "photos/c.jpg", f"recipe.min_score={least}")
+    assert one and one == [box for box in whole if box["image_id"] == "c.jpg" and box["score"] >= least]
+
+    trainkit.barrier()
+    if trainkit.init().is_main:
+        (tmp_path / "photos/b.jpg").write_bytes((tmp_path / "photos/b.jpg").read_bytes()[:900])
+        (tmp_path / "photos/empty.png").touch()
+    with pytest.raises(InputError, match=r"(?s)2 of 4 images got no prediction.*b\.jpg.*empty\.png"):
+        predicted("cut", tmp_path / "photos", "train.batch_size=1")
+    rest = json.loads((tmp_path / "cut/predictions.json").read_text())
+    assert rest == [box for box in whole if box["image_id"] != "b.jpg"]
+
+
+def test_a_picture_has_no_box_under_the_least_score():
+    scene = scenes.generate(1, 0).train[0].data
+    found = {"boxes": torch.tensor([[5.0, 5, 30, 30]]), "scores": torch.tensor([0.3]), "labels": torch.tensor([0])}
+    blank = Image.new("RGB", scene.size)
+    assert drawing.picture(blank, scene, found, ["cat"]).getbbox() is None
+    assert drawing.picture(blank, scene, found, ["cat"], 0.3).getbbox() is not None
+
+
+def test_nan_outside_a_coco_files_boxes_does_no_harm(tmp_path):
+    content = document()
+    for k in range(2):
+        photo(tmp_path / content["images"][k]["file_name"])
+    content["annotations"][0]["score"] = float("nan")
+    (tmp_path / "train.json").write_text(json.dumps(content))
+    assert_box_fits_the_pixels(recipe(tmp_path))
