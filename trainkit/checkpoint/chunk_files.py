@@ -31,7 +31,7 @@ class Checksum(TypedDict):
 
 
 def write(path: Path, chunks: Mapping[str, Chunk]) -> Checksum:
-    """The chunks' values are contiguous, on the CPU, and share no memory."""
+    """Write chunks to a file, and give its checksum. Their values must be contiguous, on the CPU, and unshared."""
     pairs = {key: _as_pairs(chunk) for key, chunk in chunks.items() if chunk.values.is_complex()}
     chunks = {**chunks, **pairs}
     offsets = {key: {"saved_offsets": list(chunk.offsets)} for key, chunk in chunks.items()}
@@ -62,7 +62,7 @@ def require_unchanged(path: Path, expected: Checksum) -> None:
 
 
 def read(paths: Iterable[Path]) -> dict[str, Chunked]:
-    """The files are mapped, so only the values that are then copied out of them are read."""
+    """Map the files' tensors by key, so that only the values that are then copied out of them are read."""
     chunks: defaultdict[str, list[Chunk]] = defaultdict(list)
     for path in paths:
         try:

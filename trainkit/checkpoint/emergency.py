@@ -21,7 +21,7 @@ NOT_SAVED = "The steps since the last checkpoint couldn't be saved"
 
 class EmergencyCheckpoint:
     def __init__(self, save: Callable[[], None] | None, checkpoints: CheckpointManager) -> None:
-        """Only rank 0 has a `save`."""
+        """Keep `save` for a failure. Only rank 0 has one."""
         self._save = save
         self._checkpoints = checkpoints
         self._changing = threading.Lock()  # held by the main thread, except while the committed state stands still
@@ -38,7 +38,7 @@ class EmergencyCheckpoint:
 
     @contextlib.contextmanager
     def user_code(self, explain: Callable[[Exception], None]) -> Iterator[None]:
-        """Around what may fail, and changes nothing that a rollback doesn't restore. `explain` may raise instead."""
+        """Save if the block fails. It may change only what a rollback restores. `explain` may raise its own error."""
         self._changing.release()
         try:
             yield

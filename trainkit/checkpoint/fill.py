@@ -22,7 +22,7 @@ _NEW_LAYERS = "A layer that the weights lack must be built outside the meta devi
 
 
 def fill(model: nn.Module, weights: Weights) -> None:
-    """Before the model is sharded. Its own hooks may change what doesn't fit."""
+    """Load the weights into a model that isn't sharded yet. Its own hooks may change what doesn't fit."""
     state = joined(_by_the_models_names(model, weights))
     try:
         model.load_state_dict(state)
@@ -56,7 +56,7 @@ def _is_tensor(name: str, value: object) -> bool:
 
 
 def _by_the_models_names(model: nn.Module, weights: Weights) -> Mapping[str, Any]:
-    """A safetensors file has tied weights under one name only, and transformers has names of its own for its files."""
+    """Key the weights as the model does. Safetensors has tied weights once, and transformers has names of its own."""
     state: Any = copy.copy(weights.model)
     names: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -73,7 +73,7 @@ def _by_the_models_names(model: nn.Module, weights: Weights) -> Mapping[str, Any
 
 
 def _as_transformers_reads(model: Any, folder: Path) -> Mapping[str, Tensor]:
-    """It maps the files too. What they lack is left out, where transformers would make it up."""
+    """Read a folder with transformers, which maps the files too. Leave out the missing weights that it makes up."""
     try:
         loaded, report = type(model).from_pretrained(
             folder, config=copy.deepcopy(model.config), dtype="auto", output_loading_info=True

@@ -28,13 +28,13 @@ class Frozen(Chunked):
     """A tensor that a checkpoint only refers to."""
 
     def __init__(self, key: str, stored: Chunked | Tensor) -> None:
-        """Made from a live tensor, it has no chunks."""
+        """Refer to the tensor under `key`. If `stored` is a live tensor, there are no chunks."""
         super().__init__(stored.shape, stored.dtype, stored.chunks if isinstance(stored, Chunked) else [])
         self.key = key
 
 
 class FrozenWeights:
-    """Every rank must make it, once the model has the weights of `step`. It writes them, unless `saved` has some."""
+    """The parameters that haven't changed since they were stored. Every rank must make it, from the loaded model."""
 
     def __init__(self, group: Group, out: Path, model: nn.Module, step: int, saved: Mapping[str, Any]) -> None:
         self.group = group
@@ -69,7 +69,7 @@ class FrozenWeights:
         on_main(self.group, _STORING, lambda: disk.sync(folder))
 
     def drop_changed(self, alone: bool) -> None:
-        """Every rank must call it, unless rank 0 saves `alone`. It then mustn't allocate on its GPU."""
+        """Forget the changed parameters. All ranks call it, or rank 0 `alone`, which mustn't allocate on its GPU."""
         if not self.unchanged:
             return
         changed = [key for key, now in self._own_checksums(on_cpu=alone).items() if now != self._checksums[key]]

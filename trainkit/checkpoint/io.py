@@ -43,7 +43,7 @@ def save(value: object, path: Path, with_checksums: bool = False) -> None:
 
 
 def _without_numpy_numbers(value: Tree) -> Tree:
-    """So that a plain torch.load(weights_only=True) reads the file too."""
+    """Turn NumPy's numbers into Python's, so that a plain torch.load(weights_only=True) reads the file too."""
     if not any(isinstance(leaf, np.generic) for _, leaf in tree.leaves(value)):
         return value
     return tree.map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, value)
@@ -88,7 +88,7 @@ def require_known_format(path: Path, found: int, known: int) -> None:
 
 
 def is_storable(value: object) -> bool:
-    """Whether `load` could read it back."""
+    """Tell whether `load` could read the value back."""
     return type(value) in tree.SCALARS or not _unreadable(value)
 
 
@@ -99,7 +99,7 @@ def require_storable(value: object, name: str) -> None:
 
 
 def _unreadable(value: object) -> str:
-    """In words, what is in the way."""
+    """Say in words what keeps `load` from reading the value back, if anything."""
     file = io.BytesIO()
     try:
         torch.save(value, file)
@@ -113,6 +113,6 @@ def _unreadable(value: object) -> str:
 
 
 def foreign_classes(source: Path | BinaryIO) -> str:
-    """The classes in a file that `load` refuses, if any. It doesn't read the tensors."""
+    """Name the classes in a file that `load` refuses, if any, without reading the tensors."""
     with numpy_pickles.allowed():
         return abbreviate(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(source)), limit=3)

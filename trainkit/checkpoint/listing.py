@@ -25,7 +25,7 @@ def path_of(out: Path, step: int, is_sharded: bool) -> Path:
 
 
 def paths_in(out: Path) -> list[Path]:
-    """A run's checkpoints, the oldest first."""
+    """List a run's checkpoints, the oldest first."""
     folder = out / "checkpoints"
     paths = [folder / name for name in sorted(disk.names_in(folder)) if re.fullmatch(r"step-[0-9]+(\.pt)?", name)]
     return sorted(paths, key=step_of)
@@ -36,12 +36,12 @@ def step_of(path: Path) -> int:
 
 
 def is_sharded_run(out: Path) -> bool:
-    """Whether its newest checkpoint has format 2. There is then no model.pt."""
+    """Tell whether a run's newest checkpoint has format 2. There is then no model.pt."""
     return any(not path.suffix for path in paths_in(out)[-1:])
 
 
 def read_newest(group: Group, out: Path, keys: Collection[str] | None = None) -> Newest | None:
-    """On every rank. None if there is no checkpoint. Of format 2, only those `keys` are read."""
+    """Read the newest sound checkpoint on every rank, or give None without any. Of format 2, only `keys` are read."""
     damaged: dict[Path, Damaged] = {}
     for path in reversed(on_main(group, "looking for checkpoints", lambda: paths_in(out))):
         try:

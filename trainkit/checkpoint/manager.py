@@ -37,10 +37,10 @@ _SAVING = "saving a checkpoint"
 
 
 class CheckpointManager:
-    """Every rank must make it and call it alike, unless a method says otherwise."""
+    """A run's checkpoints. Every rank must make it and call it alike, unless a method says otherwise."""
 
     def __init__(self, group: Group, out: Path, keep: int = 2) -> None:
-        """`keep` checkpoints are kept, or all if that is 0."""
+        """Keep the newest `keep` checkpoints in `out`, or all if that is 0."""
         self.group = group
         self.out = out
         self.keep = keep
@@ -59,7 +59,7 @@ class CheckpointManager:
     # ---- Starting ----
 
     def read_newest(self) -> listing.Newest | None:
-        """None in a folder where no training has been saved."""
+        """Read and migrate the newest sound checkpoint, or give None where no training has been saved."""
         newest = listing.read_newest(self.group, self.out)
         if newest is None:
             on_main(self.group, "looking for weights", self._refuse_weights_alone)
@@ -110,14 +110,14 @@ class CheckpointManager:
     # ---- Saving ----
 
     def copy(self, value: Tree) -> Tree:
-        """A copy of live tensors, as far as this rank writes them."""
+        """Copy a tree's live tensors, as far as this rank writes them."""
         return self.sharded.copy(value) if self.sharded else whole(self.group, value)
 
     def copy_model(self, model: nn.Module) -> Tree:
         return self.sharded.copy_model(model, self.is_alone) if self.sharded else whole(self.group, model.state_dict())
 
     def save(self, collect: Callable[[], State]) -> None:
-        """A large state is written in the background. The next `save` or `finish` raises if that has failed."""
+        """Save what `collect` gives, in the background if it is large. The next `save` or `finish` raises a failure."""
         began = time.monotonic()
         self.finish()  # so that there is one copy of the state at a time
         state = collect()
@@ -135,7 +135,7 @@ class CheckpointManager:
             self.seconds_to_save = self.saved_at - began
 
     def save_alone(self, state: State) -> None:
-        """On rank 0 alone, which must hold the whole state. It returns when the checkpoint is complete."""
+        """Save on rank 0 alone, which must hold the whole state, and return when the checkpoint is complete."""
         _refuse_nan(state)
         if self.sharded is None:
             self._write_whole(state)
@@ -144,7 +144,7 @@ class CheckpointManager:
         self._commit(draft, draft.write_own_file(chunks))
 
     def commit_if_written(self) -> None:
-        """After each step. It communicates only while a sharded checkpoint is being written."""
+        """Commit a pending sharded checkpoint if all ranks have written it. Without one, it doesn't communicate."""
         is_written = self._writing is None or self._writing.done()
         if self.draft is not None and all(all_gather_values(self.group, Call(_SAVING), is_written)):
             self.finish()
@@ -158,7 +158,7 @@ class CheckpointManager:
             on_main(self.group, _SAVING, lambda: self._commit(draft, files))
 
     def wait(self) -> Files:
-        """For this rank's own write. It doesn't communicate."""
+        """Wait for this rank's own write, without communicating, and give its files."""
         writing = self._writing
         if writing is not None:
             try:
@@ -222,7 +222,7 @@ class CheckpointManager:
         return {}
 
     def _export(self, state: State) -> None:
-        """The files that users load."""
+        """Write the files that users load, such as model.pt."""
         if state["recipe"]:
             io.save(state["recipe"], self.out / "recipe.pt")
         best = state["best"]
@@ -235,7 +235,7 @@ class CheckpointManager:
 
 
 def _refuse_nan(state: Mapping[str, Any]) -> None:
-    """`Checks` has seen to the parameters. A buffer may be infinite by design, but not NaN."""
+    """Raise if the model holds NaN. `Checks` has seen to the parameters, and a buffer may be infinite by design."""
     for name, value in state["model"].items():
         chunks = as_chunked(value).chunks if isinstance(value, (Tensor, Chunked)) else []
         if any(chunk.values.isnan().any() for chunk in chunks):

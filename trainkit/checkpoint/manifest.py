@@ -27,7 +27,7 @@ _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 
 
 class Encoder:
-    """Each rank encodes its own state, and gives a sharded tensor the same key. Only rank 0's JSON is kept."""
+    """Turns a rank's state into JSON and chunks. All give a sharded tensor one key, and only rank 0's JSON is kept."""
 
     def __init__(self, is_main: bool) -> None:
         self.is_main = is_main
@@ -84,7 +84,7 @@ class Encoder:
 
 
 def _below(path: str, key: object) -> str:
-    """As torch.distributed.checkpoint names the tensors of a nested state. A lone surrogate can't be in a key."""
+    """Extend a key's path as torch.distributed.checkpoint does. A lone surrogate can't be in a key."""
     return (f"{path}.{key}" if path else str(key)).encode(errors="replace").decode()
 
 
@@ -105,7 +105,7 @@ def _other(value: object, path: str) -> Json:
 
 
 def decode(node: Json, tensors: Mapping[str, Chunked], frozen: Mapping[str, Frozen]) -> Tree:
-    """The tensors of the model and its optimisers stay `Chunked`, until it is known how they are sharded."""
+    """Rebuild a state from its JSON. The model's and optimisers' tensors stay `Chunked`, to be sharded later."""
     if isinstance(node, list):
         return [decode(item, tensors, frozen) for item in node]
     if not isinstance(node, dict):

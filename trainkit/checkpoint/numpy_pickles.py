@@ -43,7 +43,7 @@ def _scalar(dtype: _Dtype, data: bytes) -> object:
 
 
 def _no_bytes() -> bytes:
-    """How pickle writes the data of an empty array."""
+    """Stand in for `bytes()`, which is how pickle writes the data of an empty array."""
     return b""
 
 
@@ -58,7 +58,7 @@ for _module in ("numpy.core.multiarray", "numpy._core.multiarray"):  # NumPy 1 a
 
 
 def allowed() -> contextlib.AbstractContextManager[object]:
-    """In here, torch.load(weights_only=True) takes them. Pass its result through `with_arrays`."""
+    """Let torch.load(weights_only=True) take NumPy's values in the block. Pass its result through `with_arrays`."""
     return torch.serialization.safe_globals([(stand_in, name) for name, stand_in in STAND_INS.items()])
 
 

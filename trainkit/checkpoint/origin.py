@@ -25,7 +25,7 @@ STRETCHES, STRETCH = 16, 2**14  # that are hashed of each tensor, and their byte
 
 
 class Origin:
-    """Every rank must call its methods alike. Rank 0 does the reading."""
+    """The weights and data that a run began with. Every rank must call its methods alike, and rank 0 reads."""
 
     def __init__(self, group: Group, out: Path, saved: State | None) -> None:
         self.group = group

@@ -170,7 +170,7 @@ class Ranks:
 
 
 def _factory_facts(name: str, factory: Callable[..., object]) -> Facts:
-    """The defaults count too, or a key that a later command adds would have nothing to differ from."""
+    """List a factory's name and arguments. Defaults count too, so that a key that is added later has one to differ."""
     parameters = inspect.signature(factory).parameters
     defaults = {key: each.default for key, each in parameters.items() if key not in (*_OPTIMIZER_KEYS, *_KERNEL_KEYS)}
     facts = _flatten(defaults, name)
@@ -182,7 +182,7 @@ def _factory_facts(name: str, factory: Callable[..., object]) -> Facts:
 
 
 def _flatten(value: object, key: str) -> Facts:
-    """What isn't plain data is left out, since it can't be stored or compared."""
+    """List a value's leaves by dotted key. What isn't plain data is left out, since it can't be stored or compared."""
     if isinstance(value, Mapping):
         facts: Facts = {}
         for field, child in value.items():

@@ -24,7 +24,7 @@ LARGE = 2**26  # bytes
 
 class Rollback:
     def __init__(self, model: nn.Module, device: torch.device, goes_on: bool, is_main: bool) -> None:
-        """If the run `goes_on` after a rollback, all ranks copy all buffers. Else rank 0 copies its small ones."""
+        """Copy all buffers on all ranks if the run `goes_on` after a rollback, and else only rank 0's small ones."""
         self.settled = devices.Event(device)  # after the last change to what `undo` would leave
         self.updating = threading.Lock()  # held while an attempt changes weights
         self.is_on_all_ranks = goes_on

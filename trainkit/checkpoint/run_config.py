@@ -18,12 +18,12 @@ def write_config(folder: Path, config: Mapping[str, object]) -> None:
 
 
 def config_beside(weights: Path) -> dict[str, Any]:
-    """The config of the run that made a weights file, folder or checkpoint. It is empty unless a command made it."""
+    """Read the config of the run behind a weights file, folder or checkpoint. It is empty unless a command made it."""
     return _config_in(run_of(weights), whose_recipe_has="_target_")
 
 
 def settings_beside(weights: Path) -> dict[str, Any]:
-    """The `train.*` keys of that run, whether a command or `fit` made it."""
+    """Read the `train.*` keys of the run behind the weights, whether a command or `fit` made it."""
     return (config_beside(weights) or _config_in(run_of(weights), whose_recipe_has="class")).get("train", {})
 
 
@@ -34,7 +34,7 @@ def run_of(weights: Path) -> Path:
 
 
 def may_record_a_call(folder: Path) -> bool:
-    """`fit` replaces only its own config.yaml. A command's still builds the recipe, and any other is the user's."""
+    """Tell whether `fit` may write config.yaml. It replaces only its own, since a command's still builds the recipe."""
     return not (folder / "config.yaml").exists() or bool(_config_in(folder, whose_recipe_has="class"))
 
 
@@ -50,7 +50,7 @@ def _config_in(folder: Path, whose_recipe_has: str) -> dict[str, Any]:
 
 
 def point_out_changes(weights: Path, arguments: Mapping[str, object]) -> None:
-    """A setting such as the image size changes no weight's shape, so nothing else shows that it was forgotten."""
+    """Log the arguments that differ from the weights' run. A forgotten image size, for one, changes no shape."""
     before = config_beside(weights).get("recipe", {})
     changed = [key for key, old in before.items() if key != "data" and arguments.get(key, old) != old]
     if changed:

@@ -29,7 +29,7 @@ _choices_made = itertools.count()
 
 
 def lasting_choice(group: Group, what: str, choose: Callable[[], str]) -> str:
-    """Rank 0's choice on all ranks, and the same again after torchrun has restarted them."""
+    """Give rank 0's choice on all ranks, and the same again after torchrun has restarted them."""
     call = Call(f"choosing {what}")
     key = f"trainkit-choice-{next(_choices_made)}"
     recalled = [text for text in all_gather_values(group, call, launcher.recall(key, world.lasting_store())) if text]
@@ -66,7 +66,7 @@ def holds_training(out: Path) -> bool:
 
 
 def folder_of(mode: str, out: Path, has_training: bool) -> Path:
-    """In the folder of a training run, other modes keep their files in a subfolder. export/ is the model's alone."""
+    """Give the folder for a mode's files, which in a training run is a subfolder. export/ is the model's alone."""
     return out / ("exporting" if mode == "export" else mode) if has_training and mode != "train" else out
 
 
@@ -85,7 +85,7 @@ def occupy(folder: Path, mode: str, stack: contextlib.ExitStack) -> None:
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
-    """The lock goes with the process, however that ends."""
+    """Lock the folder against other jobs. The lock goes with the process, however that ends."""
     try:
         file = stack.enter_context((folder / ".lock").open("a"))
     except OSError as error:
@@ -100,7 +100,7 @@ def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
 
 
 def check_shared(group: Group, out: Path) -> list[int]:
-    """The ranks that can't see the folder. Rank 0 alone needs it for format 1, but may move to another machine."""
+    """List the ranks that can't see the folder. Only rank 0 needs it for format 1, but may move to another machine."""
     call = Call("probing the folder")
     probe = out / on_main(group, call.what, lambda: f".probe-{uuid.uuid4().hex}")
     on_main(group, call.what, disk.writing(out)(probe.touch))

@@ -47,19 +47,19 @@ class Draft(NamedTuple):
     file_name: str  # this rank's
 
     def write_own_file(self, chunks: Mapping[str, Chunk]) -> Files:
-        """It doesn't communicate, so it may run in any thread."""
+        """Write this rank's chunks, if it has any. It doesn't communicate, so it may run in any thread."""
         return {self.file_name: chunk_files.write(self.partial / self.file_name, chunks)} if chunks else {}
 
 
 class ShardedWriter:
-    """Every rank must make it, and call it alike."""
+    """The writer of format 2. Every rank must make it, and call it alike."""
 
     def __init__(self, group: Group, out: Path, model: nn.Module, step: int, saved: Mapping[str, Any]) -> None:
         self.group = group
         self.frozen = FrozenWeights(group, out, model, step, saved)
 
     def copy(self, value: Tree) -> Tree:
-        """The tree with a copy of what this rank must write of each tensor."""
+        """Give the tree with a copy of what this rank must write of each tensor."""
         copies: dict[Tensor, Any] = dict(self.frozen.unchanged)
 
         def copy_once(tensor: Tensor) -> Any:
@@ -76,7 +76,7 @@ class ShardedWriter:
         return self.copy(model.state_dict(keep_vars=True))
 
     def keep(self, stored: Tree, model: nn.Module) -> Tree:
-        """Stored weights, such as the best, as `copy_model` would have given them. Their files may then go."""
+        """Copy stored weights, such as the best, as `copy_model` would have. Their files may then go."""
         live = model.state_dict(keep_vars=True)
         copies: dict[Chunked, Chunked] = {}
 
@@ -95,7 +95,7 @@ class ShardedWriter:
         return stored
 
     def begin(self, group: Group, folder: Path, state: Mapping[str, Any]) -> tuple[Draft, dict[str, Chunk]]:
-        """The draft, and what this rank must write. `group` is the writer's own, or rank 0 alone."""
+        """Make the draft, and give it with what this rank must write. `group` is the writer's own, or rank 0 alone."""
 
         def make_folder() -> str:
             partial = disk.partial_name(folder)
@@ -112,7 +112,7 @@ class ShardedWriter:
         return draft, encoder.chunks
 
     def commit(self, draft: Draft, files: Files) -> None:
-        """On rank 0, when all ranks have written their files."""
+        """Add the manifest and give the folder its name. Rank 0 calls it when all ranks have written their files."""
         content = {"files": files, "frozen_files": self.frozen.files, "state": draft.state}
         with disk.writing(draft.folder):
             text = json.dumps({"format": FORMAT, "crc32": _checksum(content), **content})
@@ -127,7 +127,7 @@ class ShardedWriter:
 
 
 def _replace_content(draft: Draft, files: Files) -> None:
-    """No rename replaces a folder at once. The old files stay valid until the new manifest is in place."""
+    """Move the draft's files into a folder, which no rename replaces. The old stay valid until the manifest moves."""
     for names in (files, [MANIFEST]):
         for name in names:
             os.replace(draft.partial / name, draft.folder / name)
@@ -155,7 +155,7 @@ def run_of(path: Path) -> Path:
 
 
 def read(group: Group, folder: Path, keys: Collection[str] | None = None) -> dict[str, Any]:
-    """The state, or those keys of it. Every rank must call it, and all raise `Damaged` if it is.
+    """Read the state, or those keys of it. Every rank must call it, and all raise `Damaged` if it is.
 
     The ranks share the work of testing the files.
     """

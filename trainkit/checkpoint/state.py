@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 class RunState:
     def __init__(self, saved: State | None) -> None:
-        """`saved` is the checkpoint that the run resumes from, if any."""
+        """Begin an empty table. `saved` is the checkpoint that the run resumes from, if any."""
         self.saved = saved
         self.parts: dict[str, Part] = {}
 

@@ -36,7 +36,7 @@ class Weights(NamedTuple):
 
 
 def read(group: Group, path: Path, averaged: bool) -> Weights:
-    """Every rank must call it. With `averaged`, a run or checkpoint gives the weights of `train.ema`, if it has any."""
+    """Read the weights on every rank. With `averaged`, a run or checkpoint gives those of `train.ema`, if any."""
     if on_main(group, _READING, lambda: is_hub_name(path)):
         with main_first():
             path = _download(path)
@@ -58,7 +58,7 @@ def read(group: Group, path: Path, averaged: bool) -> Weights:
 
 
 def is_hub_name(path: Path) -> bool:
-    """`runs/mistyped` is none, if there is a folder `runs`."""
+    """Tell whether a path names a model on Hugging Face. `runs/mistyped` doesn't, if there is a folder `runs`."""
     looks_like_one = _HUB_NAME.fullmatch(path.as_posix()) and path.suffix not in _SUFFIXES
     return bool(looks_like_one) and not Path(path.parts[0]).exists()
 
@@ -89,7 +89,7 @@ def _file_in(folder: Path, averaged: bool) -> Path:
 
 
 def _read_safetensors(group: Group, source: Path) -> Mapping[str, Any]:
-    """If some rank lacks the files, or has others under their names, rank 0 sends its own."""
+    """Map the files on each rank. If some rank lacks them, or has others under their names, rank 0 sends its own."""
     try:
         own = _mapped(source)
     except (InputError, OSError):
@@ -142,7 +142,7 @@ def _recipe_state_beside(path: Path) -> dict[str, Any]:
 
 
 def _sharded_run_of(path: Path) -> Path | None:
-    """The run of format 2 that `path` names. Such a run has no model.pt, best.pt or ema.pt, but takes the names."""
+    """Find the run of format 2 that `path` names. It has no model.pt, best.pt or ema.pt, but takes those names."""
     if sharded.is_checkpoint(path):
         return sharded.run_of(path)
     run = path.parent if path.stem in ("model", "best", "ema") and not path.exists() else path
@@ -174,7 +174,7 @@ def _read_sharded(group: Group, path: Path, averaged: bool) -> Weights:
 
 
 def plain_model(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What model.pt holds. With a schedule-free optimiser, that is its eval weights."""
+    """Give what model.pt holds. With a schedule-free optimiser, that is its eval weights."""
     return _replaced(checkpoint["model"], checkpoint.get("eval_weights", {}))
 
 

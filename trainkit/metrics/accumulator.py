@@ -54,7 +54,7 @@ class Accumulator:
         return [each for entry in self.entries for each in (entry.value, entry.things) if isinstance(each, Tensor)]
 
     def sums(self, numbers: Iterable[float]) -> list[Sums]:
-        """From the values of `tensors`. Each turn has its own, so that they round alike on any number of ranks."""
+        """Add up `numbers`, the values of `tensors`. Turns stay apart, so they round alike on any number of ranks."""
         remaining = iter(numbers)
         by_turn: dict[int, Sums] = {}
         for key, _, things, samples, turn in self.entries:
@@ -68,7 +68,7 @@ class Accumulator:
         return [by_turn[turn] for turn in sorted(by_turn)]
 
     def pool(self, group: Group, call: Call) -> Sums:
-        """Over all ranks, which must all call it."""
+        """Add up the entries of all ranks, which must all call it."""
         return added(all_gather_values(group, call, self.sums(devices.read(self.tensors()))))
 
 
@@ -82,12 +82,12 @@ def added(by_rank: Iterable[list[Sums]]) -> Sums:
 
 
 def means(sums: Sums) -> dict[str, float]:
-    """A key whose count is 0 has none."""
+    """Divide each total by its count. A key whose count is 0 is left out."""
     return {key: total / count for key, (total, count) in sums.items() if count}
 
 
 def log(values: Mapping[str, object]) -> None:
-    """`Recipe.log`. Where nothing collects them, the values are dropped."""
+    """Collect the values of `Recipe.log`, or drop them outside `collecting_logs`."""
     if context.logged is None:
         return
     for name, value in values.items():

@@ -74,7 +74,7 @@ class Scores:
         return self.patience is not None and self.stale >= self.patience
 
     def enter(self, scores: dict[str, float], step: int, get_weights: Callable[[], Tree]) -> None:
-        """Every rank must call it. `get_weights` gives those that were evaluated."""
+        """Record an evaluation on every rank. If it is the best, keep the evaluated weights from `get_weights`."""
         self.last = scores
         self.step = step
         announced, self.monitor = self.monitor, self._monitor(scores)
@@ -126,7 +126,7 @@ class Scores:
 
     @property
     def followed(self) -> Monitored | None:
-        """Also in a job that has made no evaluation itself."""
+        """The score that picks best.pt, also in a job that has made no evaluation itself."""
         return self.monitor or self._monitor(self.last)
 
     @property
@@ -136,7 +136,7 @@ class Scores:
 
 
 def monitored(setting: str | None, first_score: str, set_names: Iterable[str | None] = ()) -> Monitored:
-    """As far as `train.monitor` and the score's name tell."""
+    """Give the score to follow and its sign, as far as `train.monitor` and the score's name tell."""
     name = "val/" + setting.lstrip("+-").removeprefix("val/") if setting else first_score
     if setting and setting.startswith(("+", "-")):
         return Monitored(name, 1 if setting.startswith("+") else -1)
@@ -144,7 +144,7 @@ def monitored(setting: str | None, first_score: str, set_names: Iterable[str | N
 
 
 def _without_set(name: str, set_names: Iterable[str | None]) -> str:
-    """A data set's name, such as ade20k in val/ade20k/miou, says nothing about the score."""
+    """Drop the split and the data set's name, such as ade20k in val/ade20k/miou, which say nothing about a score."""
     _split, _, rest = name.partition("/")
     stems = (f"{each}/" for each in set_names if each is not None)
     return next((rest.removeprefix(stem) for stem in stems if rest.startswith(stem)), name)

@@ -54,7 +54,7 @@ class Console(logging.Handler):
 
 
 class LogFile(logging.FileHandler):
-    """On a full disk it says nothing, since the metrics or the checkpoint will, once."""
+    """The job's log. On a full disk it says nothing, since the metrics or the checkpoint will, once."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exc_info()[1], OSError):
@@ -67,7 +67,7 @@ class LogFile(logging.FileHandler):
 
 @functools.lru_cache(maxsize=1024)
 def _encodable(text: str, encoding: str = "utf-8") -> str:
-    """A name that comes from a file's may hold a lone surrogate."""
+    """Escape what the encoding can't hold. A name that comes from a file's may hold a lone surrogate."""
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
@@ -159,7 +159,7 @@ class Reporter:
         self.writer.__reduce_ex__ = lambda _protocol: (NoWriter, ())
 
     def add_hyperparameters(self, settings: Mapping[str, object]) -> None:
-        """`SummaryWriter.add_hparams` would make a second run of them. TensorBoard finds the scores by itself."""
+        """Show the settings in TensorBoard, which finds the scores itself. `add_hparams` would make a second run."""
         from torch.utils.tensorboard.summary import hparams
 
         shown = {

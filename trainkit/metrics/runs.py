@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
 
 def write_status(folder: Path, status: str, monitor: Monitored | None) -> None:
-    """A full disk is for the checkpoint to report."""
+    """Replace status.json. A failure is ignored, since a full disk is for the checkpoint to report."""
     with contextlib.suppress(OSError):
         partial = folder / f"{STATUS}.partial"
         partial.write_text(json.dumps({"status": status, "monitor": monitor}), encoding="ascii")
@@ -44,7 +44,7 @@ def write_status(folder: Path, status: str, monitor: Monitored | None) -> None:
 
 
 def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"train.seed": 0, ...}`. A list stays one value."""
+    """Flatten a config to dotted keys, as in `{"train.seed": 0}`. A list stays one value."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping):
@@ -106,7 +106,7 @@ def _text(path: Path) -> str:
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
-    """Of the steps only the last, since a long run has millions. A job may be in the middle of a line."""
+    """Yield the records, but of the steps only the last, since there may be millions. A line may be half written."""
     lines = _text(path).split("\n")
     for number, line in enumerate(lines):
         if '"train/loss"' not in line or number >= len(lines) - 3:
@@ -130,7 +130,7 @@ def _has_failed_since(folder: Path, start: Path) -> bool:
 
 
 def find(folder: Path) -> list[Path]:
-    """The folder itself if it is a run's, and else the runs below it, with numbers in their order."""
+    """List the folder itself if it is a run's, and else the runs below it, with numbers in their order."""
     if not folder.exists():
         raise missing_path("compare", folder)
     if folder.is_file():  # as a shell's * gives beside a sweep's trials

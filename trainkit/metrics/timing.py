@@ -32,10 +32,10 @@ _REMEDIES = {
 
 
 class Clock:
-    """It runs from `start` to `stop`, around each step."""
+    """One rank's stopwatch, which runs from `start` to `stop` around each step."""
 
     def __init__(self, device: torch.device, seconds_waited: Callable[[], float]) -> None:
-        """`seconds_waited` tells how long this rank has waited for the others so far."""
+        """Start the clock. `seconds_waited` tells how long this rank has waited for the others so far."""
         self.device = device
         self._all_waiting = seconds_waited
         self._data = self._total = self._waited = 0.0
@@ -52,7 +52,7 @@ class Clock:
         self.start()
 
     def has_data(self) -> None:
-        """The step has spent its time so far on its batch."""
+        """Count the step's time so far as spent on its batch."""
         self._data += time.perf_counter() - self._since - (self._all_waiting() - self._waited_before)
 
     def timing(self) -> SentTiming:
@@ -65,10 +65,10 @@ class Clock:
 
 
 class Timing:
-    """On rank 0."""
+    """The timings of all ranks, which rank 0 turns into figures."""
 
     def __init__(self, ranks_are_alike: bool = True) -> None:
-        """They aren't where some play more virtual ranks than others, and then none is named as slow."""
+        """Name a slow rank only if `ranks_are_alike`, which they aren't if some play more virtual ranks than others."""
         self._timings: list[Sequence[SentTiming]] = []
         self._samples = 0
         self._reported_at = time.monotonic()
@@ -76,7 +76,7 @@ class Timing:
         self._may_name_a_rank = ranks_are_alike
 
     def enter(self, timings: Sequence[SentTiming], samples: int, is_last: bool) -> dict[str, float]:
-        """From each rank's timing of a step. Now and then it returns the figures since the last time."""
+        """Take each rank's timing of a step, and now and then return the figures since the last time."""
         self._timings.append(timings)
         self._samples += samples
         if len(timings) > 1 and self._may_name_a_rank:

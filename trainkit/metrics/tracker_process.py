@@ -70,7 +70,7 @@ class MLflow:
         return found.experiment_id if found else self.client.create_experiment(candidate)
 
     def begin(self, config: dict[str, Any]) -> None:
-        """A parameter can't change in MLflow, so one that a resume has changed becomes a tag."""
+        """Send the config. A parameter can't change in MLflow, so one that a resume has changed becomes a tag."""
         from mlflow.entities import Param, RunTag
 
         known = self.client.get_run(self.id).data.params
@@ -100,7 +100,7 @@ class WandB:
         self.run = wandb.init(project=project, id=self.id, name=_name_of(folder), dir=folder, resume="allow", **options)
 
     def begin(self, config: dict[str, Any]) -> None:
-        """W&B's own step may never repeat, and an evaluation has that of the step before it."""
+        """Send the config, and plot by our step. W&B's own may never repeat, and an evaluation repeats a step."""
         self.run.config.update(config, allow_val_change=True)
         self.run.define_metric("*", step_metric="step")
 
@@ -113,7 +113,7 @@ class WandB:
 
 
 def _name_of(folder: Path) -> str:
-    """A sweep's trial has only a number."""
+    """Name the run after its folder. A sweep's trial has only a number, so it gets the sweep's name too."""
     return f"{folder.parent.name}/{folder.name}" if folder.name.isdigit() else folder.name
 
 
@@ -140,7 +140,7 @@ class Follower:
         self._unfinished = ""
 
     def batches(self) -> Iterator[list[Record]]:
-        """Those that are there now. A job that resumes makes some steps again, which were sent already."""
+        """Yield the new records that are there now. A job that resumes makes some steps again, which were sent."""
         batch = []
         for line in iter(self.file.readline, ""):
             self._unfinished += line
@@ -175,12 +175,12 @@ class Sender:
         self.has_ended.set()
 
     def say(self, line: str) -> None:
-        """The job hears only the first line, and may be gone."""
+        """Send the job a line. It hears only the first, and may be gone."""
         with contextlib.suppress(OSError, ValueError), self._to_the_job:
             print(" ".join(line.split())[:300].rstrip("."), file=self._to_the_job)
 
     def patiently(self, request: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """It tries again for as long as the job runs."""
+        """Make a request, and try it again for as long as the job runs."""
         while True:
             is_answered = threading.Event()
             threading.Thread(target=self._watch, args=(is_answered,), daemon=True).start()

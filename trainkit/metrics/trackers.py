@@ -23,7 +23,7 @@ _closed: list["Tracker"] = []
 
 
 class Tracker:
-    """Only rank 0 opens it."""
+    """The job's end of a tracker's process. Only rank 0 opens it."""
 
     def __init__(self, library: str, **options: object) -> None:
         self.library = library
@@ -31,7 +31,7 @@ class Tracker:
         self._process: subprocess.Popen[str] | None = None
 
     def open(self, folder: Path, config: Mapping[str, Any], is_new: bool) -> None:
-        """A run that `is_new` gets a new one in the tracker, even where an attempt has failed in its folder."""
+        """Start the process. A run that `is_new` gets a new one in the tracker, even after a failure in its folder."""
         folder = folder.absolute()
         request: dict[str, object] = {
             "library": self.library,
@@ -56,7 +56,7 @@ class Tracker:
             print(line, file=self._process.stdin, flush=True)
 
     def _listen(self, folder: Path) -> None:
-        """The process says one line: "done", or its first trouble."""
+        """Wait for the process's one line, and warn unless it is "done". Any other line is its first trouble."""
         assert self._process and self._process.stdout
         line = self._process.stdout.readline().strip() or "its process has ended"
         if line != "done":
@@ -66,13 +66,13 @@ class Tracker:
             )
 
     def close(self, status: str) -> None:
-        """After the last record. It doesn't wait; `wait_for_all` does."""
+        """Tell the process the job's status, after the last record. It doesn't wait; `wait_for_all` does."""
         if self._process is not None:
             self._tell(status)
             _closed.append(self)
 
     def wait(self) -> None:
-        """Until all is sent, or the process has spoken of trouble."""
+        """Wait until all is sent, or the process has spoken of trouble, and then end the process."""
         assert self._process is not None
         self._listener.join()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -82,6 +82,6 @@ class Tracker:
 
 
 def wait_for_all() -> None:
-    """When the ranks have parted, so that none waits for rank 0 meanwhile."""
+    """Wait for the closed trackers. Call it when the ranks have parted, so that none waits for rank 0 meanwhile."""
     while _closed:
         _closed.pop().wait()

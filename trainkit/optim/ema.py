@@ -17,7 +17,7 @@ from trainkit.parallel.fsdp import own_part
 
 
 class EMA:
-    """Without a decay it does nothing. As in torch's AveragedModel, the first update copies the weights."""
+    """The average, or nothing without a decay. As in torch's AveragedModel, the first update copies the weights."""
 
     def __init__(self, model: nn.Module, trainable: Sequence[Tensor], decay: float | None) -> None:
         self.decay = decay
@@ -45,7 +45,7 @@ class EMA:
 
     @torch.no_grad()
     def put_in(self) -> None:
-        """Into the model, until `take_out`."""
+        """Put the averages into the model, until `take_out`."""
         for tensor, average in self._averages.items():
             self._set_aside[tensor] = tensor.clone()
             tensor.copy_(average)
@@ -69,7 +69,7 @@ class EMA:
 
 
 def _averaged_tensors(model: nn.Module, trainable: Sequence[Tensor]) -> dict[str, Tensor]:
-    """By their names in the state dict."""
+    """Find the trainable parameters and BatchNorm's statistics, by their names in the state dict."""
     wanted = set(trainable)
     for layer in model.modules():
         if isinstance(layer, compat.BatchNorm) and layer.training:

@@ -41,7 +41,7 @@ class SchedulerAdapter:
         pass
 
     def after_evaluation(self, score: float, sign: int) -> None:
-        """`sign` is 1 where higher is better, and else -1."""
+        """Take an evaluation's score. `sign` is 1 where higher is better, and else -1."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -51,7 +51,7 @@ class SchedulerAdapter:
 
 
 class _Counted(SchedulerAdapter):
-    """timm's, which is told the number of updates or of epochs, and heeds one of them."""
+    """A scheduler of timm's, which is told the number of updates or of epochs, and heeds one of them."""
 
     def __init__(self, scheduler: Any, took_the_length: bool) -> None:
         super().__init__(scheduler)
@@ -110,7 +110,7 @@ def build_scheduler(factory: SchedulerFactory, optimizer: Optimizer, steps: int 
 
 
 def _length_argument(factory: SchedulerFactory) -> str | None:
-    """The argument that takes the run's length: the second of those without a default, or else `total_steps`."""
+    """Name the argument that takes the run's length: the second of those without a default, or else `total_steps`."""
     parameters = inspect.signature(factory).parameters
     named = [p for p in parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     required = [parameter.name for parameter in named if parameter.default is parameter.empty]

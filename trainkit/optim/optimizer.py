@@ -61,7 +61,7 @@ class Phase:
         clip_norm: float | None,
         parameters: Sequence[Tensor] | None,
     ) -> None:
-        """`parameters` are those whose gradients are checked and clipped. None stands for the optimisers' own."""
+        """Check and clip the gradients of `parameters`, or of the optimisers' own if that is None."""
         self.optimizers = optimizers
         self.schedulers = schedulers
         self.scaler = scaler
@@ -82,11 +82,11 @@ class Phase:
         return unscaled
 
     def expects_overflows(self) -> bool:
-        """The scaler skips such a step and halves its scale. Once that is tiny, the scale isn't the cause."""
+        """Tell whether the scaler should skip an overflow and halve its scale. A tiny scale isn't the cause of one."""
         return self.scaler.is_enabled() and self.scaler.get_scale() > LEAST_SCALE
 
     def scaled(self, weight: float | Tensor, like: Tensor) -> Tensor:
-        """The gradient to start a loss's backward pass with."""
+        """Give the gradient to start a loss's backward pass with."""
         gradient = weight.to(like).expand_as(like) if isinstance(weight, Tensor) else torch.full_like(like, weight)
         return self.scaler.scale(gradient)
 
@@ -126,7 +126,7 @@ class Phase:
         self.scaler.load_state_dict(snapshot.scaler)
 
     def state_dict(self, is_storable: Callable[[object], bool]) -> dict[str, Any]:
-        """Its tensors are the live ones, and may be sharded."""
+        """Give the state of the optimisers, schedulers and scaler. Its tensors are live, and may be sharded."""
         first, *others = [_state_of(optimizer, is_storable) for optimizer in self.optimizers]
         state: dict[str, Any] = {"optimizer": first, "scaler": self.scaler.state_dict()}
         if others:
@@ -154,17 +154,17 @@ def _parameters_of(optimizer: Optimizer) -> list[Any]:
 
 
 def is_zero(optimizer: Any) -> bool:
-    """Whether it is a ZeroRedundancyOptimizer, with which each rank keeps the state of some of the parameters."""
+    """Tell whether it is a ZeroRedundancyOptimizer, with which each rank keeps the state of some parameters."""
     return hasattr(optimizer, "consolidate_state_dict")
 
 
 def own_state(optimizer: Any) -> dict[Tensor, Any]:
-    """By parameter, as far as this rank holds it."""
+    """Give an optimiser's state by parameter, as far as this rank holds it."""
     return optimizer.optim.state if is_zero(optimizer) else optimizer.state
 
 
 def _state_of(optimizer: Any, is_storable: Callable[[object], bool]) -> dict[str, Any]:
-    """What a file can't hold, such as a function, comes from the factory again."""
+    """Give a state dict without the settings that no file can hold, such as functions. The factory restores those."""
     if is_zero(optimizer):
         optimizer.consolidate_state_dict(to=0)
         if optimizer.rank != 0:
@@ -189,7 +189,7 @@ def _load(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
 
 
 def build_optimizers(factory: OptimizerFactory, given: Any, model: nn.Module) -> list[Optimizer]:
-    """`given` are some of the model's parameters, or groups of them."""
+    """Build and check the optimisers for `given`, which are some of the model's parameters, or groups of them."""
     parameters = list(model.parameters())
     if _leaves_fusing_open(factory) and all(map(_can_fuse, parameters)):
         factory = functools.partial(factory, fused=True)
@@ -214,7 +214,7 @@ def build_optimizers(factory: OptimizerFactory, given: Any, model: nn.Module) ->
 
 
 def is_torchs(factory: OptimizerFactory | None) -> bool:
-    """Whether it is known to build one of torch's own optimisers."""
+    """Tell whether the factory is known to build one of torch's own optimisers."""
     built = factory.func if isinstance(factory, functools.partial) else factory
     return getattr(torch.optim, getattr(built, "__name__", ""), False) is built
 

@@ -27,7 +27,7 @@ class Phases:
         return [float(group["lr"]) for group in groups if group.get("lr") is not None]
 
     def _name_the_rates(self) -> list[str]:
-        """Such as lr/1, lr/backbone or lr/critic. A single rate needs none."""
+        """Name each learning rate, such as lr/1, lr/backbone or lr/critic. A single rate is just lr."""
         names = []
         for name, phase in self.by_name.items():
             groups = [group for group in phase.groups if group.get("lr") is not None]

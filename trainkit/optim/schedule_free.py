@@ -15,7 +15,7 @@ from trainkit.parallel.fsdp import StateCopier, own_part
 
 
 class ScheduleFree:
-    """It does nothing unless some of the optimisers are of that kind."""
+    """The switch between training and eval weights. It does nothing unless some optimiser is schedule-free."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Any]) -> None:
         self.model = model
@@ -27,7 +27,7 @@ class ScheduleFree:
 
     @torch.no_grad()
     def put_in(self) -> None:
-        """The eval weights into the model, until `take_out`."""
+        """Put the eval weights into the model, until `take_out`."""
         self._set_aside = {parameter: own_part(parameter).to("cpu", copy=True) for parameter in self._parameters}
         for optimizer in self._optimizers:
             optimizer.eval()
