@@ -36,7 +36,8 @@ class Frozen(Chunked):
 class FrozenWeights:
     """The parameters that haven't changed since they were stored. Every rank must make it, from the loaded model."""
 
-    def __init__(self, group: Group, out: Path, model: nn.Module, step: int, saved: Mapping[str, Any]) -> None:
+    def __init__(self, group: Group, out: Path, model: nn.Module, saved: Mapping[str, Any]) -> None:
+        """Write the frozen parameters, unless the checkpoint `saved` refers to some. A new run's is empty."""
         self.group = group
         self.files: dict[str, Checksum] = saved.get("frozen_files", {})
         self.unchanged: dict[Tensor, Frozen] = {}  # by the live parameter
@@ -48,7 +49,7 @@ class FrozenWeights:
             elif isinstance(saved["model"].get(name), Frozen):
                 self.unchanged.setdefault(value, Frozen(saved["model"][name].key, value))
         if self.unchanged and not self.files:
-            self._write(out / FOLDER, f"step-{step:08d}")
+            self._write(out / FOLDER, f"step-{saved.get('step', 0):08d}")
         self._checksums = self._own_checksums(on_cpu=False)
 
     def _write(self, folder: Path, stem: str) -> None:

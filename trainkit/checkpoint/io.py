@@ -5,6 +5,7 @@ A file is written under another name and then renamed, so it is either whole or 
 """
 
 import errno
+import functools
 import io
 import os
 import pickle
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import torch
+from torch.utils.serialization import config
 
 from trainkit import device as devices
 from trainkit import tree
@@ -28,7 +30,8 @@ _OLD_FORMAT = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # how 
 def save(value: object, path: Path, with_checksums: bool = False) -> None:
     partial = path.with_name(path.name + ".partial")
     try:
-        with open(partial, "w+b") as file, checksums.computed():
+        # The program may have turned the checksums off.
+        with open(partial, "w+b") as file, config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
             torch.save(_without_numpy_numbers(value), file)
             if with_checksums:
                 checksums.append_copy(file)
@@ -56,7 +59,7 @@ def load(path: Path) -> Any:
 def _load_checked(path: Path, file: BinaryIO) -> Any:
     start = file.read(len(_OLD_FORMAT))
     try:
-        check = checksums.Checksums(file).check
+        check = functools.partial(checksums.check_storage, checksums.check_entries(file))
         file.seek(0)
         return _load_plain(file, check)
     except Exception as error:

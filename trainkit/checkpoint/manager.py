@@ -20,7 +20,7 @@ from trainkit import tree
 from trainkit.checkpoint import disk, io, listing
 from trainkit.checkpoint.listing import State
 from trainkit.checkpoint.migrate import migrate
-from trainkit.checkpoint.sharded import Draft, Files, ShardedWriter
+from trainkit.checkpoint.sharded import SAVING, Draft, Files, ShardedWriter
 from trainkit.checkpoint.weights import averaged_model, plain_model
 from trainkit.comm.calls import Call
 from trainkit.comm.group import Group
@@ -33,7 +33,6 @@ from trainkit.tree import Tree
 
 LARGE = 2**26  # bytes from which training doesn't wait for the write
 WEIGHTS_FILES = ("model.pt", "best.pt", "ema.pt", "recipe.pt")
-_SAVING = "saving a checkpoint"
 
 
 class CheckpointManager:
@@ -82,7 +81,7 @@ class CheckpointManager:
         on_main(self.group, "trying the folder", lambda: self._prepare_folder(is_sharded))
         best = saved and saved["best"]
         if is_sharded:
-            self.sharded = ShardedWriter(self.group, self.out, model, saved["step"] if saved else 0, saved or {})
+            self.sharded = ShardedWriter(self.group, self.out, model, saved or {})
             if best:
                 best["model"] = self.sharded.keep(best["model"], model)
             if saved and saved["format"] == 1:
@@ -94,7 +93,9 @@ class CheckpointManager:
                 on_main(self.group, "restoring the weights files", lambda: self._export(saved))
 
     def _prepare_folder(self, is_sharded: bool) -> None:
-        _set_aside(self._damaged)
+        for path in self._damaged:
+            disk.remove(path.with_suffix(".damaged"))
+            path.replace(path.with_suffix(".damaged"))
         for unfinished in (self.out / "checkpoints").glob("*.partial"):
             disk.remove(unfinished)
         disk.require_writable(self.out, renames_folders=is_sharded, changes_modes=is_sharded)
@@ -121,13 +122,13 @@ class CheckpointManager:
         began = time.monotonic()
         self.finish()  # so that there is one copy of the state at a time
         state = collect()
-        on_each(self.group, _SAVING, lambda: _refuse_nan(state))
+        on_each(self.group, SAVING, lambda: _refuse_nan(state))
         if self.sharded is None:
-            on_main(self.group, _SAVING, lambda: self._begin_whole(state))
+            on_main(self.group, SAVING, lambda: self._begin_whole(state))
         else:
             draft, chunks = self.sharded.begin(self.group, listing.path_of(self.out, state["step"], True), state)
             size = sum(chunk.values.nbytes for chunk in chunks.values())
-            on_each(self.group, _SAVING, lambda: self._begin(functools.partial(draft.write_own_file, chunks), size))
+            on_each(self.group, SAVING, lambda: self._begin(functools.partial(draft.write_own_file, chunks), size))
             self.draft = draft
             self.commit_if_written()
         self.saved_at = time.monotonic()
@@ -146,16 +147,16 @@ class CheckpointManager:
     def commit_if_written(self) -> None:
         """Commit a pending sharded checkpoint if all ranks have written it. Without one, it doesn't communicate."""
         is_written = self._writing is None or self._writing.done()
-        if self.draft is not None and all(all_gather_values(self.group, Call(_SAVING), is_written)):
+        if self.draft is not None and all(all_gather_values(self.group, Call(SAVING), is_written)):
             self.finish()
 
     def finish(self) -> None:
         """Wait until the last checkpoint is complete."""
-        by_rank = on_each(self.group, _SAVING, self.wait)
+        by_rank = on_each(self.group, SAVING, self.wait)
         draft, self.draft = self.draft, None
         if draft is not None:
             files = {name: checksum for own in by_rank for name, checksum in own.items()}
-            on_main(self.group, _SAVING, lambda: self._commit(draft, files))
+            on_main(self.group, SAVING, lambda: self._commit(draft, files))
 
     def wait(self) -> Files:
         """Wait for this rank's own write, without communicating, and give its files."""
@@ -240,9 +241,3 @@ def _refuse_nan(state: Mapping[str, Any]) -> None:
         chunks = as_chunked(value).chunks if isinstance(value, (Tensor, Chunked)) else []
         if any(chunk.values.isnan().any() for chunk in chunks):
             raise InputError(f"{name} holds NaN after step {state['step']}, so nothing was saved.")
-
-
-def _set_aside(damaged: list[Path]) -> None:
-    for path in damaged:
-        disk.remove(path.with_suffix(".damaged"))
-        path.replace(path.with_suffix(".damaged"))

@@ -24,9 +24,11 @@ def contents_of(name: str) -> Contents | None:
 
 def may_have_moved(before: Contents | None, name: str) -> bool:
     """Tell whether `name` can be the place that held `before`. A place that was or is empty is taken for an output."""
+    if not before:
+        return before is not None
     now = contents_of(name)
-    if before is None or now is None or not (before and now):
-        return before is not None and (now is not None or not before)
+    if not now:
+        return now is not None
     shared = before.keys() & now.keys()
     return bool(shared) and all(before[entry] == now[entry] for entry in shared)
 

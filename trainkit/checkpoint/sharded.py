@@ -33,7 +33,7 @@ from trainkit.tree import Tree
 FORMAT = 2  # docs/checkpoints.md describes it
 MANIFEST = "manifest.json"
 _READING = "reading the checkpoint"
-_SAVING = "saving a checkpoint"
+SAVING = "saving a checkpoint"
 
 Files = dict[str, Checksum]
 
@@ -54,9 +54,9 @@ class Draft(NamedTuple):
 class ShardedWriter:
     """The writer of format 2. Every rank must make it, and call it alike."""
 
-    def __init__(self, group: Group, out: Path, model: nn.Module, step: int, saved: Mapping[str, Any]) -> None:
+    def __init__(self, group: Group, out: Path, model: nn.Module, saved: Mapping[str, Any]) -> None:
         self.group = group
-        self.frozen = FrozenWeights(group, out, model, step, saved)
+        self.frozen = FrozenWeights(group, out, model, saved)
 
     def copy(self, value: Tree) -> Tree:
         """Give the tree with a copy of what this rank must write of each tensor."""
@@ -104,9 +104,9 @@ class ShardedWriter:
             return partial.name
 
         encoder = manifest.Encoder(group.is_main)
-        with shared_errors(group, Call(_SAVING)):
+        with shared_errors(group, Call(SAVING)):
             encoded = encoder.encode(state)
-        partial = folder.with_name(on_main(group, _SAVING, make_folder))
+        partial = folder.with_name(on_main(group, SAVING, make_folder))
         _, save_id, _ = partial.name.split(".")  # a step is saved again after its evaluation, beside the first's files
         draft = Draft(folder, partial, encoded, f"rank-{group.rank:05d}-{save_id}.safetensors")
         return draft, encoder.chunks

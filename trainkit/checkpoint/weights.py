@@ -123,12 +123,11 @@ def _read_torch_file(path: Path, averaged: bool) -> Weights:
     try:
         content = io.load(path)
     except Damaged as error:
-        run = path.parent.parent if path.parent.name == "checkpoints" else path.parent
-        for other in [each for each in listing.paths_in(run) if each != path][-1:]:
-            raise Damaged(
-                f"{error} For the model of step {listing.step_of(other)}, give {other} as the weights."
-            ) from None
-        raise
+        others = [each for each in listing.paths_in(sharded.run_of(path)) if each != path]
+        if not others:
+            raise
+        remedy = f"For the model of step {listing.step_of(others[-1])}, give {others[-1]} as the weights."
+        raise Damaged(f"{error} {remedy}") from None
     if isinstance(content, dict) and {"format", "model", "recipe"} <= content.keys():
         return Weights(averaged_model(content) if averaged else plain_model(content), content["recipe"], path)
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):

@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 import torch
 
@@ -112,12 +112,6 @@ class ProgressBar:
         self._bar.close()
 
 
-class _Entry(NamedTuple):
-    step: int
-    time: float
-    values: Mapping[str, float]
-
-
 class Reporter:
     """Reports nothing until it is opened.
 
@@ -135,7 +129,7 @@ class Reporter:
         self._profiler: torch.profiler.profile | None = None
         self.failure: OSError | None = None  # of a write. `flush` raises it
         self._excepthook = threading.excepthook
-        self._pending: list[_Entry] = []
+        self._pending: list[tuple[int, float, Mapping[str, float]]] = []  # the step, time and values of each record
         self._flushed_at = time.monotonic()
 
     def state_dict(self) -> dict[str, int]:
@@ -212,7 +206,7 @@ class Reporter:
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         if self._metrics:
-            self._pending.append(_Entry(step, time.time(), values))
+            self._pending.append((step, time.time(), values))
             if time.monotonic() - self._flushed_at > FLUSH_EVERY:
                 self._try_to_write()
 

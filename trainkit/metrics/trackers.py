@@ -33,13 +33,13 @@ class Tracker:
     def open(self, folder: Path, config: Mapping[str, Any], is_new: bool) -> None:
         """Start the process. A run that `is_new` gets a new one in the tracker, even after a failure in its folder."""
         folder = folder.absolute()
-        request: dict[str, object] = {
+        request = {
             "library": self.library,
             "options": self.options,
             "folder": str(folder),
             "config": config,
+            "is_new": is_new,
         }
-        request["is_new"] = is_new
         # By its path, the script needn't import trainkit and torch. In a session of its own, torchrun doesn't end it.
         command = [sys.executable, "-c", f"import runpy; runpy.run_path({str(_SCRIPT)!r}, run_name='__main__')"]
         with open(folder / LOG, "a") as log:

@@ -45,7 +45,7 @@ class _Together:
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return [*_groups_of(self.optimizers), {"params": self.others}]
+        return [*groups_of(self.optimizers), {"params": self.others}]
 
     def step(self) -> None:
         for optimizer in self.optimizers:
@@ -74,7 +74,7 @@ class Phase:
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return _groups_of(self.optimizers)
+        return groups_of(self.optimizers)
 
     def without_scaler(self) -> "Phase":
         unscaled = copy.copy(self)
@@ -145,7 +145,7 @@ class Phase:
             self.scaler.load_state_dict(saved["scaler"])
 
 
-def _groups_of(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+def groups_of(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
     return [group for optimizer in optimizers for group in optimizer.param_groups]
 
 

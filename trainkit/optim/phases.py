@@ -7,7 +7,7 @@ Otherwise there is a single phase, whose name is None.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainkit.optim.optimizer import Phase
+from trainkit.optim.optimizer import Phase, groups_of
 
 PhaseName = str | None  # None: the only one
 Rates = list[float]  # of all parameter groups
@@ -23,8 +23,7 @@ class Phases:
         self._steps = 0  # that the schedules have taken
 
     def rates(self) -> Rates:
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return [float(group["lr"]) for group in groups if group.get("lr") is not None]
+        return [float(group["lr"]) for group in groups_of(self.optimizers) if group.get("lr") is not None]
 
     def _name_the_rates(self) -> list[str]:
         """Name each learning rate, such as lr/1, lr/backbone or lr/critic. A single rate is just lr."""
