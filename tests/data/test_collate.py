@@ -186,3 +186,22 @@ def test_clouds_of_any_sizes_are_floored_and_numbered_and_left_as_they_were(seed
             sparse_collate([(cloud, cloud) for cloud in [*clouds, np.full((2, 3), bad)]])
     with pytest.raises(InputError, match="coords can't be joined"):
         sparse_collate([(cloud, cloud[:, :1]) for cloud in (np.ones((40_000, 3)), np.ones((40_000, 2)))])
+
+
+def test_empty_clouds_add_nothing_before_a_large_one_and_points_need_coordinates():
+    large = np.ones((40_000, 3))
+    coords, _ = sparse_collate([(cloud, cloud) for cloud in (np.ones((0, 2)), np.ones((0, 3)), large)])
+    assert coords.equal(torch.tensor([2, 1, 1, 1], dtype=torch.int32).expand(40_000, 4))
+    with pytest.raises(InputError, match="coords can't be joined"):
+        sparse_collate([(cloud, np.ones(len(cloud))) for cloud in (np.ones((2, 0)), large)])
+
+
+def test_labels_may_be_one_number_for_each_cloud_but_features_may_not():
+    cloud = np.ones((2, 3))
+    assert sparse_collate([(cloud, cloud, 7)] * 2)[2].tolist() == [7, 7]
+    with pytest.raises(InputError, match="feats can't be joined"):
+        sparse_collate([(cloud, 7)] * 2)
+
+
+def test_sparse_tensors_of_one_shape_need_no_padding():
+    assert collate([torch.eye(2).to_sparse()] * 3, {"": "pad"}).to_dense().equal(torch.eye(2).expand(3, 2, 2))

@@ -166,3 +166,27 @@ def test_a_batch_may_be_far_larger_than_its_stream():
             return iter(range(8192))
 
     assert list(trainkit.Loader(Long(), 10**30, collate=list)) == [list(range(8192))]
+
+
+@pytest.mark.parametrize("batch_size", [7, 10])
+@pytest.mark.parametrize("first", [0, 300])
+def test_the_collate_of_a_streams_last_batch_draws_as_if_every_item_had_been_seeded(first, batch_size):
+    def draws(_samples):
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    always, lazy = (trainkit.Loader(DrawingFrom(first), batch_size, collate=draws) for _ in range(2))
+    always.load_state_dict({"epoch": 0, "step": 1})
+    assert list(lazy)[1:] == list(always)
+
+
+def test_a_snapshot_takes_any_bit_generator_of_numpys():
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.Philox(1))
+    try:
+        snapshot = rng.Generators()
+        np.random.random()
+        assert snapshot.have_drawn()
+        snapshot.restore()
+        assert not snapshot.have_drawn()
+    finally:
+        np.random.set_bit_generator(before)

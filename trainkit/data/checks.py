@@ -58,10 +58,8 @@ def plan_of(batches: Batches) -> Plan:
         plan["the data set's length"] = int(sampler.n)
         plan["shuffle"] = bool(sampler.shuffle)
         plan["max_cost"] = sampler.max_cost and float(sampler.max_cost)
-        plan["cost"] = None if sampler.cost is None else f"values with the hash {fingerprint.digest(sampler.cost)}"
-        plan["weights"] = (
-            None if sampler.weights is None else f"values with the hash {fingerprint.digest(sampler.weights)}"
-        )
+        for name, values in (("cost", sampler.cost), ("weights", sampler.weights)):
+            plan[name] = None if values is None else f"values with the hash {fingerprint.digest(values)}"
     return plan
 
 

@@ -56,10 +56,8 @@ def require_samples(samples: Sequence[Tree]) -> None:
 def columns_of(samples: Sequence[Tree], path: Path = ()) -> dict[Any, list[Tree]]:
     """Give the samples' values, field by field."""
     kind, count = type(samples[0]), len(samples)
-    are_plain = (
-        kind in (dict, tuple) and countOf(map(type, samples), kind) == count
-    )  # then they are indexed as they are
-    rows = samples if are_plain else [tree.fields(sample) or {} for sample in samples]
+    can_be_indexed = kind in (dict, tuple) and countOf(map(type, samples), kind) == count
+    rows = samples if can_be_indexed else [tree.fields(sample) or {} for sample in samples]
     keys = tree.fields(rows[0]) or {}
     if sum(map(len, rows)) == len(keys) * count:
         try:
@@ -162,7 +160,7 @@ def _join_leaves(values: Sequence[Any], rule: str | None, path: Path) -> Tree:
     if rule == "cat":
         return concatenate([tensor if tensor.dim() else tensor[None] for tensor in tensors], 0, _where(path))
     shapes = [tensor.shape for tensor in tensors]
-    if rule == "pad" and shapes[0] and len(set(map(len, shapes))) == 1:
+    if rule == "pad" and shapes.count(shapes[0]) < len(shapes) and len(set(map(len, shapes))) == 1:
         return _padded(tensors, shapes)
     for place, shape in enumerate(shapes):
         if shape != shapes[0]:

@@ -53,17 +53,17 @@ def sparse_collate(samples: Sequence[Tree]) -> Tree:
     joined = {coords_key: _numbered(coords, lengths), feats_key: _joined_rows(feats, lengths, "feats")}
     if any(label is not None for label in columns.get(labels_key, ())):
         labels = [as_tensor(value) for value in columns[labels_key]]
-        joined[labels_key] = _joined_rows(labels, lengths, "labels")
+        joined[labels_key] = _joined_rows(labels, lengths, "labels", takes_numbers=True)
 
     batch = {key: joined[key] if key in joined else _stacked_or_listed(values) for key, values in columns.items()}
     return tree.rebuild(type(samples[0]), batch, samples[0])
 
 
-def _joined_rows(column: list[Tensor], lengths: list[int], name: str) -> Tensor:
-    """Join a row for each point, or one number for each sample."""
+def _joined_rows(column: list[Tensor], lengths: list[int], name: str, takes_numbers: bool = False) -> Tensor:
+    """Join a row for each point, or with `takes_numbers` also one number for each sample."""
     for place, (values, length) in enumerate(zip(column, lengths)):
         if not values.dim():
-            column[place] = values[None]
+            column[place] = values[None] if takes_numbers else values
         elif values.shape[0] != length:
             raise SampleError(f"sample {place} of the batch has {length} coords, but {len(values)} {name}.", place)
     return concatenate(column, 0, name)
@@ -72,13 +72,15 @@ def _joined_rows(column: list[Tensor], lengths: list[int], name: str) -> Tensor:
 def _numbered(coords: list[Tensor], lengths: list[int]) -> Tensor:
     """Join the coordinates as int32, behind their samples' numbers."""
     shapes = [points.shape for points in coords]
-    widths = {shape[1:] for shape in shapes if shape.numel()} or {max(shapes, key=len)[1:] or torch.Size([0])}
+    widths = {shape[1:] for shape in shapes if not shape or shape[0]}
+    widths = widths or {shape[1:] for shape in shapes if len(shape) > 1} or {torch.Size([1])}  # all are empty
     if len(widths) > 1 or len(width := widths.pop()) != 1:
         _refuse_the_first_unfit(coords)
         raise InputError(f"coords can't be joined: the samples' shapes are {list(map(tuple, shapes[:8]))}.")
     starts = [0, *itertools.accumulate(lengths)]
-    numbered = empty((starts[-1], 1 + width[0]), torch.int32, coords[0].device)
-    for _, run in itertools.groupby(range(len(coords)), lambda place: starts[place + 1] // _RUN):
+    numbered = empty((starts[-1], 1 + width[0]), torch.int32, coords[lengths.index(max(lengths))].device)
+    with_points = itertools.compress(range(len(coords)), lengths)
+    for _, run in itertools.groupby(with_points, lambda place: starts[place + 1] // _RUN):
         first, end = (places := list(run))[0], places[-1] + 1
         points = concatenate(coords[first:end], 0, "coords").detach()
         if not _fits_int32(points):

@@ -7,6 +7,7 @@ sample is augmented alike by any rank or worker, and a checkpoint needs no gener
 import contextlib
 import functools
 import hashlib
+import pickle
 import random
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -63,15 +64,16 @@ class Generators:
 
     def restore(self) -> None:
         random.setstate(self._python)
-        if isinstance(words := self._numpy["state"].get("key"), np.ndarray):
-            self._numpy["state"]["key"] = words.tolist()  # which NumPy reads far faster than its own array
-        np.random.set_state(self._numpy)
+        state = self._numpy["state"]
+        if "key" in state:
+            state = state | {"key": state["key"].tolist()}  # which NumPy reads far faster than its own array
+        np.random.set_state(self._numpy | {"state": state})
         torch.default_generator.set_state(self._torch)
         devices.set_random_state(self._device, self._on_device)
 
     def have_drawn(self) -> bool:
         """Whether any of them has moved on from here."""
-        is_numpy_still = _plain(np.random.get_state(legacy=False)) == _plain(self._numpy)
+        is_numpy_still = pickle.dumps(np.random.get_state(legacy=False)) == pickle.dumps(self._numpy)
         return not (random.getstate() == self._python and is_numpy_still) or self.torch_has_drawn()
 
     def torch_has_drawn(self) -> bool:
@@ -100,7 +102,7 @@ class LazySeeding:
 
     def __init__(self, *key: object, seeds_all: bool = False) -> None:
         """The `key` seeds any draws that come as a surprise."""
-        self._seeds_all = seeds_all  # for good
+        self.seeds_all = seeds_all  # for good
         self._watched = 0
         self._probe = derive("probe", *key)
         self._after_the_probe: object = None
@@ -112,7 +114,7 @@ class LazySeeding:
         The generators end as if all had been seeded every time. If a draw comes as a surprise, the batch is read again
         where that is possible.
         """
-        if self._seeds_all:
+        if self.seeds_all:
             return read(seed_cpu)
         if self._watched < WATCHED:
             self._expected = None
@@ -126,7 +128,7 @@ class LazySeeding:
         if _next_draws() == self._after_the_probe:
             seed_python_and_numpy(last_seed)
             return result
-        self._seeds_all = True
+        self.seeds_all = True
         return read(seed_cpu) if can_repeat else result
 
     def _seed_and_watch(self, seed: int) -> None:
@@ -136,7 +138,7 @@ class LazySeeding:
         self._watched += 1
 
     def _look_for_draws(self) -> None:
-        self._seeds_all |= self._expected not in (None, _next_draws())
+        self.seeds_all |= self._expected not in (None, _next_draws())
 
 
 def _next_draws() -> tuple[float, float]:
@@ -147,7 +149,3 @@ def _next_draws() -> tuple[float, float]:
 def _first_draws(seed: int) -> tuple[float, float]:
     seed_python_and_numpy(seed)
     return _next_draws()
-
-
-def _plain(state: Any) -> object:
-    return state | {"state": {name: np.asarray(value).tolist() for name, value in state["state"].items()}}

@@ -138,6 +138,8 @@ class StreamFetcher(IterableDataset):
             return [(position, sample) for position, _, sample in zip(positions, seeding, self._samples)]
 
         items = self._seeding.read(read, seeds[-1], can_repeat=False)
+        if len(items) < count and not self._seeding.seeds_all:  # the collate follows the item that didn't come
+            rng.seed_python_and_numpy(seeds[len(items)])
         self.worker_status.note()
         return items
 

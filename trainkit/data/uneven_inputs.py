@@ -33,9 +33,7 @@ def compared(
     get_group: Callable[[], Group], call: Call, steps: Steps, start: int, on_difference: Callable[[str], None]
 ) -> Steps:
     """Each rank reads the whole stream, from the step `start`, and all must find the same items in the same order."""
-    number = start
-    while True:
-        number += 1
+    for number in itertools.count(start + 1):
         microbatches = next(steps, [])
         own = f"items with the hash {microbatches[0].digest}" if microbatches else "no more items"
         seen = all_gather_values(get_group(), call, (own, [microbatch.digest for microbatch in microbatches]))

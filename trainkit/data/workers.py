@@ -108,15 +108,11 @@ class Workers:
         self._loader = DataLoader(fetcher, **arguments)
 
     def __iter__(self) -> Iterator[Any]:
-        fetcher: Any = self._loader.dataset
+        fetcher, sampler = self._loader.dataset, self._loader.sampler
         if not self._loader.num_workers and self._loader.pin_memory:
             return iter(self._loader)
         if not self._loader.num_workers:  # DataLoader has nothing to add, and takes as long as a small batch
-            return (
-                iter(fetcher)
-                if isinstance(fetcher, IterableDataset)
-                else map(fetcher.__getitem__, self._loader.sampler)
-            )
+            return iter(fetcher) if isinstance(fetcher, IterableDataset) else map(fetcher.__getitem__, sampler)
         reading, writing = multiprocessing.Pipe(duplex=False)
         self._loader.worker_init_fn = functools.partial(_start_worker, self._users_start, reading)
         iterator = iter(self._loader)
