@@ -27,7 +27,7 @@ def evaluate(
     out: str | os.PathLike[str] | None = None,
     **train_settings: object,
 ) -> dict[str, float]:
-    """The scores of `weights`, a file or a run's folder, on `recipe.dataset(split)`. Every rank must call it.
+    """Score `weights`, a file or a run's folder, on `recipe.dataset(split)`. Every rank must call it.
 
     `train_settings` are the `train.*` keys. The log and the recipe's files go to `out`, by default a new folder.
     """
@@ -63,7 +63,7 @@ def run_eval(job: Job, split: str) -> dict[str, float]:
 def _followed(
     setting: str | None, split: str, scores: dict[str, float], set_names: list[str | None]
 ) -> Monitored | None:
-    """For a sweep. `train.monitor` names the score as that of "val", and needn't name one of these at all."""
+    """Choose the score that a sweep follows. `train.monitor` names it as for "val", and may name none of these."""
     if not scores:
         return None
     name, sign = monitored(setting, next(iter(scores)), set_names)

@@ -29,7 +29,7 @@ log = logging.getLogger("trainkit")
 
 
 def export(recipe: Recipe, weights: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
-    """`Recipe.export` on `weights`, a file or a run's folder. Every rank must call it, and gets the files' folder."""
+    """Run `Recipe.export` on `weights`, a file or a run. Every rank must call it, and gets the output folder."""
     return run_export(Job(recipe, Settings(), "export", out, weights))
 
 
@@ -83,7 +83,7 @@ def _replacing(folder: Path) -> Iterator[Path]:
 
 
 def trained_model(recipe: Recipe, weights: Weights, seed: int) -> nn.Module:
-    """Whole, on the CPU and in eval mode. The recipe has its saved state already."""
+    """Build the whole model with its weights, on the CPU and in eval mode. The recipe has its saved state already."""
     with world.alone(), rng.borrowed():
         try:
             model = build_model(recipe, CPU, seed)

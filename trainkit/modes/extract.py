@@ -75,13 +75,13 @@ def _run(
             result = replica.infer(recipe.predict if defines(recipe, "predict") else recipe.loss, local_batches[turn])
         return captured, result
 
+    named = [wanted.layers] if isinstance(wanted.layers, str) else wanted.layers
     own, results = {}, {}
     by_turn = replica.in_turn(capture)
     with shared_errors(replica.group, _CHECK):
         for turn, (captured, result) in by_turn.items():
             own[turn], results[turn] = _by_name(captured), result
             # A glob may match layers that are never called, but a name must give something.
-            named = [wanted.layers] if isinstance(wanted.layers, str) else wanted.layers
             _require_tensors(captured, [layer for layer in layers if layer in named or not own[turn]])
             _require_a_row_per_sample(own[turn], len(local_batches[turn].index) or 1)
     handshake(replica.group, _CHECK)
@@ -132,7 +132,7 @@ def _pooled(wanted: Features, feature: Tensor) -> Tensor:
 
 
 def _by_name(captured: dict[str, Tree]) -> dict[str, Tensor]:
-    """An output with several tensors, such as a pyramid, gives `layer.key` for each."""
+    """Name the captured tensors. An output with several, such as a pyramid, gives `layer.key` for each."""
     return {".".join(map(str, path)): leaf for path, leaf in tree.leaves(captured) if isinstance(leaf, Tensor)}
 
 

@@ -90,7 +90,7 @@ def _summary(value: Tree) -> Tensor:
 
 @contextlib.contextmanager
 def layer_summaries(model: nn.Module) -> Iterator[Summaries]:
-    """A filler adds nothing to them."""
+    """Sum up each layer's inputs and outputs in the block. A filler adds nothing to them."""
     found: Summaries = {}
 
     def note(side: Side, _layer: nn.Module, *inputs_and_output: Tree) -> None:

@@ -1,5 +1,6 @@
 """`RowFiles`: files that grow by a batch of rows at a time, and get their names only when all are whole."""
 
+import contextlib
 import json
 import logging
 from pathlib import Path
@@ -17,15 +18,12 @@ from trainkit.tree import Tree
 log = logging.getLogger("trainkit")
 
 
-class RowFiles:
+class RowFiles(contextlib.AbstractContextManager):
     """Writes numbers to NAME.npy, and anything else to NAME.jsonl. An exception in its block discards them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[str, Any] = {}
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, kind: object, *_error: object) -> None:
         for name, file in self._files.items() if kind is None else ():

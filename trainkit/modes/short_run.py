@@ -68,7 +68,7 @@ class ShortRun:
         self.batch_size = 2 * ranks + (3 if self.has_fillers else 2)  # drop_last may be there for Mixup's even batches
 
     def _indexable(self, job: Job, dataset: AnyDataset, split: str) -> AnyDataset:
-        """It also notes whether the ranks' data differ, as a training run would."""
+        """Give the data set, or a stream's first items as a list. Note if the ranks' data differ, as training would."""
         batches = job.data.batches(dataset, split, training=split == "train")
         problem = data_problem(job.group, batches, split)
         if batches.is_stream:
@@ -81,7 +81,7 @@ class ShortRun:
         return dataset
 
     def make(self, replica: Replica, finds_the_draw: bool = False) -> Record:
-        """The record is whole on rank 0."""
+        """Train and predict with the replica, and give the record, which is whole on rank 0."""
         record = Record()
         dropout = NoDropout()
         if not replica.settings.virtual_ranks:
@@ -156,7 +156,10 @@ class ShortRun:
 
 @contextlib.contextmanager
 def _probing(replica: Replica, dropout: NoDropout, widens_all: bool) -> Iterator[probes.Summaries]:
-    """Virtual ranks keep their dropout, and their replay would count a layer's values several times."""
+    """Compute in float64, without dropout, and give the layers' summaries.
+
+    Virtual ranks keep their dropout and get no summaries, since replay would count a layer's values several times.
+    """
     with Float64(throughout=widens_all):
         if replica.settings.virtual_ranks:
             yield {}
@@ -172,7 +175,7 @@ def _sees_microbatches(replica: Replica) -> bool:
 
 
 def _try_to_score(replica: Replica, predicted: Tree) -> None:
-    """Only what it does to the model matters here. It may well need more than these few predictions."""
+    """Call `Recipe.score` to see what it does to the model. It may well fail with so few predictions."""
     with contextlib.suppress(Exception), torch.no_grad():
         replica.recipe.score(copy.deepcopy(predicted))
 
@@ -199,7 +202,10 @@ def _fetch(dataset: AnyDataset, replica: Replica, batches: list[list[int]], step
 
 
 def _local_batch(batch: list[int], step: int, rank: int | None, ranks: int) -> LocalBatch:
-    """Rank 0 has the most; then the last rank has none; then rank 0. Local BatchNorm needs two samples in each."""
+    """Give this rank's share. In step 1 rank 0 has the most, in step 2 the last rank has none, and then rank 0.
+
+    No share is of one sample, since local BatchNorm needs two.
+    """
     if rank is None:
         return _of_positions(batch[:2], is_filler=True)
     if ranks == 1:

@@ -148,7 +148,7 @@ def _largest_gap(many: Values, one: Values) -> Gap:
 
 
 def _cause(many: Record, one: Record, model: nn.Module, gaps: dict[str, Gap]) -> str:
-    """The first thing that differs, in the order in which a run meets them."""
+    """Describe the first thing that differs, in the order in which a run meets them."""
     odd_readings = many.readings ^ one.readings
     if odd_readings:
         return (

@@ -46,7 +46,7 @@ class Verification:
 
     @property
     def passed(self) -> bool | None:
-        """None where the result is inconclusive."""
+        """Whether the recipe has passed, or None where the result is inconclusive."""
         return None if self.exit_code == INCONCLUSIVE else self.exit_code == PASSED
 
     def __bool__(self) -> bool:
@@ -65,7 +65,7 @@ def verify(
     out: str | os.PathLike[str] | None = None,
     **train_settings: object,
 ) -> Verification:
-    """Whether `recipe` trains on these ranks as in one process. Every rank must call it, and gets the result.
+    """Test whether `recipe` trains on these ranks as in one process. Every rank must call it, and gets the result.
 
     The arguments are those of `fit`.
     """
@@ -92,7 +92,7 @@ def run_verify(job: Job, optimizer: OptimizerFactory, scheduler: SchedulerFactor
         found = _compare(job, run, weights)
         result = _reported(found.code, *found.lines, found.cause)
         if job.settings.virtual_ranks and found.code == PASSED:
-            _look_at_the_cut(job, run, weights)
+            _compare_without_virtual_ranks(job, run, weights)
         return result
 
 
@@ -130,8 +130,8 @@ def _compare_once(job: Job, run: ShortRun, weights: Weights | None) -> Verdict:
     return cast(Verdict, all_gather_values(job.group, _ALONE, found)[0])
 
 
-def _look_at_the_cut(job: Job, run: ShortRun, weights: Weights | None) -> None:
-    """Virtual ranks make a wrong loss repeatable too. Only the comparison without them and without dropout shows it."""
+def _compare_without_virtual_ranks(job: Job, run: ShortRun, weights: Weights | None) -> None:
+    """Compare again without virtual ranks and dropout, since virtual ranks make a wrong loss repeatable too."""
     job.settings = dataclasses.replace(job.settings, virtual_ranks=None)
     run.cut_for(job.group.size)
     found = _compare(job, run, weights)

@@ -44,7 +44,7 @@ def rate_problem(rates: list[Rates]) -> str:
 
 
 class Checks:
-    """Every rank must call its methods alike, apart from `own_numbers_problem`."""
+    """Checks a run between its steps. Every rank must call its methods alike, apart from `own_numbers_problem`."""
 
     def __init__(self, replica: Replica, phases: Phases, step: int) -> None:
         self.replica = replica
@@ -83,7 +83,7 @@ class Checks:
         self._checked = step
 
     def own_numbers_problem(self, step: int, is_at_this_step: bool = False, on_cpu: bool = False) -> str:
-        """Tell whether this rank holds a number that mustn't be saved. It doesn't communicate."""
+        """Describe a number on this rank that mustn't be saved, if there is one. It doesn't communicate."""
         tensors = dict(self._weights()) | dict(self._optimizer_state())
         if on_cpu:
             tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
@@ -130,13 +130,13 @@ class Checks:
         if parameter:
             if not cause or (parameter.has_max_norm and not is_cause_certain):
                 cause = parameter.likely_cause
-            self._differ(f"the ranks' weights differ {when}.\n  {parameter}\n{cause}")
+            self._report_difference(f"the ranks' weights differ {when}.\n  {parameter}\n{cause}")
         elif is_cause_certain:  # FSDP's shards have no copies to differ from
-            self._differ(f"the ranks update their weights differently {when.partition(';')[0]}.\n{cause}")
+            self._report_difference(f"the ranks update their weights differently {when.partition(';')[0]}.\n{cause}")
         elif buffer:
             self._compares_buffers = False
             stop_or_warn(f"the ranks' buffers differ {when}: {buffer.as_buffer}", self.replica.settings.strict)
 
-    def _differ(self, problem: str) -> None:
+    def _report_difference(self, problem: str) -> None:
         self._compares = False
         stop_or_warn(problem, self.replica.settings.strict)

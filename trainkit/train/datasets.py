@@ -30,7 +30,7 @@ SetName = str | None  # None: the split's only data set
 
 
 class DataSets(NamedTuple):
-    """Those of one split, for evaluation. There may be none."""
+    """One split's data sets, for evaluation. There may be none."""
 
     split: str
     by_name: dict[SetName, Batches]
@@ -45,7 +45,7 @@ class DataSets(NamedTuple):
 
 
 class Data:
-    """Every rank must call its methods alike."""
+    """Makes batches of the recipe's data sets. Every rank must call its methods alike."""
 
     def __init__(
         self, recipe: Recipe, settings: Settings, group: Group, device: torch.device, clean_up: contextlib.ExitStack

@@ -23,7 +23,7 @@ class Inference:
         self._needs_gradients = False
 
     def run(self, call: Callable[[], Tree]) -> Tree:
-        """Call it. If it needs gradients, undo its draws and its changes to the recipe, and call it with them."""
+        """Run `call` without gradients. If it needs them, undo its draws and changes to the recipe, and try again."""
         if not self._needs_gradients:
             before, generators = dict(vars(self.recipe)), Generators(self.device)
             lengths = [(value, len(value)) for value in before.values() if isinstance(value, list)]

@@ -46,7 +46,7 @@ _MAY_DIFFER_BY_MACHINE = ("workers", "timeout", "device")
 
 @dataclasses.dataclass
 class Job:
-    """Its methods work inside `running`, and every rank must call them alike."""
+    """One start of a mode on all ranks. Its methods work inside `running`, and every rank must call them alike."""
 
     recipe: Recipe
     settings: Settings
@@ -83,7 +83,7 @@ class Job:
             self.recipe.run_split = "train"
             self.recipe.global_step = 0
             self.data = Data(self.recipe, self.settings, self.group, self.device, self._clean_up)
-            self._introduce()
+            self._log_setup()
             yield
             self.show_all_warnings()
         # After an exception these stay, for its report.
@@ -92,7 +92,7 @@ class Job:
 
     @property
     def recipes_arguments(self) -> Mapping[str, object]:
-        """Give the config's, or else the constructor's. A text that config.yaml doesn't show may be a secret."""
+        """The config's arguments, or else the constructor's. A text that config.yaml doesn't show may be a secret."""
         if self.config:
             return self.config["recipe"]
         given = arguments_of(self.recipe)
@@ -135,7 +135,7 @@ class Job:
         if not self._holds_training:  # a run that is there already gets no report of a job that it refuses
             world.report_failures_to(self.folder)
 
-    def _introduce(self) -> None:
+    def _log_setup(self) -> None:
         ranks, batch_size = self.group.size, self.settings.batch_size
         counted = "1 rank" if ranks == 1 else f"{ranks} ranks"
         log.info(

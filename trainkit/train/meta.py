@@ -62,14 +62,14 @@ def _places(layers: dict[nn.Module, str]) -> Iterator[_Place]:
     """Find the places of parameters, buffers and plain tensors."""
     for layer, name in layers.items():
         parameters = compat.own_parameters(layer)
-        for attribute, value in _held_by(layer).items():
+        for attribute, value in {**parameters, **compat.own_buffers(layer), **vars(layer)}.items():
             is_computed = any(f"{attribute}_{end}" in parameters for end in ("orig", "g"))  # by spectral or weight norm
             if isinstance(value, Tensor) and not is_computed:
                 yield _Place(name, layer, attribute)
 
 
 class MetaModel:
-    """Make it before the model is wrapped, and `materialise` it afterwards. Every rank must do both."""
+    """Fills a model on the meta device. Every rank must make it before wrapping, and `materialise` it afterwards."""
 
     def __init__(self, model: nn.Module, init_weights: InitWeights, seed: int) -> None:
         self.model = model
@@ -157,7 +157,7 @@ class MetaModel:
         An unfilled float starts as NaN. No integer can show that, so with those it runs twice, from 0 and from 1.
         """
         first = self._run(self._initialise, name, layer, stand_ins)
-        floats = {tensor: values for tensor, values in first.items() if _has_nan(values.dtype)}
+        floats = {tensor: values for tensor, values in first.items() if _can_hold_nan(values.dtype)}
         full = {tensor: values for tensor, values in floats.items() if not values.isnan().any()}
         if len(floats) < len(first):
             second = self._run(self._initialise, name, layer, stand_ins, blank=1)
@@ -167,7 +167,7 @@ class MetaModel:
     def _run(
         self, fill: InitWeights, name: str, layer: nn.Module, stand_ins: "_StandIns", blank: int = 0
     ) -> dict[Tensor, Tensor]:
-        own = [_Place(name, layer, attribute) for attribute in stand_ins.attributes_of(layer)]
+        own = [place for place in _places({layer: name}) if place.tensor in stand_ins.tensors]
         before = [place.tensor for place in own]
         stand_ins.blank = blank
         with rng.borrowed(), torch.no_grad(), stand_ins:
@@ -189,15 +189,12 @@ class MetaModel:
             self.materialise(device, weights)
             original(*args, **kwargs)
 
-        DistributedDataParallel.__init__ = functools.wraps(original)(construct)  # type: ignore[method-assign]
-        try:
+        with compat.replaced(DistributedDataParallel, "__init__", functools.wraps(original)(construct)):
             yield
-        finally:
-            DistributedDataParallel.__init__ = original  # type: ignore[method-assign]
 
 
 class _StandIns(TorchFunctionMode):
-    """In here, any use of one of the model's tensors goes to a whole copy on the CPU, which is made at the first."""
+    """Sends any use of one of the model's tensors to a whole copy on the CPU, which is made at the first use."""
 
     def __init__(self, tensors: set[Tensor], unfilled: set[Tensor]) -> None:
         super().__init__()
@@ -205,9 +202,6 @@ class _StandIns(TorchFunctionMode):
         self.unfilled = unfilled
         self.blank = 0  # what an unfilled integer holds
         self.made: dict[Tensor, Tensor] = {}
-
-    def attributes_of(self, layer: nn.Module) -> list[str]:
-        return [name for name, value in _held_by(layer).items() if isinstance(value, Tensor) and value in self.tensors]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -220,7 +214,7 @@ class _StandIns(TorchFunctionMode):
             return tensor
         if tensor not in self.made:
             if tensor in self.unfilled:
-                blank = torch.nan if _has_nan(tensor.dtype) else self.blank
+                blank = torch.nan if _can_hold_nan(tensor.dtype) else self.blank
                 values = torch.full(tensor.shape, blank, dtype=tensor.dtype, device=CPU)
             else:
                 values = (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().to(CPU, copy=True)
@@ -228,7 +222,7 @@ class _StandIns(TorchFunctionMode):
         return self.made[tensor]
 
 
-def _has_nan(dtype: torch.dtype) -> bool:
+def _can_hold_nan(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
@@ -257,7 +251,3 @@ def _nothing_fills(places: list[_Place], weights: Weights | None) -> InputError:
         "Recipe.init_weights(self, module), and fill every value of these there; by default it calls the layer's "
         "reset_parameters(). Or build these tensors on the CPU."
     )
-
-
-def _held_by(layer: nn.Module) -> dict[str, object]:
-    return {**compat.own_parameters(layer), **compat.own_buffers(layer), **vars(layer)}

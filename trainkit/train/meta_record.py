@@ -82,7 +82,7 @@ recorded: weakref.WeakKeyDictionary[nn.Module, dict[str, Recorded]] = weakref.We
 
 
 class Recorder(TorchFunctionMode):
-    """Build the model in here, and then call `keep`."""
+    """Records the calls that write to meta tensors. Build the model inside it, and then call `keep`."""
 
     def __init__(self) -> None:
         super().__init__()

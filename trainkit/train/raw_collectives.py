@@ -32,8 +32,7 @@ def refusing_raw_collectives(
             refuse("a collective of torch.distributed in the recipe's loss or predict")
         return
     with contextlib.ExitStack() as undo:
-        undo.callback(setattr, context, "before_raw_collective", context.before_raw_collective)
-        context.before_raw_collective = before
+        undo.enter_context(compat.replaced(context, "before_raw_collective", before))
         for torch_group in theirs if group.size == 1 else ():  # with more ranks, the monitor's hook calls it
             torch_group.register_pre_hook(id(before), functools.partial(_hook, before, torch_group))
             undo.callback(torch_group.unregister_pre_hook, id(before))

@@ -59,7 +59,7 @@ def build_model(recipe: Recipe, device: torch.device, seed: int) -> nn.Module:
 
 
 class Replica:
-    """Build it, and then `distribute` it. Every rank must do both."""
+    """This rank's copy of the model. Every rank must build it, and then `distribute` it."""
 
     def __init__(self, recipe: Recipe, settings: Settings, group: Group, device: torch.device) -> None:
         self.recipe = recipe
@@ -257,7 +257,7 @@ class Replica:
             return
         self.virtual.run(replay, restoring, pooled)
         if pooled and self.recipe.run_mode == "train":
-            self.virtual.tell_the_cost(replay, time.perf_counter() - began)
+            self.virtual.log_replay_cost(replay, time.perf_counter() - began)
 
     def seed_step(self, number: int, *part: object, common: rng.Generators | None = None) -> None:
         """Seed the generators for a step, or for a `part` of it, so that a resume needs no generator's state.

@@ -31,7 +31,7 @@ _END_OF_HOOK = Call("the end of the recipe's hook")
 
 
 class Rescue:
-    """Every rank must make it, and call it alike."""
+    """Guards the user's code, and saves the run if it fails. Every rank must make it, and call it alike."""
 
     def __init__(
         self,

@@ -326,9 +326,9 @@ class Trainer:
     def _guarding_the_passes(self) -> Iterator[None]:
         with self._saving_on_failure():
             yield
-        self._look_for_draws(self.progress.step + 1)
+        self._record_draws(self.progress.step + 1)
 
-    def _look_for_draws(self, number: int) -> None:
+    def _record_draws(self, number: int) -> None:
         """Record now and then whether the model draws random numbers, so that a resume can offer virtual ranks."""
         is_due = number == self._first_step + 1 or number % checks.EVERY == 0
         if is_due and not (self.ranks.has_drawn or self.ranks.virtual):

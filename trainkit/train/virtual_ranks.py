@@ -40,7 +40,7 @@ def turns_of(settings: Settings, group: Group) -> Turns | None:
 
 
 @contextlib.contextmanager
-def _inside(group: Group) -> Iterator[None]:
+def _as_virtual_rank(group: Group) -> Iterator[None]:
     context.virtual = group
     try:
         yield
@@ -58,7 +58,7 @@ class _State(NamedTuple):
 
 
 class VirtualRanks:
-    """Every rank must call its methods alike."""
+    """Keeps the generators and buffers of this rank's virtual ranks. Every rank must call its methods alike."""
 
     def __init__(
         self, turns: Turns, settings: Settings, group: Group, model: nn.Module, device: torch.device, is_sharded: bool
@@ -76,7 +76,7 @@ class VirtualRanks:
 
     def begin(self, seed: Callable[[int], None] = lambda rank: None) -> None:
         """Ready the virtual ranks for a step or an evaluation. `seed` seeds the generators for one."""
-        self._catch_up()
+        self._share_changes()
         states = []
         for rank, state in zip(self.turns.ranks, self.states):
             seed(rank or 0)
@@ -93,15 +93,15 @@ class VirtualRanks:
     @contextlib.contextmanager
     def sharing_buffers(self) -> Iterator[None]:
         """Give all virtual ranks the values that the model's buffers have after the block."""
-        self._catch_up()
+        self._share_changes()
         yield
-        shared = self._look_at_the_model()
+        shared = self._snapshot_buffers()
         self.states = [state._replace(buffers=state.buffers.with_values_of(shared)) for state in self.states]
 
-    def _catch_up(self) -> None:
+    def _share_changes(self) -> None:
         """Give all virtual ranks whatever has changed in the model since the last pass, as in `after_step`."""
         before = self._in_model = self.states[0].buffers
-        after = self._look_at_the_model()
+        after = self._snapshot_buffers()
         self.states = [state._replace(buffers=state.buffers.with_changes(before, after)) for state in self.states]
 
     def replay(self, runs_the_model: bool = True) -> Replay:
@@ -119,9 +119,9 @@ class VirtualRanks:
 
         def play(this: Pass) -> None:
             self._load_rank_state(self.states[this.turn])
-            with contextlib.suppress(Stopped), _inside(replay.group_of(this)):
+            with contextlib.suppress(Stopped), _as_virtual_rank(replay.group_of(this)):
                 run_pass(this)
-            after[this.turn] = _State(Generators(self.device), self._look_at_the_model())
+            after[this.turn] = _State(Generators(self.device), self._snapshot_buffers())
             if this.is_stopped:  # also if a bare `except` has caught that
                 raise Stopped
 
@@ -134,11 +134,11 @@ class VirtualRanks:
         state.buffers.restore(over=self._in_model)
         self._in_model = state.buffers
 
-    def _look_at_the_model(self) -> Buffers:
+    def _snapshot_buffers(self) -> Buffers:
         self._in_model = Buffers(self._layers, like=self._in_model)
         return self._in_model
 
-    def tell_the_cost(self, replay: Replay, seconds: float) -> None:
+    def log_replay_cost(self, replay: Replay, seconds: float) -> None:
         """Log what replay costs, at the second microbatch with many collectives. The first is slow anyway."""
         collectives = [call for call in replay.calls if call.site]
         if len(collectives) < MANY_COLLECTIVES or not replay.seconds_stopped or replay.is_postponed:
@@ -168,7 +168,7 @@ class VirtualRanks:
 
         It has seen only the first virtual rank's, and its change would hide the difference from the run's checks.
         """
-        first, now = self.states[0].buffers.copies(), self._look_at_the_model().copies()
+        first, now = self.states[0].buffers.copies(), self._snapshot_buffers().copies()
         changed = [place for place, values in first.items() if now.get(place) is not values]
         norms = [place for place in first if isinstance(place[0], compat.BatchNorm)]
         if set(changed) & set(norms):  # as for a teacher, from its student's statistics
@@ -194,8 +194,6 @@ class VirtualRanks:
         if self.settings.sync_bn == "skippable":
             return f"{problem} train.sync_bn=skippable doesn't allow. Set train.sync_bn=true or false, {on_real_ranks}."
         return ""
-
-    # ---- Raw collectives ----
 
     def refusing_raw_collectives(self) -> contextlib.AbstractContextManager[None]:
         return refusing_raw_collectives(self.group, self._refuse_raw, self.is_sharded)

@@ -35,7 +35,7 @@ class Compiler:
         self.loss = torch.compile(recipe.loss)
         self._blocks = {block: torch.compile(block.forward) for block in fsdp.units_in(model)}
         self._graphs_before = compat.graphs_made()
-        self._graphs_told: int | None = None
+        self._graphs_logged: int | None = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -43,21 +43,21 @@ class Compiler:
         with contextlib.ExitStack() as undo:
             undo.enter_context(compat.compiler_settings(GRAPHS_OF_A_BLOCK * len(self._blocks)))
             for block, forward in self._blocks.items():
-                undo.enter_context(_with_forward(block, forward))
+                undo.enter_context(compat.replaced(block, "forward", forward))
             yield
 
     def after_step(self, steps_made: int, is_last: bool) -> None:
         """Report on the graphs now and then. Every rank must call it, while the gradients are still there."""
         if steps_made in (1, LATER) or is_last:
-            self._tell_graphs(steps_made)
+            self._log_graphs(steps_made)
         if steps_made == LATER:
             self._warn_of_zero_gradients()
 
-    def _tell_graphs(self, steps_made: int) -> None:
+    def _log_graphs(self, steps_made: int) -> None:
         graphs = compat.graphs_made() - self._graphs_before
-        if graphs == self._graphs_told:
+        if graphs == self._graphs_logged:
             return
-        self._graphs_told = graphs
+        self._graphs_logged = graphs
         if graphs:
             steps = "its first step" if steps_made == 1 else f"{steps_made} steps"
             log.info(f"torch.compile has made {graphs} graph{'s' if graphs > 1 else ''} in {steps}.")
@@ -80,15 +80,3 @@ class Compiler:
                 "use, so weight decay moves them, as it wouldn't without train.compile. If they are meant to rest, "
                 "freeze them or run them under torch.no_grad()."
             )
-
-
-@contextlib.contextmanager
-def _with_forward(block: nn.Module, forward: object) -> Iterator[None]:
-    before = vars(block).get("forward")
-    vars(block)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(block)["forward"]
-        if before is not None:
-            vars(block)["forward"] = before

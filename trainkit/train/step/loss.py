@@ -78,7 +78,7 @@ def _term(key: object, loss: object, reads_counts: bool) -> Term:
     raise InputError(f"Recipe.loss gave {found} for {key!r}. Return one number, a Mean, or a dict of these.")
 
 
-def enter_values(values: Accumulator, terms: dict[str, Term], samples: list[int], turn: int = 0) -> None:
+def enter_values(values: Accumulator, terms: dict[str, Term], samples: list[int], turn: int) -> None:
     """Add the terms' values to `values`, whose sums `LossCounts.means` turns into losses."""
     for key, term in terms.items():
         is_plain = term.count is None

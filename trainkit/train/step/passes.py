@@ -22,7 +22,7 @@ from trainkit.optim.phases import PhaseName
 from trainkit.parallel.ordered_sum import OrderedSum
 from trainkit.train.replica import Replica
 from trainkit.train.step.loss import END_OF_LOSS, LossCounts, Term, local_counts
-from trainkit.train.step.recovery import Again
+from trainkit.train.step.recovery import RetryStep
 from trainkit.train.step.scale import Scale
 from trainkit.train.step.whole_batch import WholeBatch
 
@@ -49,7 +49,7 @@ class OnePass:
         for local in self._local_batches:
             run_pass(local, 0)
         if self._conditional and not self._conditional.was_in_order():
-            raise Again
+            raise RetryStep
 
     def pool_counts(self, terms: dict[str, Term], samples: int) -> bool:
         """Give `scale` what it needs for this pass, and return whether the pass is the last to go backward."""
@@ -58,7 +58,7 @@ class OnePass:
 
 
 class SeveralPasses:
-    """As `OnePass`. Every rank must run it, also one that plays no virtual rank."""
+    """The passes of microbatches and virtual ranks. Every rank must run it, also one that plays no virtual rank."""
 
     is_only_one = False
 
@@ -98,18 +98,18 @@ class SeveralPasses:
         for number in range(len(self._microbatches)):
             self._replay = batch.replay_of(number)
             self._replay.on_pooled = self._enter_counts
-            replica.replay_passes(self._replay, lambda this: self._try(run_pass, this, logs), END_OF_LOSS)
+            replica.replay_passes(self._replay, lambda this: self._try_pass(run_pass, this, logs), END_OF_LOSS)
             if not batch.end_microbatch(self._replay):
                 break
         is_in_order = self._conditional is None or self._conditional.was_in_order()
         if not (is_in_order and batch.end_attempt(self.counts, self.losses)):
-            raise Again
+            raise RetryStep
         if self._ordered_sum is not None:
             self._ordered_sum.finish()
         elif not self._has_shared:
             replica.parallel.share_gradients()
 
-    def _try(self, run_pass: RunPass, this: Pass, logs: Accumulator) -> None:
+    def _try_pass(self, run_pass: RunPass, this: Pass, logs: Accumulator) -> None:
         """Run a pass, which leaves no trace if it is stopped."""
         lengths, were_used = (len(self.losses.entries), len(logs.entries)), self.used.with_gradient
         self._this = this

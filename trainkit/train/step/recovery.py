@@ -29,7 +29,7 @@ from trainkit.train.replica import Replica
 log = logging.getLogger("trainkit")
 
 
-class Again(BaseException):
+class RetryStep(BaseException):
     """Has all ranks make another attempt at the step, with what this one has shown. It is no failure."""
 
 
@@ -71,14 +71,14 @@ class Splitting:
                     f"rank {rank} ran out of memory at step {step} with {what}, so more microbatches can't help. Leave "
                     "that sample out or shrink it, or try train.precision=bf16 or train.strategy=fsdp."
                 )
-        self._use(min(2 * self.batches.parts, self.settings.batch_size))
+        self._set_microbatches(min(2 * self.batches.parts, self.settings.batch_size))
         log.info(
             f"Out of memory on {name_ranks(out_of_memory)} at step {step}. From here on, each batch is cut into "
             f"{self.batches.parts} microbatches."
         )
         return ""
 
-    def _use(self, parts: int) -> None:
+    def _set_microbatches(self, parts: int) -> None:
         self.batches.parts = parts
         self.batches.close()  # the step is read again
         for batches in self.validation.by_name.values():
@@ -90,7 +90,7 @@ class Splitting:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if self.settings.accumulate == "auto":
-            self._use(saved.get("minibatches", 1))
+            self._set_microbatches(saved.get("minibatches", 1))
 
 
 class Skipping:
@@ -106,11 +106,10 @@ class Skipping:
             new = self.skips.add_samples(step, bad, "train.skip") if bad else []
         except InputError as error:
             return str(error)
-        if not new:
-            return ""
         for skip in new:
             log.warning(f"Step {step} leaves out sample {skip['samples'][0]}. {skip['cause']}")
-        self.write()
+        if new:
+            self.write()
         return ""
 
     def leave_out_step(self, step: int, microbatches: list[Microbatch], problem: str, remedy: str) -> str:

@@ -81,29 +81,26 @@ class _Report(NamedTuple):
 
 class StepReducer:
     def __init__(self, replica: Replica, phases: Phases, requests: Callable[[], Requests]) -> None:
-        self.model = replica.model
+        self.replica = replica
         self.group = replica.group
-        self._refuse_a_counted_filler = replica.refuse_a_counted_filler
         self.used = replica.parallel.used
         self.phases = phases
-        self.device = replica.device
         self._counts_its_gradient = all(is_first_holder(self.group, each) for each in self.used.parameters[:1])
         self.clock = Clock(replica.device, lambda: replica.group.seconds_waited + replica.parallel.seconds_waited)
         self._own_requests = requests
-        self._is_compiled = replica.settings.compile
 
     def agree(
         self, step: int, phase: Phase, name: PhaseName, counts: LossCounts, losses: Accumulator, result: StepResult
     ) -> float:
         """Enter all ranks' reports of a phase in `result`, and return its gradient's norm. Every rank must call it."""
-        self._refuse_a_counted_filler(_REPORTS)
+        self.replica.refuse_a_counted_filler(_REPORTS)
         own = tuple(self._report(phase, counts, losses, result.logs))  # a plain tuple pickles several times as fast
         by_rank: Any = _Report._make(zip(*all_gather_values(self.group, _REPORTS, own)))  # each field has all ranks'
         self.used.drop_gradients_outside(functools.reduce(operator.or_, by_rank.used))
 
         has_overflowed = any(by_rank.bad_gradient) and phase.expects_overflows()  # that is the loss scaler's business
         bad_gradients = () if has_overflowed else by_rank.bad_gradient
-        result.not_finite, result.remedy = _problem_and_remedy(step, by_rank.bad_loss, bad_gradients, self._is_compiled)
+        result.not_finite, result.remedy = self._problem_and_remedy(step, by_rank.bad_loss, bad_gradients)
         result.skipped_updates += has_overflowed
         result.has_huge_gradient |= any(by_rank.is_huge)
         means = counts.means(accumulator.added(by_rank.losses))
@@ -117,7 +114,7 @@ class StepReducer:
     def _report(self, phase: Phase, counts: LossCounts, losses: Accumulator, logs: Accumulator) -> _Report:
         """Read this rank's counts, losses and gradients' norms, which is the step's one wait for a GPU."""
         values, unread = [*losses.tensors(), *logs.tensors()], list(counts.unread.values())
-        scale = [phase.scaler.scale(torch.ones((), device=self.device))] if phase.scaler.is_enabled() else []
+        scale = [phase.scaler.scale(torch.ones((), device=self.replica.device))] if phase.scaler.is_enabled() else []
         read = devices.read([*unread, *values, *finite.norms(self.used.gradients()), *scale])
         loss_scale = read.pop() if scale else 1.0
         first_value, first_norm = len(unread), len(unread) + len(values)
@@ -156,24 +153,23 @@ class StepReducer:
 
     def _bad_gradient(self, phase: Phase) -> str:
         updated = set(phase.parameters)
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in self.replica.model.named_parameters():
             kind = "" if parameter.grad is None else finite.kind_of_fault(parameter.grad)
             if kind and parameter in updated:
                 return f"the gradient of {name} holds {kind}"
         return ""
 
-
-def _problem_and_remedy(
-    step: int, bad_losses: Sequence[str], bad_gradients: Sequence[str], is_compiled: bool
-) -> tuple[str, str]:
-    if any(bad_losses):
-        table = rank_table({rank: words for rank, words in enumerate(bad_losses) if words})
-        remedy = "Look at these samples, or start a new run with a lower optimizer.lr or with train.clip_norm."
-        return f"the loss isn't finite at step {step}.\n{table}", remedy
-    for words in bad_gradients:
-        if words:
-            remedy = "The loss was finite: look for a square root, norm, power or logarithm at 0."
-            if is_compiled:
-                remedy += " Under train.compile, that includes values which the loss computes and doesn't use."
-            return f"{words} at step {step}.", remedy
-    return "", ""
+    def _problem_and_remedy(
+        self, step: int, bad_losses: Sequence[str], bad_gradients: Sequence[str]
+    ) -> tuple[str, str]:
+        if any(bad_losses):
+            table = rank_table({rank: words for rank, words in enumerate(bad_losses) if words})
+            remedy = "Look at these samples, or start a new run with a lower optimizer.lr or with train.clip_norm."
+            return f"the loss isn't finite at step {step}.\n{table}", remedy
+        for words in bad_gradients:
+            if words:
+                remedy = "The loss was finite: look for a square root, norm, power or logarithm at 0."
+                if self.replica.settings.compile:
+                    remedy += " Under train.compile, that includes values which the loss computes and doesn't use."
+                return f"{words} at step {step}.", remedy
+        return "", ""

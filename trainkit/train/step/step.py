@@ -31,7 +31,7 @@ from trainkit.train.replica import Replica
 from trainkit.train.step.compiler import Compiler
 from trainkit.train.step.loss import Term, enter_values, terms_of
 from trainkit.train.step.passes import OnePass, SeveralPasses
-from trainkit.train.step.recovery import Again, abandoning_without_memory
+from trainkit.train.step.recovery import RetryStep, abandoning_without_memory
 from trainkit.train.step.result import Requests, StepReducer, StepResult
 from trainkit.train.step.whole_batch import WholeBatch
 
@@ -81,7 +81,7 @@ class Step:
                 for name, phase in self.phases.by_name.items():
                     if not result.not_finite:
                         self._run_phase(number, phase, self._passes(name, local_batches), result)
-            except Again:
+            except RetryStep:
                 self.roll_back()
                 self.rollback.copy_on_all_ranks()
                 continue

@@ -11,7 +11,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainkit.comm.calls import Call
 from trainkit.comm.handshake import all_gather_values
 from trainkit.comm.notices import warn_once
 from trainkit.data.batches import Batches
@@ -22,15 +21,14 @@ from trainkit.train.recipe import defines
 from trainkit.train.replica import Replica
 from trainkit.train.verify.dealer import Dealer
 from trainkit.train.verify.experiment import Experiment
-from trainkit.train.verify.probe import CantTell
+from trainkit.train.verify.probe import VERIFY, CantTell
 
 log = logging.getLogger("trainkit")
 CUTS = ("ranks", "microbatches")
-_CALL = Call("train.verify")
 
 
 class CutCheck:
-    """Every rank must call its methods alike."""
+    """Decides when to check the loss, and remembers what it has checked. Every rank must call its methods alike."""
 
     def __init__(self, replica: Replica, phases: Phases, batches: Batches) -> None:
         self.replica = replica
@@ -55,7 +53,7 @@ class CutCheck:
         if cuts <= self.checked and self.checked.issuperset(ODDITIES):
             return set()
         own = {local.oddity for local in local_batches if local.samples}
-        return cuts.union(*all_gather_values(self.replica.group, _CALL, own)) - self.checked
+        return cuts.union(*all_gather_values(self.replica.group, VERIFY, own)) - self.checked
 
     def run(self, number: int, local_batches: list[Microbatch], reasons: set[str]) -> str:
         """Make the check before step `number`, and give the reason to stop, if there is one."""

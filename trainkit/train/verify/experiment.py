@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainkit import compat, world
 from trainkit import device as devices
-from trainkit.comm.calls import Call
 from trainkit.comm.context import context
 from trainkit.comm.handshake import Abandoned, abandon, all_gather_values
 from trainkit.data import rng
@@ -22,15 +21,14 @@ from trainkit.optim.phases import Phases
 from trainkit.train.replica import Replica
 from trainkit.train.verify.dealer import Dealer, Plan
 from trainkit.train.verify.evidence import Evidence, Gap
-from trainkit.train.verify.probe import CantTell, Cut, Measurement, Probe
+from trainkit.train.verify.probe import VERIFY, CantTell, Cut, Measurement, Probe
 from trainkit.train.verify.snapshot import Place, Snapshot
 
 log = logging.getLogger("trainkit")
-_CALL = Call("train.verify")
 
 
 class Experiment:
-    """Every rank must run it."""
+    """One check of the loss, before one step. Every rank must run it."""
 
     def __init__(self, replica: Replica, phases: Phases, step: int, dealer: Dealer) -> None:
         self.replica = replica
@@ -47,7 +45,7 @@ class Experiment:
         with self._leaving_no_trace():
             for plan in self.dealer.plans():
                 try:
-                    evidence = self._weigh(plan)
+                    evidence = self._collect_evidence(plan)
                 except CantTell as failure:
                     failures.append(str(failure))
                     continue
@@ -59,7 +57,7 @@ class Experiment:
             raise CantTell(failures[0])
         return ""
 
-    def _weigh(self, plan: Plan) -> Evidence:
+    def _collect_evidence(self, plan: Plan) -> Evidence:
         evidence = Evidence(plan.ranks * plan.microbatches)
         for cut in self.dealer.cuts(plan):
             parts, whole = self._measure(plan, cut), self._measure(plan, _joined(cut))
@@ -95,7 +93,7 @@ class Experiment:
         with contextlib.ExitStack() as undo:
             undo.callback(self._snapshot.restore)
             undo.callback(self.replica.parallel.end_inference)
-            undo.enter_context(self._together())
+            undo.enter_context(self._failing_together())
             for place in self._sizes if is_whole else ():
                 place.put(1)
                 undo.callback(place.put, place.value)
@@ -112,32 +110,32 @@ class Experiment:
                     undo.callback(compat.reset_reducer, ddp)
             undo.callback(setattr, context, "step", context.step)
             undo.enter_context(rng.borrowed(self.replica.device))
-            log.addFilter(_is_no_chatter_of_the_recipes)
-            undo.callback(log.removeFilter, _is_no_chatter_of_the_recipes)
+            log.addFilter(_is_warning_or_from_another_thread)
+            undo.callback(log.removeFilter, _is_warning_or_from_another_thread)
             for name, value in {"run_mode": "verify", "writer": NoWriter()}.items():
                 undo.callback(setattr, recipe, name, getattr(recipe, name))
                 setattr(recipe, name, value)
-            with self._together():
+            with self._failing_together():
                 self._snapshot = Snapshot(recipe, self.replica.model, [self.dealer.batches.dataset])
                 if self._snapshot.has_an_iterator:
                     raise CantTell("the loss can reach an iterator, which couldn't be put back.")
             undo.enter_context(self._snapshot.restoring())
-            undo.callback(self._put_back_what_lies_outside)
+            undo.callback(self._restore_outside_if_needed)
             yield
 
-    def _put_back_what_lies_outside(self) -> None:
-        """Other code may share that state, so it is left as it is where the passes show that no result hangs on it."""
+    def _restore_outside_if_needed(self) -> None:
+        """Restore what lies outside the recipe only if a result may hang on it, since other code may share it."""
         if self._has_unexplained_gaps:
             self._snapshot.restore_outside()
 
     @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
+    def _failing_together(self) -> Iterator[None]:
         """Turn an exception on any rank into `CantTell` on all. If it is a fault, the run's own steps will meet it."""
         parallel = self.replica.parallel
         try:
             try:
                 yield
-                all_gather_values(self.group, _CALL, None)
+                all_gather_values(self.group, VERIFY, None)
                 return
             except Exception as error:
                 if self.group.owes_tensors or not parallel.can_stop_a_pass:
@@ -156,7 +154,7 @@ class Experiment:
         raise CantTell(reason)
 
 
-def _is_no_chatter_of_the_recipes(record: logging.LogRecord) -> bool:
+def _is_warning_or_from_another_thread(record: logging.LogRecord) -> bool:
     """Let warnings into the log, and what other threads say, such as that a signal has come."""
     return record.levelno > logging.INFO or record.threadName != threading.main_thread().name
 

@@ -57,7 +57,7 @@ class NoDropout(_Override):
         return func(*args, **kwargs)
 
     def clear(self, model: nn.Module) -> None:
-        """Layers that drop out inside one operation, or that drop whole paths."""
+        """Set the rate to 0 in layers that drop out inside one operation, or that drop whole paths."""
         for layer in model.modules():
             rate = _RATES_OF_PATH_DROPS.get(type(layer).__name__)
             if isinstance(layer, (nn.MultiheadAttention, nn.RNNBase)):

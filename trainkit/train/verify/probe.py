@@ -36,7 +36,7 @@ from trainkit.train.step.step import Step
 from trainkit.train.verify.overrides import LEAST_ROUNDING, FixedDraws
 
 SKETCH = 251  # numbers that stand for a gradient. A prime, so that no layer's rows line up with them
-_CALL = Call("train.verify")
+VERIFY = Call("train.verify")
 
 Samples = list[bytes]  # pickled, so that each pass gets its own
 Cut = list[list[Samples]]  # by microbatch, and then by rank
@@ -79,7 +79,7 @@ class _Trial(Step):
         self.has_plain_loss |= any(term.count is None for term in terms.values())
         self.has_collectives |= before != (group.handshakes.length, compat.raw_collectives(dist.group.WORLD))
         if is_alone and self.is_sharded:  # a rank that has raised couldn't call the others out of FSDP's backward pass
-            handshake(self.job, _CALL)
+            handshake(self.job, VERIFY)
         return terms
 
     def _update(self, phase: Phase, norm: float) -> None:
@@ -96,7 +96,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 class Probe:
-    """Every rank must call it alike, and restore the recipe and the model after each measurement."""
+    """Measures cuts of a batch. Every rank must call it alike, and restore the recipe and the model each time."""
 
     def __init__(self, replica: Replica, phases: Phases, step: int) -> None:
         self.replica = replica
@@ -115,7 +115,7 @@ class Probe:
                 # Without hooks, a collective in a stored group can't be refused in time, so all ranks must make it.
                 if group.is_main or is_sharded or not compat.has_collective_hooks():
                     own = self._run(cut, Group(device=self.replica.device), in_full_precision, perturbs)
-        found = [each for each in all_gather_values(group, _CALL, own) if each is not None]
+        found = [each for each in all_gather_values(group, VERIFY, own) if each is not None]
         if any(abs(each.losses["loss"] - found[0].losses["loss"]) > 1e-3 * abs(each.losses["loss"]) for each in found):
             raise CantTell("the ranks get different losses for the same whole batch.")
         parts = [each.gradients for each in found]
@@ -127,7 +127,7 @@ class Probe:
         )
 
     def _run(self, cut: Cut, group: Group, in_full_precision: bool, perturbs: bool) -> Measurement:
-        with contextlib.closing(self._stand_in(group, len(cut[0]), in_full_precision)) as replica:
+        with contextlib.closing(self._copy_replica(group, len(cut[0]), in_full_precision)) as replica:
             ranks = replica.virtual.turns.ranks if replica.virtual else [group.rank]
             draws = FixedDraws(replica.device)
             draws.clear(replica.model)
@@ -149,7 +149,7 @@ class Probe:
             max(draws.rounding, 0 if in_full_precision else devices.tf32_rounding(replica.device)),
         )
 
-    def _stand_in(self, group: Group, ranks: int, in_full_precision: bool) -> Replica:
+    def _copy_replica(self, group: Group, ranks: int, in_full_precision: bool) -> Replica:
         settings = self.replica.settings
         precision = "fp32" if in_full_precision and settings.precision != "fp64" else settings.precision
         plain: dict[str, Any] = {"ema": None, "compile": False, "exact": False, "sync_bn": False, "accumulate": 1}

@@ -49,7 +49,7 @@ class Place(NamedTuple):
 
 class Snapshot:
     def __init__(self, recipe: Recipe, model: nn.Module | None, data_sets: Iterable[object]) -> None:
-        """Raise MemoryError if the tensors' copies wouldn't fit on the CPU with ease."""
+        """Copy all that the loss can reach. Raise MemoryError if the tensors wouldn't fit on the CPU with ease."""
         self.has_an_iterator = False  # which can't be taken back
         self._outside: list[Any] = [each for each in data_sets if isinstance(each, Dataset)]
         self._seen = {id(each): each for each in data_sets if not isinstance(each, Dataset)}
@@ -143,7 +143,7 @@ def _is_the_users(kind: type) -> bool:
 
 
 def _variables_of(value: Any) -> list[Place]:
-    """List those that no dict of an object's holds: a function's globals and closure, a class's attributes, slots."""
+    """List the variables that no object's dict holds: a function's globals and closure, class attributes, slots."""
     if isinstance(value, FunctionType):
         if is_installed(value.__code__.co_filename) or value.__module__.startswith(_MACHINERY):
             return []
