@@ -17,15 +17,11 @@ from trainkit.checks.run import Check, Notes, Run
 
 SAME_DATA = "the ranks train on the same samples"
 SPLIT_IT = "Give the DataLoader a DistributedSampler. Split a stream by rank, and seed random offsets with the rank."
-LEAST = 8  # samples, below which chance can't be ruled out
-
-
-def listed(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers[:3]))
+MIN_SAMPLES = 8  # below which chance can't be ruled out
 
 
 def are_distinct(values: list[Any]) -> bool:
-    return len(values) >= LEAST and len(set(values)) >= 0.95 * len(values)
+    return len(values) >= MIN_SAMPLES and len(set(values)) >= 0.95 * len(values)
 
 
 def share_in_common(one: list[Any], other: list[Any]) -> float:
@@ -76,7 +72,7 @@ class SameOrder(PassCheck):
         shufflers = [each for each in current.samplers if getattr(each, "shuffle", None) is True]
         is_random = any(isinstance(each, torch.utils.data.RandomSampler) for each in current.samplers)
         dataset: Any = current.loader.dataset
-        if not (shufflers or is_random) or len(current.indices) < LEAST // 2 or len(dataset) < LEAST:
+        if not (shufflers or is_random) or len(current.indices) < MIN_SAMPLES // 2 or len(dataset) < MIN_SAMPLES:
             return
         first = self._first.get(current.site)
         if first is None or (first.data, first.model) != (current.data, current.model):
@@ -85,10 +81,8 @@ class SameOrder(PassCheck):
         if any(one != other for one, other in zip(first.indices[:32], current.indices)):
             self.run.clear(self.KEY)
             return
-        evidence = (
-            f"Every epoch has the same order: epochs {first.number - 1} and {current.number - 1} both begin with "
-        )
-        evidence += f"samples {listed(first.indices)}."
+        evidence = f"Every epoch has the same order: epochs {first.number - 1} and {current.number - 1} both begin "
+        evidence += f"with samples {', '.join(map(str, first.indices[:3]))}."
         if not any(hasattr(each, "set_epoch") for each in shufflers):
             self.run.suspect(self.KEY, NOTE, evidence, "Seed the sampler once, before the first epoch.", current.site)
             return
@@ -115,7 +109,7 @@ class WholeData(PassCheck):
             rows = len(current.indices) / current.batches if current.is_whole else loader.batch_size or 0
             batches = current.batches if current.is_whole else _length(loader)
             is_all = are_distinct(current.indices) and 0.75 * size < batches * rows <= size + rows
-        note: dict[str, Any] = {"samples": samples, "indices": current.indices, "table": table_of(loader.dataset)}
+        note: dict[str, Any] = {"samples": samples, "indices": current.indices, "table": table_of(current)}
         note |= {"is_all": is_all, "site": current.site}
         self.run.compare_in_teams([self.what, current.site], note, self.judge)
 
@@ -123,7 +117,7 @@ class WholeData(PassCheck):
         (rank, one), (other, two) = list(notes.items())[:2]
         if not (one["is_all"] and two["is_all"]) or (one["samples"] == two["samples"]):
             return  # the script may slice equal batches, which `SameInputs` sees
-        if one["indices"] and one["indices"][:LEAST] == two["indices"][:LEAST]:
+        if one["indices"] and one["indices"][:MIN_SAMPLES] == two["indices"][:MIN_SAMPLES]:
             return
         has_same_table = one["table"] and one["table"] == two["table"]
         share = share_in_common(one["samples"], two["samples"]) if are_distinct(one["samples"]) else 0
@@ -152,7 +146,7 @@ class Splitting(PassCheck):
             self.run.report("the data is split twice", ERROR, evidence, remedy, current.site)
         elif splitter and current.number <= 3:
             note = {"seed": current.seed if splitter.shuffle else 0, "share": splitter.rank, "site": current.site}
-            note["table"] = table_of(current.loader.dataset) if current.number == 1 else None
+            note["table"] = table_of(current) if current.number == 1 else None
             note["indices"] = current.indices
             self.run.compare_in_teams([self.what, current.site, current.number], note, self.judge)
 
@@ -171,9 +165,8 @@ class Splitting(PassCheck):
                 remedy = "Split or shuffle with one seed on all ranks. random_split takes a generator for that."
                 self.run.report("the split of the data differs by rank", ERROR, evidence, remedy, one["site"])
             elif table and theirs and table["order"] != theirs["order"]:
-                evidence = (
-                    f"{ranks} hold different data sets, and each takes only a share of its {table['size']} samples."
-                )
+                evidence = f"{ranks} hold different data sets, and each takes only a share of its "
+                evidence += f"{table['size']} samples."
                 remedy = "If each rank has its own shard, leave the DistributedSampler out, and set shuffle=True."
                 self.run.report("the ranks split different data sets", NOTE, evidence, remedy, one["site"])
 
@@ -207,13 +200,19 @@ def _length(loader: Any) -> int:
         return 0
 
 
-def table_of(dataset: Any) -> dict[str, Any] | None:
+def table_of(current: Pass) -> dict[str, Any] | None:
+    """Describe a pass's data set, once. It looks again while there is no table, since a cache may yet be filled."""
+    current.table = current.table or _find_table(current.loader.dataset)
+    return current.table
+
+
+def _find_table(dataset: Any) -> dict[str, Any] | None:
     """Describe a data set without reading a sample: by a tensor or list of its with a distinct row for each."""
     if not isinstance(dataset, Sized):
         return None
     for each in attributes(dataset):
         if isinstance(each, Subset) and len(each) == len(dataset):
-            base = table_of(each.dataset)
+            base = _find_table(each.dataset)
             order = fingerprint.digest([np.asarray(each.indices)])
             return {"size": len(each), "order": order, "base": base["order"] if base else len(each.dataset), "some": []}  # type: ignore[arg-type]
     for each in attributes(dataset):
@@ -229,7 +228,7 @@ def table_of(dataset: Any) -> dict[str, Any] | None:
 
 
 def _is_another_draw(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Ranks that make up their own data have no sample in common, and lose nothing."""
+    """Tell whether two tables draw differently from one data set. Ranks that make up their own data lose nothing."""
     if one["order"] == other["order"]:
         return False
     return one["base"] == other["base"] if one["base"] else share_in_common(one["some"], other["some"]) > 0.3

@@ -31,7 +31,7 @@ from trainkit.monitor import records
 
 class Hooks:
     def __init__(self, on_update: Callable[[int], None]) -> None:
-        """`on_update` is told how many updates have been made."""
+        """Prepare the hooks, which will tell `on_update` how many updates have been made."""
         self.run: Run | None = None
         self._on_update = on_update
         self._pid = self._thread = 0
@@ -52,10 +52,10 @@ class Hooks:
         around = [(nn.Module, "__call__", self._call), (torch.autograd, "backward", self._backward)]
         around += [(torch, "save", self._save), (ReduceLROnPlateau, "step", self._plateau)]
         around += [(DistributedSampler, "set_epoch", self._set_epoch)]
-        around += zip(*compat.loader_methods(), (self._start, self._restart, self._ask, self._next, *[self._fetch] * 2))
+        of_loaders = (self._begin_pass, self._reset, self._next_index, self._next, self._fetch, self._fetch)
+        around += zip(*compat.loader_methods(), of_loaders)
         for owner, name, hook in around:
-            self._undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, compat.hooked(getattr(owner, name), hook))
+            self._undo.enter_context(compat.replaced(owner, name, compat.hooked(getattr(owner, name), hook)))
         self._undo.enter_context(nn.modules.module.register_module_module_registration_hook(self._on_submodule))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
@@ -194,27 +194,24 @@ class Hooks:
             self.run.emit("set_epoch", sampler)
         return set_epoch(sampler, *args, **kwargs)
 
-    def _start(self, start: Callable[..., Any], iterator: object, loader: DataLoader, *args: Any) -> Any:
-        """Begin a pass. An iterator that has workers forks them next, and then restarts itself."""
+    def _begin_pass(self, start: Callable[..., Any], iterator: object, loader: DataLoader, *args: Any) -> Any:
+        """Begin a pass. An iterator that has workers forks them next, and then resets itself."""
         self._end_pass(id(iterator))
         if self._own_run():
             with self._guarded("a DataLoader"):
-                for key in [
-                    key for key, each in self._passes.items() if each.loader is loader or len(self._passes) > 32
-                ]:
+                left = [key for key, each in self._passes.items() if each.loader is loader or len(self._passes) > 32]
+                for key in left:
                     self._end_pass(key)  # the script has left it
                 self._loading = self._passes[id(iterator)] = Pass(loader)
         return start(iterator, loader, *args)
 
-    def _restart(
-        self, restart: Callable[..., Any], iterator: object, loader: DataLoader, first_iter: bool = False
-    ) -> Any:
+    def _reset(self, reset: Callable[..., Any], iterator: object, loader: DataLoader, first_iter: bool = False) -> Any:
         if first_iter:
-            return restart(iterator, loader, first_iter)
-        return self._start(restart, iterator, loader, first_iter)
+            return reset(iterator, loader, first_iter)
+        return self._begin_pass(reset, iterator, loader, first_iter)
 
-    def _ask(self, ask: Callable[..., Any], iterator: object) -> Any:
-        indices = ask(iterator)
+    def _next_index(self, next_index: Callable[..., Any], iterator: object) -> Any:
+        indices = next_index(iterator)
         if current := self._passes.get(id(iterator)):
             with self._guarded("a DataLoader"):
                 current.note_indices(indices)

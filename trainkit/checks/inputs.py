@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from trainkit import compat, tree
 from trainkit.checks import generators
-from trainkit.checks.data import LEAST, SAME_DATA, SPLIT_IT, table_of
+from trainkit.checks.data import MIN_SAMPLES, SAME_DATA, SPLIT_IT, table_of
 from trainkit.checks.findings import ERROR, NOTE
 from trainkit.checks.passes import Pass, hashes_of
 from trainkit.checks.run import Check, Notes, Run
@@ -32,8 +32,8 @@ class SameInputs(Check):
 
     def batch(self, current: Pass) -> None:
         if len(self._steps) < UPDATES and current.hashes:
-            table = table_of(current.loader.dataset) if current.batches == 1 else self._batch.get("table")
-            self._batch = {"batch": current.hashes[-1], "indices": current.indices[:LEAST], "site": current.site}
+            table = table_of(current) if current.batches == 1 else self._batch.get("table")
+            self._batch = {"batch": current.hashes[-1], "indices": current.indices[:MIN_SAMPLES], "site": current.site}
             self._batch["table"] = table
 
     def model_begins(self, model: nn.Module, inputs: object) -> None:

@@ -49,10 +49,8 @@ class SameNoise(Check):
     def judge(self, notes: Notes) -> None:
         (rank, (site, drawn)), (other, (_, theirs)) = list(notes.items())[:2]
         if same := [name for name, state in drawn.items() if theirs.get(name) == state]:
-            evidence = (
-                f"Ranks {rank} and {other} draw the same random numbers in a step, from the generator of {same[0]}. "
-            )
-            evidence += "So their batches get the same dropout or noise."
+            evidence = f"Ranks {rank} and {other} draw the same random numbers in a step, from the generator of "
+            evidence += f"{same[0]}. So their batches get the same dropout or noise."
             self.run.report("the ranks have the same dropout or noise", NOTE, evidence, SEED_BY_RANK, site)
 
 
@@ -79,9 +77,8 @@ class SameAugmentation(PassCheck):
         (rank, (site, drawn)), (other, (_, theirs)) = list(notes.items())[:2]
         if drawn and drawn == theirs:
             evidence = f"The data set draws the same random numbers on ranks {rank} and {other}, so their batches are "
-            self.run.report(
-                "the ranks have the same augmentation", NOTE, f"{evidence}augmented alike.", SEED_BY_RANK, site
-            )
+            evidence += "augmented alike."
+            self.run.report("the ranks have the same augmentation", NOTE, evidence, SEED_BY_RANK, site)
 
 
 class PaddedEvaluation(Check):
@@ -92,10 +89,8 @@ class PaddedEvaluation(Check):
             return
         self.run.note_a_comparison()
         if ended.splitter and ended.splitter.total_size != (size := len(ended.splitter.dataset)):
-            evidence = (
-                f"This evaluation takes {ended.splitter.total_size} samples for the {size} of its data set, since "
-            )
-            evidence += f"a DistributedSampler gives each of {ended.splitter.num_replicas} ranks equally many."
+            evidence = f"This evaluation takes {ended.splitter.total_size} samples for the {size} of its data set, "
+            evidence += f"since a DistributedSampler gives each of {ended.splitter.num_replicas} ranks equally many."
             remedy = "Give each rank range(rank, len(dataset), world_size) as its sampler, and add up sums and counts."
             self.run.report("an evaluation is padded", NOTE, evidence, remedy, ended.site)
 
@@ -152,10 +147,8 @@ class LocalCount(Check):
         for other, (_, theirs) in others:
             for (count, weight), (their_count, their_weight) in zip(divisors, theirs):
                 if count != their_count and not math.isclose(weight, their_weight, rel_tol=1e-3):
-                    evidence = (
-                        f"The loss is divided by {count:g} on rank {rank} and by {their_count:g} on rank {other}, "
-                    )
-                    evidence += "so what it counts weighs more on one rank than on the other."
+                    evidence = f"The loss is divided by {count:g} on rank {rank} and by {their_count:g} on rank "
+                    evidence += f"{other}, so what it counts weighs more on one rank than on the other."
                     remedy = "Divide each rank's sum by the mean of all ranks' counts, as trainkit.Mean does."
                     self.run.report("the loss is divided by a local count", NOTE, evidence, remedy, site)
 
@@ -193,10 +186,9 @@ class LocalBuffers(Check):
     def judge(self, notes: Notes) -> None:
         (rank, sums), (other, theirs) = list(notes.items())[:2]
         for name in (name for name in sums if name in theirs and drift.differ(sums[name], theirs[name])):
-            evidence = (
-                f'The buffer "{name}" adds up to {sums[name][1]:.5g} on rank {rank} and to {theirs[name][1]:.5g} on '
-            )
-            evidence += f"rank {other}. DDP overwrites it with rank {rank}'s, so it follows that rank's samples alone."
+            evidence = f'The buffer "{name}" adds up to {sums[name][1]:.5g} on rank {rank} and to '
+            evidence += f"{theirs[name][1]:.5g} on rank {other}. DDP overwrites it with rank {rank}'s, so it follows "
+            evidence += "that rank's samples alone."
             remedy = "Update it from values that are averaged or gathered over the ranks."
             self.run.report("a buffer follows one rank's samples", NOTE, evidence, remedy)
 
@@ -206,16 +198,14 @@ class SmallBatchNorm(Check):
 
     def layer(self, layer: nn.Module, inputs: object) -> None:
         is_local = isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)) and layer.training
-        if is_local and self.run.is_in_a_step and not self.run.reached["update"]:
-            rows = len(tree.tensors(inputs)[0])
-            if rows <= 2:
-                evidence = (
-                    f"BatchNorm takes its statistics from this rank's {rows} of {rows * self.run.store.size} samples."
-                )
-                remedy = (
-                    "Convert the model with trainkit.sync_batchnorm or torch's SyncBatchNorm, or freeze those layers."
-                )
-                self.run.report("BatchNorm sees very few samples", NOTE, evidence, remedy)
+        if not is_local or not self.run.is_in_a_step or self.run.reached["update"]:
+            return
+        rows = len(tree.tensors(inputs)[0])
+        if rows <= 2:
+            evidence = f"BatchNorm takes its statistics from this rank's {rows} of "
+            evidence += f"{rows * self.run.store.size} samples."
+            remedy = "Convert the model with trainkit.sync_batchnorm or torch's SyncBatchNorm, or freeze those layers."
+            self.run.report("BatchNorm sees very few samples", NOTE, evidence, remedy)
 
 
 class GatheredWithoutGradient(Check):
@@ -223,10 +213,9 @@ class GatheredWithoutGradient(Check):
     needs_collectives = True
 
     def collective(self, operation: str, tensors: list[Tensor], caller: FrameType | None) -> None:
-        if operation == "all_gather" and self.run.is_in_a_step and torch.is_grad_enabled():
-            for tensor in (each for each in tensors if each.grad_fn is not None and each.numel() > 1):
-                evidence = f"all_gather passes no gradient back to this tensor of shape {list(tensor.shape)}."
-                remedy = (
-                    "If the loss uses the result, call trainkit.gather or torch.distributed.nn.functional.all_gather."
-                )
-                self.run.report("a gradient doesn't pass an all_gather", NOTE, evidence, remedy, script_line(caller))
+        if operation != "all_gather" or not self.run.is_in_a_step or not torch.is_grad_enabled():
+            return
+        for tensor in (each for each in tensors if each.grad_fn is not None and each.numel() > 1):
+            evidence = f"all_gather passes no gradient back to this tensor of shape {list(tensor.shape)}."
+            remedy = "If the loss uses the result, call trainkit.gather or torch.distributed.nn.functional.all_gather."
+            self.run.report("a gradient doesn't pass an all_gather", NOTE, evidence, remedy, script_line(caller))

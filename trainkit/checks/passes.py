@@ -37,6 +37,7 @@ class Pass:
         self.trained = self.evaluated = 0  # calls of the model on its batches
         self.model: object = None  # a weak reference to the one that its first batch has trained
         self.number = 0  # among those that were trained on at its line, from 1
+        self.table: dict[str, Any] | None = None  # its data set's, once `table_of` has found one
         self.is_whole = False  # it has come to its end
         # For each worker, a hash of the generators that its first batch drew from, or 0. Forked workers write here.
         self.draws = np.frombuffer(mmap.mmap(-1, 4 * max(1, loader.num_workers)), np.uint32)

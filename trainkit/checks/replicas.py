@@ -21,22 +21,18 @@ from trainkit.monitor import drift
 from trainkit.parallel.fsdp import is_sharded, units_in
 
 UNSHARED, PARTED = "the gradients aren't shared", "the replicas differ"
-LITTLE = 16  # values, which is what a log or a score takes
+LOGGED = 16  # values, which is what a log or a score takes
 
 
 class Wrapper(NamedTuple):
     ddp: "weakref.ref[DistributedDataParallel]"
     site: str
     frozen: set[str]  # parameters, when it was made
-    odd: dict[str, str]  # what the script has done with it, and where
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    uses: dict[str, str]  # what the script has done with it, and where
 
 
 class Replicas(Check):
-    """It compares the weights before some updates, and names the ranks' teams for the other checks."""
+    """Compares the weights before some updates, and names the ranks' teams for the other checks."""
 
     what = "the replicas"
 
@@ -50,7 +46,7 @@ class Replicas(Check):
         self._largest = self._total = 0  # of the trained parameters' sizes
         self._trained = 0
 
-    def _alive(self) -> list[tuple[Any, Wrapper]]:
+    def _live_wrappers(self) -> list[tuple[Any, Wrapper]]:
         self._wrappers = [each for each in self._wrappers if each.ddp() is not None]
         return [(each.ddp(), each) for each in self._wrappers]
 
@@ -62,32 +58,32 @@ class Replicas(Check):
         self._splits_data |= current.is_split
 
     def model_begins(self, model: nn.Module, inputs: object) -> None:
-        for ddp, wrapper in self._alive() if torch.is_grad_enabled() else ():
+        for ddp, wrapper in self._live_wrappers() if torch.is_grad_enabled() else ():
             if model is ddp or getattr(model, "__dict__", {}).get("_modules", {}).get("_orig_mod") is ddp:
-                wrapper.odd["call"] = ""
-                wrapper.odd["no_sync"] = "" if ddp.require_backward_grad_sync else script_line()
-            elif not wrapper.odd.get("round") and (model is ddp.module or model in ddp.module.children()):
-                wrapper.odd["round"] = script_line()
+                wrapper.uses["call"] = ""
+                wrapper.uses["no_sync"] = "" if ddp.require_backward_grad_sync else script_line()
+            elif not wrapper.uses.get("bypass") and (model is ddp.module or model in ddp.module.children()):
+                wrapper.uses["bypass"] = script_line()
 
     def collective(self, operation: str, tensors: list[Tensor], caller: FrameType | None) -> None:
         """Clear the suspicion if the script shares weights or gradients itself, or parts the model over the ranks."""
         size = sum(each.numel() for each in tensors if each.is_floating_point())
         is_weights = self._total and (size >= self._total or any(each.numel() == self._largest for each in tensors))
-        if is_weights or operation in ("send", "recv") or (self.run.is_in_a_step and size > LITTLE):
+        if is_weights or operation in ("send", "recv") or (self.run.is_in_a_step and size > LOGGED):
             self.run.clear(UNSHARED)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        site, trained = script_line(), [each for each in parameters_of(optimizer) if each.requires_grad]
+        site, trained = script_line(), [each for each in drift.parameters_of(optimizer) if each.requires_grad]
         step = self.run.count(f"update at {site}")
         if len(trained) > self._trained:  # some have been unfrozen
             self._trained, self._look_until = len(trained), max(self._look_until, step + 8)
         # Ranks that have made equally many collectives are at one point, even if one has skipped an update.
-        collectives = compat.raw_collectives(dist.group.WORLD) if self._alive() else 0
+        collectives = compat.raw_collectives(dist.group.WORLD) if self._live_wrappers() else 0
         before, since = self._moments.get(site, (0, 0))
         moment = self._moments[site] = (collectives, since + 1 if collectives == before else 0)
         if step <= self._look_until or step % (8 if step <= 256 else drift.EVERY) == 0:
             note = self._describe(trained, with_gradients=step <= 4)
-            shared = {id(each) for ddp, _ in self._alive() for each in ddp.parameters()}
+            shared = {id(each) for ddp, _ in self._live_wrappers() for each in ddp.parameters()}
             note["rates"] = [
                 (float(group.get("lr", 0)), any(id(each) in shared or is_sharded(each) for each in group["params"]))
                 for group in optimizer.param_groups
@@ -100,24 +96,17 @@ class Replicas(Check):
         weights: dict[str, Tensor] = {}
         places: dict[str, Any] = {}
         teams = [_sharding_ranks(model) for model in self.run.models.values()]
-        for ddp, wrapper in self._alive():
+        for ddp, wrapper in self._live_wrappers():
             teams.append(ranks := dist.get_process_group_ranks(ddp.process_group))
-            is_meant = "localsgd" in compat.comm_hook(ddp).lower()
-            for name, weight in ddp.module.named_parameters():
-                if id(weight) in own and not is_meant and name not in ddp.parameters_to_ignore:
-                    weights[name] = weight
-                    places[name] = {
-                        "ranks": ranks,
-                        "site": wrapper.site,
-                        "frozen": name in wrapper.frozen,
-                        **wrapper.odd,
-                    }
-                own.discard(id(weight))
+            for name, weight in drift.replicated_parameters(ddp, own).items():
+                weights[name] = weight
+                places[name] = {"ranks": ranks, "site": wrapper.site, "frozen": name in wrapper.frozen} | wrapper.uses
+            own -= set(map(id, ddp.module.parameters()))
         for model in itertools.filterfalse(_has_older_fsdp, self.run.models.values()):
             for name, weight in nn.Module.named_parameters(model, type(model).__name__):
                 if id(weight) in own and not hasattr(weight, "_is_flat_param"):
                     weights[name] = weight
-        sums = drift.sums({name: weight.detach() for name, weight in weights.items()})
+        sums = drift.sums(weights)
         gradients = {name: each.grad for name, each in weights.items() if with_gradients and each.grad is not None}
         sizes = [each.numel() for each in weights.values()]
         self._largest, self._total = max(self._largest, *sizes, 0), max(self._total, sum(sizes))
@@ -148,10 +137,10 @@ class Replicas(Check):
             for name, sums in two["sums"].items():
                 rank = min(two["places"][name]["ranks"]) if name in two["places"] else min(notes)
                 if name in notes[rank]["sums"] and drift.differ(notes[rank]["sums"][name], sums):
-                    self._name_the_cause(name, step, (rank, other), notes[rank], two)
+                    self._report_cause(name, step, (rank, other), notes[rank], two)
                     return
 
-    def _name_the_cause(self, name: str, step: int, ranks: tuple[int, int], one: Any, two: Any) -> None:
+    def _report_cause(self, name: str, step: int, ranks: tuple[int, int], one: Any, two: Any) -> None:
         evidence = f'Before update {step}, "{name}" adds up to {one["sums"][name][1]:.7g} on rank {ranks[0]} and to '
         evidence += f"{two['sums'][name][1]:.7g} on rank {ranks[1]}."
         place, began_alike = two["places"].get(name), not drift.differ(one["first"][name], two["first"][name])
@@ -160,14 +149,13 @@ class Replicas(Check):
             evidence = f"A parameter that was frozen when DDP was made has been unfrozen, and isn't shared. {evidence}"
             remedy = "Unfreeze it first, or wrap the model in a new DistributedDataParallel afterwards."
             self.run.report("parameters are unfrozen after wrapping", ERROR, evidence, remedy, place["site"])
-        elif place and place.get("round") and "call" not in place:
+        elif place and place.get("bypass") and "call" not in place:
             evidence = f"The forward pass goes round DDP, which then shares no gradients. {evidence}"
-            self.run.report(UNSHARED, ERROR, evidence, "Call the wrapper itself, and not its .module.", place["round"])
+            self.run.report(UNSHARED, ERROR, evidence, "Call the wrapper itself, and not its .module.", place["bypass"])
         elif place and place.get("no_sync"):
             evidence = f"The last pass before an update is made under no_sync. {evidence}"
-            self._unless_shared(
-                ERROR, evidence, "Make that forward and backward pass outside no_sync.", place["no_sync"]
-            )
+            remedy = "Make that forward and backward pass outside no_sync."
+            self._suspect_unshared(ERROR, evidence, remedy, place["no_sync"])
         elif place:
             self.run.report(PARTED, ERROR, f"The replicas of the DDP model differ. {evidence}", drift.CAUSES)
         elif all(gradients) and gradients[0][0] and not drift.differ(*gradients) and not began_alike:
@@ -182,10 +170,10 @@ class Replicas(Check):
             )
             evidence = f"{problem}, and nothing has shared its gradients or weights. {evidence}"
             remedy = "Put all that is trained into one model, and wrap it in DistributedDataParallel or fully_shard."
-            self._unless_shared(ERROR if is_certain else NOTE, evidence, remedy, script_line())
+            self._suspect_unshared(ERROR if is_certain else NOTE, evidence, remedy, script_line())
 
-    def _unless_shared(self, level: str, evidence: str, remedy: str, site: str) -> None:
-        """A script may average its weights now and then, so only the end of the run shows that it doesn't."""
+    def _suspect_unshared(self, level: str, evidence: str, remedy: str, site: str) -> None:
+        """Report unshared gradients at the end of the run, unless the script has averaged its weights by then."""
         self.run.suspect(UNSHARED, level if compat.has_collective_hooks() else NOTE, evidence, remedy, site)
 
 

@@ -32,7 +32,7 @@ STOPPED = line_of("stopped", "")
 
 class Session:
     def __init__(self, file: Path, steps: int | None, is_a_child: bool) -> None:
-        """Rank 0 adds the ledger to `file`. A child is a rank that the script has started."""
+        """Prepare to check this process. Rank 0 adds the ledger to `file`. A child is a rank that the script began."""
         self.file = file
         self.steps = steps
         self.is_a_child = is_a_child
@@ -46,8 +46,8 @@ class Session:
         shutdown.last_words.append(lambda _code: self.close(0))
 
     def _set_default_group(self, set_it: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
-        """torchrun's store outlasts the group. Rank 0's own must be let go of with it, or it would keep its port."""
-        if group is not None or not launcher.hosts_the_store():
+        """Begin a run with each default group. End it with the group if rank 0 has the store, to free its port."""
+        if group is not None or not launcher.hosts_the_store():  # torchrun's store outlasts the group
             self.close(PATIENCE)
         set_it(group, *args, **kwargs)
         if group is not None and group.size() > 1:
@@ -63,7 +63,7 @@ class Session:
         self.hooks.begin(self._run)
         if monitor := world.monitor():
             monitor.recorder.listener = self.hooks.collective
-            monitor.store.ask("set", "drift", "taken")  # its warning would repeat a finding
+            monitor.compares_replicas = False
         if self.is_main and not compat.has_collective_hooks():
             off = ", ".join(kind.what for kind in CHECKS if kind.needs_collectives)
             text = f"with torch {torch.__version__}, the checks of {off}. Unshared gradients are only a note."
@@ -80,6 +80,8 @@ class Session:
         if run is None:
             return
         self.hooks.end()
+        if monitor := world.monitor():
+            monitor.compares_replicas = True
         ledger = ""
         with contextlib.suppress(Unreachable):
             ended, deadline = run.store.ask("add", "ended", 1), time.monotonic() + patience

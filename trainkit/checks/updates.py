@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from trainkit import compat
 from trainkit.checks.findings import ERROR, NOTE
-from trainkit.checks.replicas import parameters_of
 from trainkit.checks.run import Check, Notes, Run
 from trainkit.comm.callsite import script_line, user_line
+from trainkit.monitor.drift import parameters_of
 from trainkit.parallel.fsdp import is_sharded
 
 
@@ -33,16 +33,10 @@ class StaleOptimizer(Check):
         parameters = parameters_of(optimizer)
         self._optimized |= set(map(id, parameters))
         in_models = {id(each): each for model in self.run.models.values() for each in nn.Module.parameters(model)}
-        left_out = [
-            x.shape
-            for key, x in in_models.items()
-            if key not in self._optimized and is_sharded(x) and x.grad is not None
-        ]
-        stale = [
-            x
-            for x in parameters
-            if id(x) not in in_models and x.grad is None and x.shape in left_out and not is_sharded(x)
-        ]
+        unoptimized = [each for key, each in in_models.items() if key not in self._optimized]
+        left_out = [each.shape for each in unoptimized if is_sharded(each) and each.grad is not None]
+        unused = [each for each in parameters if id(each) not in in_models and each.grad is None]
+        stale = [each for each in unused if each.shape in left_out and not is_sharded(each)]
         if stale and any(each.requires_grad and type(each) is nn.Parameter for each in stale):
             evidence = f"The optimizer holds {len(stale)} parameters that fully_shard has since replaced, so "
             evidence += f"{len(left_out)} of the model's {len(in_models)} get gradients and are never updated."

@@ -92,12 +92,12 @@ def deadlocked_calls(states: States) -> dict[int, Call]:
 
 
 def cannot_connect(states: States) -> bool:
-    """Whether some ranks are still connecting though none is late, which leaves only the network to blame."""
+    """Tell whether some ranks are still connecting though none is late, which leaves only the network to blame."""
     return bool(ranks_in(states, "connecting")) and len(ranks_in(states, *IN_OURS)) == len(states)
 
 
 def cause(states: States) -> tuple[str, str]:
-    """What the job waits for, and the remedy. A GPU also stands still while it waits for a rank that is late."""
+    """Give what the job waits for, and the remedy. Late ranks come first, since they make a GPU stand still too."""
     late = ranks_in(states, *RUNNING, "loading", "silent", "left")
     if len(ranks_in(states, "loading")) == len(states):
         return "its loader workers", (

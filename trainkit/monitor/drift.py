@@ -7,7 +7,7 @@ them with those of the rank that came first. That is no collective, so it can't 
 import contextlib
 import json
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from trainkit import compat
 from trainkit import device as devices
@@ -36,24 +37,20 @@ Sums = dict[str, tuple[float, float]]  # each parameter's norm and sum
 
 
 class Drift:
-    def __init__(self, store: Store, on_ddp: Callable[[nn.Module], None]) -> None:
-        """`on_ddp` is told of each model that DDP wraps."""
+    def __init__(self, store: Store) -> None:
         self.store = store
-        self.on_ddp = on_ddp
         self._made_at: weakref.WeakKeyDictionary[DistributedDataParallel, str] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._hooks = [nn.modules.module.register_module_module_registration_hook(self._on_submodule)]
+        self._hook: RemovableHandle | None = None
+
+    def watch(self, ddp: DistributedDataParallel) -> None:
+        self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
+        self._made_at[ddp] = script_line()
 
     def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def _on_submodule(self, owner: nn.Module, name: str, child: nn.Module) -> None:
-        if isinstance(owner, DistributedDataParallel) and name == "module":
-            if len(self._hooks) == 1:
-                self._hooks.append(register_optimizer_step_pre_hook(self._before_step))
-            self._made_at[owner] = script_line()
-            self.on_ddp(child)
+        if self._hook:
+            self._hook.remove()
+            self._hook = None
 
     def _before_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         if torch.compiler.is_compiling() or context.step is not None:  # trainkit's own loop has its own checks
@@ -64,16 +61,9 @@ class Drift:
                 self._compare(optimizer, step)
 
     def _compare(self, optimizer: Optimizer, step: int) -> None:
-        updated = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        updated = set(map(id, parameters_of(optimizer)))
         for ddp, site in list(self._made_at.items()):
-            if "localsgd" in compat.comm_hook(ddp).lower():  # its replicas are meant to differ
-                continue
-            parameters = {
-                name: parameter.detach()
-                for name, parameter in ddp.module.named_parameters()
-                if id(parameter) in updated and name not in ddp.parameters_to_ignore and is_comparable(parameter)
-            }
-            if parameters:
+            if parameters := replicated_parameters(ddp, updated):
                 self._compare_model(ddp.process_group, site, step, parameters)
 
     def _compare_model(self, group: dist.ProcessGroup, site: str, step: int, parameters: dict[str, Tensor]) -> None:
@@ -81,20 +71,35 @@ class Drift:
         ranks = dist.get_process_group_ranks(group)
         key = f"drift/{step}/{compat.raw_collectives(group)}/{hashed(str((site, ranks, list(parameters))))}"
         own, store = sums(parameters), self.store
-        first_rank, first = json.loads(store.ask("compare_set", key, "", json.dumps([self.store.rank, own])))
+        first_rank, first = json.loads(store.ask("compare_set", key, "", json.dumps([store.rank, own])))
         if store.ask("add", f"{key}/seen", 1) == len(ranks):
             store.ask("delete_key", key)
             store.ask("delete_key", f"{key}/seen")
-        for name in own:
-            if differ(own[name], first[name]):
-                if self.store.claim("drift"):
-                    one, other = sorted([first_rank, self.store.rank])
-                    say(
-                        f"trainkit: warning: the replicas of the DDP model made at {site} differ before step {step} "
-                        f'({script_line()}).\n  "{name}" differs between rank {one} and rank {other}.\n{CAUSES}'
-                    )
-                self._made_at.clear()
-                return
+        name = next((name for name in own if differ(own[name], first[name])), None)
+        if name is None:
+            return
+        if store.claim("drift"):
+            one, other = sorted([first_rank, store.rank])
+            say(
+                f"trainkit: warning: the replicas of the DDP model made at {site} differ before step {step} "
+                f'({script_line()}).\n  "{name}" differs between rank {one} and rank {other}.\n{CAUSES}'
+            )
+        self._made_at.clear()
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def replicated_parameters(ddp: DistributedDataParallel, ids: set[int]) -> dict[str, Tensor]:
+    """Give the parameters with these ids that should be equal on all of DDP's ranks."""
+    if "localsgd" in compat.comm_hook(ddp).lower():  # its replicas are meant to differ
+        return {}
+    return {
+        name: parameter
+        for name, parameter in ddp.module.named_parameters()
+        if id(parameter) in ids and name not in ddp.parameters_to_ignore and is_comparable(parameter)
+    }
 
 
 def differ(one: Sequence[float], other: Sequence[float]) -> bool:
@@ -108,7 +113,7 @@ def is_comparable(parameter: Tensor) -> bool:
 
 def sums(parameters: dict[str, Tensor]) -> Sums:
     numbers = []
-    for values in parameters.values():
+    for values in (each.detach() for each in parameters.values()):
         wide = torch.promote_types(values.dtype, torch.float32)
         numbers += [torch.linalg.vector_norm(values, dtype=wide), values.sum(dtype=wide)]
     read = devices.read(numbers)

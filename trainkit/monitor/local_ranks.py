@@ -95,7 +95,7 @@ class LocalRanks:
         self._own.words[: len(words)] = words
 
     def differing(self, channel: Channel, record: Record) -> list[int]:
-        """The ranks that have begun something else in the place of this record, which is the channel's last."""
+        """Share the channel's last record, and give the ranks that have begun something else in its place."""
         self.look_for_more()
         place = (channel.key * 2_654_435_761 + channel.length) % 2**32
         slot, own = place % _SLOTS, place << 32 | record.signature
@@ -120,7 +120,7 @@ class LocalRanks:
     # ---- Their processes ----
 
     def wait_for_a_crash(self, seconds: float) -> list[int]:
-        """Sleep, unless `wake` has been called. It returns at once with any ranks that crash."""
+        """Sleep for `seconds`, or until `wake` is called or a local rank ends. Give the ranks that have crashed."""
         ended = [key for key, _ in self._exits.select(seconds) if key.data is not None]
         crashed = [key.data for key in ended if _has_crashed(self._processes[key.data].pid)]
         for key in ended:
@@ -156,9 +156,9 @@ class LocalRanks:
 
 
 def _has_crashed(pid: int) -> bool:
-    """Whether a signal has killed it unasked. Linux shows that in the last field, until the launcher has looked."""
+    """Tell whether a signal has killed the process unasked. Linux shows that until the launcher has collected it."""
     try:
-        status = int(Path(f"/proc/{pid}/stat").read_text().split()[-1])
+        status = int(Path(f"/proc/{pid}/stat").read_text().split()[-1])  # the last field
     except (OSError, IndexError):
         return False
     return os.WIFSIGNALED(status) and os.WTERMSIG(status) not in _ASKED_TO_END

@@ -14,6 +14,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from trainkit import compat
 from trainkit.comm import launcher
@@ -46,7 +47,9 @@ class Monitor:
         self.desync = DesyncCheck(self.store, self.recorder)
         self.shutdown: Shutdown = Shutdown(self.store, self.local_ranks)
         self.relay = Relay(self.store)
-        self._drift: Drift | None = None
+        self.compares_replicas = True  # except under `trainkit check`, which does that itself
+        self._drift = Drift(self.store)
+        self._ddp_hook: RemovableHandle | None = None
         self._device = device
         self._period = TICK * max(1.0, group.size / 250)  # at most 1,000 posts a second in all
         self._torchrun = os.getppid() if launcher.torchrun_id() is not None else None
@@ -68,12 +71,16 @@ class Monitor:
 
     def compare_raw_collectives(self) -> None:
         """Begin to compare raw collectives and DDP's replicas. Every rank must call it at the same point."""
-        if self._drift is None and self.group.size > 1:
+        if self._ddp_hook is None and self.group.size > 1:
             self.recorder.compares = True
-            self._drift = Drift(self.store, self._on_ddp)
+            self._ddp_hook = nn.modules.module.register_module_module_registration_hook(self._on_submodule)
 
-    def _on_ddp(self, model: nn.Module) -> None:
-        """Without hooks on collectives, a parameter must tell the recorder of each backward pass."""
+    def _on_submodule(self, owner: nn.Module, name: str, model: nn.Module) -> None:
+        """Watch a model that DDP wraps. Without hooks on collectives, a parameter must announce each backward pass."""
+        if not isinstance(owner, nn.parallel.DistributedDataParallel) or name != "module":
+            return
+        if self.compares_replicas:
+            self._drift.watch(owner)
         trainable = [each for each in model.parameters() if each.requires_grad and not nn.parameter.is_lazy(each)]
         if trainable and not compat.has_collective_hooks():
             trainable[0].register_post_accumulate_grad_hook(lambda _: self.recorder.note_backward_pass())
@@ -81,14 +88,15 @@ class Monitor:
     def unhook(self) -> None:
         self.recorder.compares = False
         self.recorder.close()
-        if self._drift is not None:
-            self._drift.close()
-            self._drift = None
+        self._drift.close()
+        if self._ddp_hook:
+            self._ddp_hook.remove()
+            self._ddp_hook = None
 
     # ---- Leaving ----
 
     def close(self, words: str, site: str) -> None:
-        """This rank leaves the group. If others are in a collective that it hasn't made, the job ends instead."""
+        """Leave the group. If other ranks are in a collective that this one hasn't made, end the job instead."""
         if self._is_closed or self.is_in_a_fork or shutdown.in_progress.locked():
             self.unhook()
             return

@@ -47,7 +47,7 @@ def instruction_of(frame: FrameType) -> tuple[int, int]:
 
 
 def _refuse_a_counted_filler(record: Record) -> None:
-    """Raise in a user's own loop. A job leaves the problem for its step's end, where all ranks can stop together."""
+    """Refuse a collective that counts a filler. A job does so at its step's end, where all ranks can stop together."""
     problem = (
         f"torch.distributed's {record.operation} ({record.site}) would count a sample twice: this rank's local batch "
         "is empty, so it runs a filler. Call trainkit's all_reduce, gather or Mean, which leave fillers out."
@@ -103,7 +103,7 @@ class Recorder:
         self._newest_work = None
 
     def groups(self) -> list[Channel]:
-        """The channel of each process group that this rank belongs to."""
+        """Give the channel of each process group that this rank belongs to."""
         channels = []
         for torch_group in list(self._groups):
             with contextlib.suppress(KeyError, ValueError, RuntimeError):  # it is still being made, or is destroyed
@@ -123,7 +123,7 @@ class Recorder:
             self._enter(channel, Record(LEAVING, hashed(LEAVING), words, site), compat.responsible_thread())
 
     def blocked(self, thread: int, frame: FrameType | None) -> Blocked | None:
-        """What the thread, which stands at `frame`, is waiting in."""
+        """Give what the thread, which stands at `frame`, is waiting in."""
         launch = self._launches.get(thread)
         if launch and frame and launch.instruction == instruction_of(frame):
             return launch.blocked
@@ -261,8 +261,7 @@ class Recorder:
             with self._waiting(self._waiting_for(work, *args, *kwargs.values())):
                 return original(work, *args, **kwargs)
 
-        dist.Work.wait = wait  # type: ignore[method-assign,assignment]
-        self._undo.callback(setattr, dist.Work, "wait", original)
+        self._undo.enter_context(compat.replaced(dist.Work, "wait", wait))
 
     def _waiting_for(self, work: dist.Work, timeout: object = None) -> Blocked:
         launch = self._works.get(work)
@@ -278,7 +277,7 @@ class Recorder:
         return launch.blocked
 
     def _waiting_without_hooks(self) -> Blocked:
-        """An older torch only counts each group's collectives, so the last of the default group stands for all."""
+        """Describe a wait for an unknown launch. An older torch only counts, so the default group's last stands in."""
         if compat.has_collective_hooks() or dist.group.WORLD not in self._groups:
             return Blocked(RAW, [])
         channel, _ = self._channel_of(dist.group.WORLD)  # type: ignore[arg-type]
@@ -289,7 +288,7 @@ class Recorder:
             self.trace.await_on_gpu(wait)
 
     def note_backward_pass(self) -> None:
-        """DDP waits for its buckets in a callback at the end of the pass. Two of ours go before and after that one."""
+        """Put callbacks before and after the one in which DDP waits for its buckets, at the end of the pass."""
         if self._backward_pass != compat.backward_pass_id():
             self._backward_pass = compat.backward_pass_id()
             self._in_backward = {}

@@ -35,7 +35,7 @@ _CALLERS = {
 
 @compat.needed_for(COMPARING, otherwise="")
 def operation_of(arguments: Any) -> str:
-    """torch's name for the function that a hook is called for. It is empty for one that isn't compared."""
+    """Give torch's name for the function that a hook is called for, or an empty one if that isn't compared."""
     return _operation_of(arguments.name)
 
 
@@ -100,7 +100,7 @@ def _name_of_reduction(kind: object) -> str:
 
 
 def _origin(frame: FrameType | None) -> str:
-    """Which part of torch made the call, where that says more than the operation does."""
+    """Name the part of torch that made the call, where that says more than the operation does."""
     while frame is not None and is_in_a_library(frame):
         words = _origin_in(frame.f_globals.get("__name__", ""))
         if words:

@@ -210,7 +210,7 @@ class Shutdown:
             say(f"Every rank's account is in {path}")
 
     def _collect_tracebacks(self) -> tuple[dict[int, str], list[int]]:
-        """The tracebacks that come in, and the ranks that had finished their program."""
+        """Wait for the ranks' tracebacks. Give those, and the ranks that had finished their program."""
         deadline = time.monotonic() + COLLECTING
         while True:
             mute = [*self.local_ranks.gone(), *self.local_ranks.stopped()]

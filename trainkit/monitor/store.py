@@ -80,13 +80,13 @@ class Store:
             self.ask("append", f"{topic}/ranks", f"{self.rank} ")
 
     def read(self, topic: str) -> dict[int, Any]:
-        """The latest note of each rank that has posted one, in three requests however many ranks there are."""
+        """Give the latest note of each rank that has posted one, in three requests however many ranks there are."""
         if not self.has(f"{topic}/ranks"):
             return {}
         return self._get(topic, [int(rank) for rank in self.ask("get", f"{topic}/ranks").split()])
 
     def read_of(self, topic: str, ranks: list[int]) -> dict[int, Any]:
-        """The notes of these ranks, or none until all of them have posted one."""
+        """Give the notes of these ranks, or none until all of them have posted one."""
         if not ranks or not self.ask("check", [f"{topic}/{rank}" for rank in ranks]):
             return {}
         return self._get(topic, ranks)
@@ -114,7 +114,7 @@ class Store:
         return self.ask("check", [key])
 
     def claim(self, key: str) -> bool:
-        """Whether this rank was the first to ask for `key`."""
+        """Claim `key`, and tell whether this rank was the first to."""
         return self.ask("compare_set", key, "", str(self.rank)) == str(self.rank).encode()
 
     def wait(self, key: str, seconds: float) -> None:

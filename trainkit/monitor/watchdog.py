@@ -182,7 +182,7 @@ class Watchdog:
     # ---- The other ranks ----
 
     def _states(self, own: RankState) -> States:
-        """Each rank's state. One counts only once its beat has changed, since it may be from an earlier stall."""
+        """Read each rank's state. One counts only once its beat has changed, since it may be from an earlier stall."""
         now = time.monotonic()
         self._listening_since = min(self._listening_since, now)
         states = dict.fromkeys(range(self.group.size), RankState("silent"))
