@@ -69,19 +69,19 @@ def key_of(override: str) -> str:
 
 
 def config_flags(args: argparse.Namespace) -> list[str]:
-    """Those that say where the configs are."""
+    """Give the flags that say where the configs are."""
     given = {"--config-path": args.config_path, "--config-name": args.config_name, "--config-dir": args.config_dir}
     return [f"{flag}={value}" for flag, value in given.items() if value]
 
 
 def to_resume(argv: Sequence[str], out: Path | None, launch: Sequence[str]) -> str:
-    """A command that can be pasted into a shell. `launch` is what comes before the arguments."""
+    """Give the command that resumes the job, fit for a shell. `launch` is what comes before the arguments."""
     kept = [word for word in argv if key_of(word) not in ("out", "train.stop_at", "--local-rank", "--local_rank")]
     return shlex.join([*launch, *kept, *([f"out={out}"] if out else [])])
 
 
 def for_hydra(text: str, is_multirun: bool) -> str:
-    """The override with the quotes around a path, which trainkit lets a user leave out."""
+    """Check an override, and put the quotes around a path that trainkit lets a user leave out."""
     key, equals, value = text.partition("=")
     if not equals and not key.startswith("~"):
         remedy = "Write key=value, such as +recipe=fpn; a value with spaces needs quotes."
@@ -94,7 +94,7 @@ def for_hydra(text: str, is_multirun: bool) -> str:
 
 
 def with_plus(text: str) -> str:
-    """So that arguments which the YAML leaves out can be set. The signature checks them later."""
+    """Put `++` before a section's key, so that one which the YAML lacks can be set. The signature checks it later."""
     key = text.partition("=")[0]
     return f"++{text}" if "." in key and key.partition(".")[0] in (*GROUPS, *SECTIONS) else text
 
@@ -112,5 +112,5 @@ def quoted(text: str) -> str:
 
 
 def only_shows(args: argparse.Namespace) -> bool:
-    """Whether the command asks for help or for the config, and runs nothing."""
+    """Tell whether the command asks for help or for the config, and runs nothing."""
     return bool(args.help or args.hydra_help or args.cfg or args.info)

@@ -31,7 +31,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def table(found: Sequence[Run]) -> str:
-    """Each score that one of the runs follows has two columns."""
+    """Lay the runs out as a table, with two columns for each score that one of them follows."""
     found = [_with_the_weights_settings(run) if _is_evaluation(run) else run for run in found]
     keys = [key for key in dict.fromkeys(key for run in found for key in run.settings) if _differs(key, found)]
     monitors = list(dict.fromkeys(run.monitor for run in found if run.monitor))
@@ -82,7 +82,7 @@ def _weights_of(run: Run) -> Path | None:
 
 
 def _differs(key: str, found: Sequence[Run]) -> bool:
-    """A key that a run lacks, as one from an earlier release may, counts only where it is the recipe's own."""
+    """Tell whether the runs differ in a setting. One that an older run lacks counts only if it is the recipe's own."""
     with_key = [run for run in found if key in run.settings or (key.startswith("recipe.") and run.settings)]
     values = [run.settings.get(key) for run in with_key]
     return key not in _NOT_COMPARED and any(value != values[0] for value in values)

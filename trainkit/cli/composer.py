@@ -76,7 +76,7 @@ class _Loader(ConfigLoaderImpl):
 
 @contextlib.contextmanager
 def opened(args: argparse.Namespace, starts_the_ranks: bool = False) -> Iterator["Composer"]:
-    """Only the process that `starts_the_ranks` can have any of Hydra's sweepers and launchers."""
+    """Set Hydra up for the block. Only the process that `starts_the_ranks` can have any sweeper and launcher."""
     try:
         yield Composer(args, starts_the_ranks)
     finally:
@@ -103,13 +103,13 @@ class Composer:
         self.hydra = Hydra("trainkit", _Loader(search_path))
         GlobalHydra.instance().initialize(self.hydra)
         hydra_keys.change_the_sweepers_defaults()
-        self.untouched = self.hydra.compose_config(None, [], RunMode.RUN).hydra  # its own default settings
+        self.defaults = self.hydra.compose_config(None, [], RunMode.RUN).hydra  # of the `hydra` node
 
     def options(self, group: str) -> list[str]:
         return self.hydra.config_loader.get_group_options(group)
 
     def help_text(self) -> str:
-        """The usage, each group's choices, and the texts of the default settings and of the chosen recipe's file."""
+        """Give the usage, each group's choices, and the texts of the default settings and of the recipe's file."""
         groups = "\n".join(f"  {group}: {', '.join(self.options(group))}" for group in GROUPS)
         _, _, keys = (BUILT_IN / "config.yaml").read_text().partition("- _self_\n")
         chosen = {arguments.key_of(text): text.partition("=")[2] for text in self.args.overrides}.get("recipe")
@@ -119,15 +119,15 @@ class Composer:
         return f"{arguments.USAGE}\ngroups:\n{groups}\n\nsettings and their defaults:\n{keys}\n{recipe}"
 
     def sweep(self) -> Sweep:
-        """The config itself may ask for a multirun, and add to its sweep."""
+        """Work out the jobs that the command asks for. The config itself may ask for a multirun, and add to it."""
         given = self._rewritten(self.args.overrides, self.args.multirun)
-        self._parsed(given)
-        settings = self._compose(given, RunMode.MULTIRUN).hydra
+        overrides = self._parsed(given)
+        settings = self.compose(given, RunMode.MULTIRUN).hydra
         is_multirun = self.args.multirun or settings.mode == RunMode.MULTIRUN
         if not (is_multirun and self.starts_the_ranks):
-            hydra_keys.refuse_the_impossible(settings, self.untouched)
+            hydra_keys.refuse_the_impossible(settings, self.defaults)
         if not is_multirun:
-            for text, override in zip(self.args.overrides, self._parsed(given)):
+            for text, override in zip(self.args.overrides, overrides):
                 if override.is_sweep_override():
                     name, value = arguments.key_of(text), text.partition("=")[2]
                     remedy = f"To run each, add --multirun; a list is {name}=[{value}]. {_quoting(text)}"
@@ -147,12 +147,17 @@ class Composer:
             (jobs,) = BasicSweeper.split_arguments(of_jobs, None)
         return Sweep(True, [[*of_hydra, *job] for job in jobs], swept, given)
 
-    def compose(self, overrides: list[str]) -> DictConfig:
-        """One job's config, unresolved and with its `hydra` node."""
-        return self._compose(overrides, RunMode.RUN)
+    def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        """Compose one job's config, unresolved and with its `hydra` node."""
+        with short_hydra_errors():
+            try:
+                return self.hydra.compose_config(self.name, overrides, mode)
+            except HYDRAS_ERRORS:
+                self._explain(overrides, mode)
+                raise
 
     def show(self, overrides: list[str]) -> None:
-        """What --cfg or --info asks for."""
+        """Print what --cfg or --info asks for."""
         self.compose(overrides)  # for its errors
         with short_hydra_errors():
             if self.args.info:
@@ -162,7 +167,7 @@ class Composer:
 
     @functools.cached_property
     def _chosen_groups(self) -> Collection[str]:
-        """Those of which the primary config has chosen one, so that `recipe=NAME` overrides it and needs no plus."""
+        """The groups in which the primary config has chosen, so that `recipe=NAME` overrides it and needs no plus."""
         if self.folders[0] == BUILT_IN and self.name == "config":
             return ()
         with short_hydra_errors():
@@ -174,7 +179,7 @@ class Composer:
         return [f"+{text}" if self._needs_a_plus(text) else text for text in texts]
 
     def _needs_a_plus(self, text: str) -> bool:
-        """`tracker` may also be a key of the user's own."""
+        """Tell whether it chooses a recipe or tracker where the config has none. `tracker` may be the user's key."""
         group, _, choices = text.partition("=")
         is_ours = group == "recipe" or (
             group == "tracker" and (self.name == "config" or choices in ("mlflow", "wandb"))
@@ -190,14 +195,6 @@ class Composer:
             except HydraException:
                 raise InputError(f"can't read {text.lstrip('+')}. {_quoting(text)}") from None
         return parsed
-
-    def _compose(self, overrides: list[str], mode: RunMode) -> DictConfig:
-        with short_hydra_errors():
-            try:
-                return self.hydra.compose_config(self.name, overrides, mode)
-            except HYDRAS_ERRORS:
-                self._explain(overrides, mode)
-                raise
 
     def _explain(self, overrides: list[str], mode: RunMode) -> None:
         """Raise for the first override that Hydra can't apply, if that is a mistyped key or choice."""

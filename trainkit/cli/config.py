@@ -55,7 +55,7 @@ def without_hydra(draft: DictConfig) -> DictConfig:
 
 
 def resolved(draft: DictConfig) -> Config:
-    """It becomes the one that `HydraConfig` gives."""
+    """Resolve the config into plain data, and make it the one that `HydraConfig` gives."""
     HydraConfig.instance().set_config(draft)
     with short_hydra_errors():
         config = cast(Config, OmegaConf.to_container(without_hydra(draft), resolve=True, throw_on_missing=True))
@@ -68,7 +68,7 @@ def resolved(draft: DictConfig) -> Config:
 
 
 def _refuse_if_mistyped(key: str, value: object) -> None:
-    """A key of the user's own, such as wandb.project, is kept. One that resembles ours would silently do nothing."""
+    """Refuse a key that resembles ours, which would do nothing. One of the user's own, like wandb.project, stays."""
     for path, _ in tree.leaves(value):
         name = ".".join(map(str, (key, *path)))
         is_misplaced = any(ours.endswith(f".{name}") for ours in KEYS)
@@ -85,7 +85,7 @@ def no_such_key(key: str) -> InputError:
 
 
 def check(config: Config, recipes: list[str]) -> Config:
-    """Refuse what is mistyped. Returns the config with the defaults of the recipe's constructor filled in."""
+    """Refuse what is mistyped, and give the config with the defaults of the recipe's constructor filled in."""
     if config["mode"] not in MODES:
         raise InputError(f"there is no mode {config['mode']!r}. {suggest(config['mode'], MODES)}")
     if not isinstance(config.get("recipe"), dict) or "_target_" not in config["recipe"]:
@@ -114,19 +114,19 @@ def check(config: Config, recipes: list[str]) -> Config:
 
 
 def has_tracker(config: Config) -> bool:
-    """Any other `tracker` is a key of the user's own."""
+    """Tell whether `tracker` builds trainkit's Tracker. Any other is a key of the user's own."""
     section = config.get("tracker")
     return isinstance(section, dict) and section.get("_target_") == "trainkit.metrics.trackers.Tracker"
 
 
 def defaults_of(recipe: str) -> dict[str, object]:
-    """The plain defaults of the constructor with that dotted name."""
+    """Give the plain defaults of the constructor with that dotted name."""
     parameters = inspect.signature(_target(recipe, "recipe")).parameters
     return {name: parameter.default for name, parameter in parameters.items() if type(parameter.default) in SCALARS}
 
 
 def declared(recipe: str, kind: str) -> tuple[str, ...]:
-    """The arguments that the recipe with that dotted name lists in its `config_keys`."""
+    """Give the arguments that the recipe with that dotted name lists in its `config_keys`."""
     return getattr(_target(recipe, "recipe"), "config_keys", {}).get(kind, ())
 
 
@@ -160,5 +160,5 @@ def _target(path: str, group: str) -> Callable[..., object]:
 
 
 def factory(section: Config) -> Callable[..., Any]:
-    """Nested `_target_`s are built now. An error in the outer constructor comes later, without Hydra's wrapping."""
+    """Give a section's `_target_` as a partial, whose errors Hydra doesn't wrap. Nested ones are built now."""
     return hydra.utils.instantiate(section, _partial_=True, _convert_="all")

@@ -31,7 +31,7 @@ _IMPOSSIBLE = {
 
 
 def change_the_sweepers_defaults() -> None:
-    """Optuna's direction follows the score, a failed trial ends no others, and a seed makes the same trials again."""
+    """Have Optuna's direction follow the score, a failed trial end no others, and a seed make the same trials again."""
     sweepers = ConfigStore.instance().repo["hydra"]["sweeper"]
     sweepers["basic.yaml"].node.params = {}  # OmegaConf crashes as it merges a dict into None
     if "optuna.yaml" in sweepers:
@@ -42,10 +42,10 @@ def change_the_sweepers_defaults() -> None:
                 sampler.node.seed = 0
 
 
-def refuse_the_impossible(settings: DictConfig, untouched: DictConfig) -> None:
+def refuse_the_impossible(settings: DictConfig, defaults: DictConfig) -> None:
     for name in _IMPOSSIBLE:
         is_turned_off = settings.runtime.choices.get(f"hydra/{name}") in ("none", "disabled")
-        if _written(settings, name) != _written(untouched, name) and not is_turned_off:
+        if _written(settings, name) != _written(defaults, name) and not is_turned_off:
             key = name.removesuffix("._target_")
             raise InputError(f"hydra.{key} (or hydra/{key}) can't be honoured in a job's ranks. {_IMPOSSIBLE[name]}")
 
@@ -58,24 +58,24 @@ def _written(settings: DictConfig, name: str) -> object:
 
 
 def fix_the_time(group: Group) -> None:
-    """`${now:...}` is the same on all ranks, and again after torchrun has restarted them."""
+    """Make `${now:...}` the same on all ranks, and again after torchrun has restarted them."""
     began = datetime.fromisoformat(lasting_choice(group, "the time", lambda: datetime.now().isoformat()))
     OmegaConf.register_new_resolver("now", lambda pattern: began.strftime(pattern), replace=True)
 
 
-def number(draft: DictConfig, job: int | None) -> None:
-    """Give it its number in a multirun, or None, and the folder that Hydra would."""
+def set_job_number(draft: DictConfig, job: int | None) -> None:
+    """Give the config its job's number in a multirun, or None, and the folder that Hydra would."""
     with short_hydra_errors():
         _update(draft, "mode", RunMode.RUN if job is None else RunMode.MULTIRUN)
         if job is None:
-            place(draft, Path(draft.hydra.run.dir))
+            set_output_dir(draft, Path(draft.hydra.run.dir))
             return
         _update(draft, "job.num", job)
         _update(draft, "job.id", str(job))
-        place(draft, Path(draft.hydra.sweep.dir, str(draft.hydra.sweep.subdir)))
+        set_output_dir(draft, Path(draft.hydra.sweep.dir, str(draft.hydra.sweep.subdir)))
 
 
-def place(draft: DictConfig, out: Path) -> None:
+def set_output_dir(draft: DictConfig, out: Path) -> None:
     _update(draft, "runtime.output_dir", os.path.abspath(out).replace("${", "\\${"))
 
 
@@ -85,9 +85,9 @@ def _update(draft: DictConfig, key: str, value: object) -> None:
     HydraConfig.instance().set_config(draft)
 
 
-def given_folder(draft: DictConfig, untouched: DictConfig, key: str) -> Path | None:
-    """`run.dir` or `sweep.dir`, if the user has set it. The default stays under runs/."""
-    if _written(draft.hydra, key) == _written(untouched, key):
+def given_folder(draft: DictConfig, defaults: DictConfig, key: str) -> Path | None:
+    """Give `run.dir` or `sweep.dir`, if the user has set it. The default stays under runs/."""
+    if _written(draft.hydra, key) == _written(defaults, key):
         return None
     return Path(OmegaConf.select(draft.hydra, key))
 
@@ -99,7 +99,7 @@ def environment(draft: DictConfig) -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def working_folder(draft: DictConfig, out: Path) -> Iterator[Path]:
-    """It gives `out` as seen from there."""
+    """Work in `out` during the block if hydra.job.chdir is set, and give `out` as seen from the working folder."""
     if not draft.hydra.job.chdir:
         yield out
         return
@@ -113,7 +113,7 @@ def working_folder(draft: DictConfig, out: Path) -> Iterator[Path]:
 
 
 def files(draft: DictConfig) -> dict[str, str]:
-    """The texts that Hydra keeps in a run's folder, by path."""
+    """Give the texts that Hydra keeps in a run's folder, by path."""
     folder = draft.hydra.output_subdir
     if folder is None:
         return {}

@@ -21,7 +21,10 @@ BEAR_ON_SCORES = ("batch_size", "accumulate", "max_cost", "precision", "seed", "
 def with_the_weights_settings(
     group: Group, config: Config, out: Path | None, given: Collection[str], has_own_files: bool
 ) -> Config:
-    """Every rank must call it. Keys that are `given` on the command line stay, as do those in a user's own files."""
+    """Give the config with the settings of the run that made its weights. Every rank must call it.
+
+    Keys that are `given` on the command line stay, as do those in a user's own files.
+    """
     is_training = config["mode"] in ("train", "verify")
     source = config["weights"] or (None if is_training else out)
     if not source and not out:

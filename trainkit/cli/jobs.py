@@ -26,14 +26,14 @@ def configured(hydra: Composer, draft: DictConfig) -> Config:
     given = {arguments.key_of(text) for text in draft.hydra.overrides.task}
     with hydra_keys.environment(draft):
         config = configs.resolved(draft)
-        out = config["out"] or hydra_keys.given_folder(draft, hydra.untouched, "run.dir")
+        out = config["out"] or hydra_keys.given_folder(draft, hydra.defaults, "run.dir")
         config = with_the_weights_settings(world.group(), config, out, given, len(hydra.folders) > 1)
         return configs.check(config, hydra.options("recipe"))
 
 
 def chosen_folder(hydra: Composer, draft: DictConfig, config: Config, key: str) -> Path | None:
-    """`out`, or else Hydra's `key`."""
-    of_hydra = hydra_keys.given_folder(draft, hydra.untouched, key)
+    """Give the folder that the user has chosen, if any: `out`, or else Hydra's `key`."""
+    of_hydra = hydra_keys.given_folder(draft, hydra.defaults, key)
     out = _path(config["out"])
     if out is None:
         if of_hydra is None and config["train"].get("requeue"):
@@ -59,8 +59,8 @@ def run_trial(hydra: Composer, draft: DictConfig, command: str) -> int:
 
 
 def run_in(hydra: Composer, draft: DictConfig, out: Path, command: str) -> int:
-    """Returns the exit code. `command` resumes the job."""
-    hydra_keys.place(draft, out)
+    """Run the job in `out`, and return its exit code. `command` resumes the job."""
+    hydra_keys.set_output_dir(draft, out)
     config = configured(hydra, draft)
     with hydra_keys.environment(draft), hydra_keys.working_folder(draft, out) as folder:
         return _run(config, folder, hydra_keys.files(draft), command)
@@ -91,5 +91,5 @@ def _run(config: Config, out: Path, files: dict[str, str], command: str) -> int:
 
 
 def _path(value: object) -> str | None:
-    """YAML may have read it as a number."""
+    """Give a path as text, since YAML may have read it as a number, or None if it is empty."""
     return None if value in (None, "") else str(value)

@@ -75,7 +75,7 @@ def _launch(argv: list[str]) -> int:
 
 
 def split(argv: list[str]) -> tuple[list[str], list[str]]:
-    """torchrun's flags with their values, and the rest. They may stand anywhere but after a watched script."""
+    """Part torchrun's flags and their values from the rest. They may stand anywhere but after a watched script."""
     flags = compat.flags_of(torchrun.get_args_parser())
     theirs: list[str] = []
     ours: list[str] = []
@@ -96,7 +96,7 @@ def split(argv: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _given_options(theirs: list[str]) -> set[str]:
-    """Names such as `nproc_per_node`. torchrun takes each as a flag or from a variable, as Kubeflow sets them."""
+    """Name the options given to torchrun, such as `nproc_per_node`: by flags, or by variables as in Kubeflow."""
     flags = [word.partition("=")[0] for word in theirs if word.startswith("--")]
     variables = [name for name in os.environ if name.startswith("PET_")]
     from_flags = {flag.removeprefix("--").replace("-", "_") for flag in flags}

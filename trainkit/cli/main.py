@@ -40,7 +40,7 @@ def run_as_rank() -> NoReturn:
 
 
 def main(argv: list[str]) -> int:
-    """Returns the exit code."""
+    """Do what the command line asks for, and return the exit code."""
     args = arguments.Parser().parse(argv)
     if args.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
@@ -58,19 +58,19 @@ def main(argv: list[str]) -> int:
 def _run_command(hydra: Composer, argv: list[str]) -> int:
     plan = hydra.sweep()
     draft = hydra.compose(plan.jobs[0])
-    hydra_keys.number(draft, 0 if plan.is_multirun else None)
+    hydra_keys.set_job_number(draft, 0 if plan.is_multirun else None)
     with _joined(draft):
         hydra_keys.fix_the_time(world.group())
         if plan.is_multirun:
             return sweep.run(hydra, plan, argv, jobs.launch_command(), multirun.InTheseRanks(hydra))
-        hydra_keys.number(draft, None)  # again, now that the ranks have agreed on the time
+        hydra_keys.set_job_number(draft, None)  # again, now that the ranks have agreed on the time
         return _run_one(hydra, draft, argv)
 
 
 def _run_trial(hydra: Composer, path: Path) -> int:
     """Run the config that the sweep's process has composed."""
     draft, command = pickle.loads(path.read_bytes())
-    hydra_keys.place(draft, Path(draft.hydra.runtime.output_dir))
+    hydra_keys.set_output_dir(draft, Path(draft.hydra.runtime.output_dir))
     with _joined(draft):
         return jobs.run_trial(hydra, draft, command)
 
@@ -91,7 +91,7 @@ def _show(hydra: Composer) -> None:
 
 @contextlib.contextmanager
 def _joined(draft: DictConfig) -> Iterator[None]:
-    """The rest of the config is resolved afterwards, when the ranks have agreed on the time."""
+    """Join the other ranks and tune the process. The rest of the config is resolved once they agree on the time."""
     with configs.short_hydra_errors():
         keys = {key: OmegaConf.select(draft, f"train.{key}") for key in ("device", "timeout", "strategy")}
     settings = checked(Settings, {key: value for key, value in keys.items() if value is not None}, "train")

@@ -39,7 +39,7 @@ class AsAJob:
     flags: list[str]
 
     def __call__(self, draft: DictConfig, to_resume: str) -> int:
-        """Pass a signal on, which ends the sweep once the trial has saved. SIGUSR2 is submitit's, which requeues."""
+        """Run the trial. A signal is passed on, and ends the sweep once the trial has saved."""
         received: list[int] = []
 
         def pass_on(number: int, _frame: object) -> None:
@@ -62,7 +62,7 @@ class AsAJob:
         for number, handler in before.items():
             signal.signal(number, handler)
         exit_code = exit_code if exit_code >= 0 else 128 - exit_code
-        if signal.SIGUSR2 in received:
+        if signal.SIGUSR2 in received:  # submitit's, which requeues
             signal.raise_signal(signal.SIGUSR2)
         if signal.SIGTERM in received and callable(before[signal.SIGTERM]):  # submitit's, whose own signal may follow
             time.sleep(AFTER_SIGTERM)
@@ -107,7 +107,7 @@ class InTheseRanks:
 
 
 def _have_all_failed() -> bool:
-    """Only ranks that have all raised after the same collectives can go on together. Others may be in one still."""
+    """Tell whether all ranks have raised after the same collectives. If not, some may be in one still."""
     size = world.current().size
     if size == 1:
         return True

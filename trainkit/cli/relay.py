@@ -17,7 +17,7 @@ ECHO = 2.0  # seconds within which another signal is the same one, by another wa
 
 
 class SignalRelay:
-    """Its handler ends as torchrun's own does, so that an elastic job's other machines can go on."""
+    """Handles the signals, and then ends as torchrun's handler does, so that an elastic job's other machines go on."""
 
     def __init__(self) -> None:
         self.exit_code: int | None = None  # of the ranks, once they have all ended after a signal
@@ -47,7 +47,7 @@ class SignalRelay:
 
 
 def _exit_code(pid: int) -> int:
-    """It waits, and leaves the process for torchrun to collect."""
+    """Wait for a process and give its exit code, but leave it for torchrun to collect."""
     try:
         ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     except ChildProcessError:

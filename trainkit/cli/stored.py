@@ -16,9 +16,10 @@ from trainkit.train.recipe import Recipe
 
 
 def load(path: str | os.PathLike[str], recipe: Recipe | None = None) -> nn.Module:
-    """The trained model of a run's folder or weights file: whole, on the CPU and in eval mode. It is no collective.
+    """Load the trained model of a run's folder or weights file: whole, on the CPU and in eval mode.
 
-    Without `recipe` it builds the one that the run's config.yaml names, so load only folders that you trust.
+    It is no collective. Without `recipe` it builds the one that the run's config.yaml names, so load only folders that
+    you trust.
     """
     with world.alone():
         weights = weights_files.read(world.group(), Path(path).expanduser(), averaged=True)

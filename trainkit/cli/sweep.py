@@ -24,7 +24,7 @@ _SIGNS = {"maximize": 1, "minimize": -1}
 
 
 def run_if_asked(torchrun_flags: list[str], argv: list[str]) -> int | None:
-    """The sweep's exit code, or None if the command asks for no sweep."""
+    """Run the sweep that the command asks for and return its exit code, or None if it asks for none."""
     args = arguments.Parser().parse(argv)
     if arguments.only_shows(args) or args.trial:
         return None
@@ -41,7 +41,7 @@ def run(hydra: composer.Composer, plan: composer.Sweep, argv: list[str], launch:
     """Run the sweep and return its exit code. Every rank must call it. All trials' configs are checked first."""
     drafts, roots = [hydra.compose(overrides) for overrides in plan.jobs], []
     for number, draft in enumerate(drafts):
-        hydra_keys.number(draft, number)
+        hydra_keys.set_job_number(draft, number)
         roots.append(jobs.chosen_folder(hydra, draft, jobs.configured(hydra, draft), "sweep.dir"))
     root, draft = roots[0] or new_folder(world.group(), "multirun"), drafts[0]
     has_one_root = len(set(roots)) == 1  # else hydra.sweep.dir depends on the trial
@@ -129,7 +129,7 @@ def _report(root: Path, exit_codes: dict[Path, int]) -> None:
 
 
 def _restore_sign(path: Path, found: list[runs.Run]) -> None:
-    """Where lower is better, Optuna has maximised the score's negative."""
+    """Put the best value's sign right in Optuna's results. Where lower is better, it has maximised the negative."""
     if path.is_file() and any(run.monitor and run.monitor.sign < 0 for run in found):
         results = OmegaConf.load(path)
         results.best_value = -results.best_value

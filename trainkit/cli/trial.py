@@ -55,7 +55,7 @@ def _wait_for_the_tracker(folder: Path) -> None:
 
 @dataclasses.dataclass
 class Trial:
-    """A launcher may pickle it."""
+    """Runs one job of a sweep, and gives its score. A launcher may pickle it."""
 
     start: Start
     to_resume: str
@@ -78,7 +78,7 @@ class Trial:
                 draft.hydra[plugin] = settings
             draft.hydra.output_subdir = self.output_subdir
         out = folder_of_trial(draft, Path(of_hydra.runtime.output_dir), self.swept)
-        hydra_keys.place(draft, out)
+        hydra_keys.set_output_dir(draft, out)
         exit_code = self.start(draft, self.to_resume)
         folder = folder_of(draft.get("mode") or "train", out, holds_training(out))
         if exit_code:

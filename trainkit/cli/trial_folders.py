@@ -35,7 +35,7 @@ def folder_of_trial(draft: DictConfig, offered: Path, swept: Collection[str]) ->
 
 
 def _deciding_settings(draft: DictConfig, swept: Collection[str]) -> dict[str, object]:
-    """Those that the sweep varies, and those that a resume must keep."""
+    """Give the settings that tell trials apart: those that the sweep varies, and those that a resume must keep."""
     config: Any = OmegaConf.to_container(draft)
     given = set(map(arguments.key_of, draft.hydra.overrides.task))
     target = (config.get("recipe") or {}).get("_target_")
@@ -62,7 +62,7 @@ def _holds_no_work(folder: Path) -> bool:
 
 
 def _claim(folder: Path, trial: str) -> bool:
-    """A trial that a launcher has requeued finds its own claim."""
+    """Claim the folder, and tell whether the trial has it. One that a launcher has requeued finds its own claim."""
     path = folder.parent / CLAIMS / f"{folder.name}.claim"
     path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError), open(path, "x") as file:

@@ -18,7 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
 
 def keep_freed_memory(is_sharded: bool = False) -> None:
-    """For the rest of the process. glibc would hand each step's tensors back, and fault their pages in anew.
+    """Have glibc keep freed memory from now on. It would hand each step's tensors back, and fault their pages in anew.
 
     A sharded model keeps no more than glibc would. It gathers large weights again and again, and their holes add up.
     """
@@ -30,13 +30,13 @@ def keep_freed_memory(is_sharded: bool = False) -> None:
 
 
 def preload_for_workers() -> None:
-    """From Python 3.14, loader workers come from a fork server, and each would import torch anew in every epoch."""
+    """Import torch in the fork server. From Python 3.14, each loader worker would import it anew in every epoch."""
     multiprocessing.set_forkserver_preload(["trainkit.cli.main"])
 
 
 @contextlib.contextmanager
 def own_cores() -> Iterator[None]:
-    """Where the ranks' threads fill the machine exactly, each rank keeps to its own cores.
+    """Keep each rank to its own cores during the block, if the ranks' threads fill the machine exactly.
 
     Otherwise a rank that wakes from a handshake is often put on its waker's core, and both then wait.
     """

@@ -59,7 +59,7 @@ def say_once(text: str) -> None:
 
 
 def _watch_the_ranks_that_it_starts(target: str) -> None:
-    """Lightning and mp.spawn start new interpreters, which begin by importing children/sitecustomize.py."""
+    """Have new interpreters, such as those of Lightning and mp.spawn, import children/sitecustomize.py first."""
     paths = [str(Path(__file__).with_name("children")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["TRAINKIT_WATCHED"] = target
