@@ -96,12 +96,12 @@ def _of_tensor(tensor: torch.Tensor) -> Numbers | None:
 
 
 def _stride(size: int) -> int:
-    """It is odd, or it would keep to one column of an image whose width is a power of two."""
+    """Give an odd step between values. An even one could keep to one column of an image."""
     return (size // MAX_VALUES) | 1
 
 
 def differing(one: Fingerprint, other: Fingerprint) -> list[str]:
-    """The fields that differ by more than rounding, as two machines' decoders may."""
+    """Name the fields that differ by more than rounding, as two machines' decoders may."""
     return [name for name in {**one, **other} if not _is_alike(one.get(name), other.get(name))]
 
 
@@ -118,18 +118,20 @@ def _is_alike(one: Field | None, other: Field | None) -> bool:
 
 def sampled_digest(samples: list[Tree]) -> str:
     """Give the `digest` of the samples' fingerprints, which is quick however large the samples are."""
-    parts = [
-        repr(field).encode()
-        if isinstance(field, str)
-        else "".join(map(str, field.shape)).encode() + field.values.tobytes()
-        for sample in samples
-        for _, field in _fields(sample)
-    ]
-    return hashlib.blake2b(b"".join(parts), digest_size=8).hexdigest()
+    hashed = hashlib.blake2b(digest_size=8)
+    for sample in samples:
+        for _, field in _fields(sample):
+            if isinstance(field, Numbers):
+                hashed.update("".join(map(str, field.shape)).encode() + field.values.tobytes())
+            elif isinstance(field, np.str_):  # `digest` takes it for an array
+                hashed.update(np.asarray(field).tobytes())
+            else:
+                hashed.update(repr(field).encode())
+    return hashed.hexdigest()
 
 
 def digest(node: Tree) -> str:
-    """A hash of a tree's tensors, arrays, text and numbers. Other objects may differ by address alone."""
+    """Hash a tree's tensors, arrays, text and numbers. Other objects may differ by address alone."""
     hashed = hashlib.blake2b(digest_size=8)
     for _, leaf in tree.leaves(node):
         if isinstance(leaf, torch.Tensor):

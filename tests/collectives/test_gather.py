@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.utils.rnn import pack_sequence
 
 import trainkit
@@ -370,3 +371,14 @@ def test_collectives_that_cross_between_threads_are_refused():
     torch.distributed.barrier()
     go[second].set()
     threads[second].join()
+
+
+@on_ranks(2)
+def test_rows_are_copied_as_bits():
+    rank = trainkit.init().rank
+    whole = torch.arange(12, dtype=torch.uint8).view(4, 3)
+    own = whole[2 * rank : 2 * rank + 2]
+    assert torch.equal(trainkit.gather(own.view(torch.uint4)).view(torch.uint8), whole)  # torch can't copy this dtype
+    with forward_ad.dual_level():  # a tangent of this rank's rows alone would be wrong
+        joined = trainkit.gather(forward_ad.make_dual(own.float(), own.float()))
+        assert forward_ad.unpack_dual(joined).tangent is None

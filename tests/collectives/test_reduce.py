@@ -178,3 +178,14 @@ def test_a_result_left_out_of_the_loss_gets_the_remedy():
     with pytest.raises(RankMismatch, match=r"(?s)backward of gather.*must reach the loss on every rank"):
         (joined if rank else x).sum().backward()
         trainkit.barrier()
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@on_ranks(2)
+def test_a_large_sum_is_a_plain_tensor_though_one_rank_passes_a_subclass():
+    ones = torch.ones(50_000)
+    total = trainkit.all_reduce(ones.as_subclass(Tagged) if trainkit.init().rank else ones)
+    assert type(total) is torch.Tensor and torch.equal(total, 2 * ones)

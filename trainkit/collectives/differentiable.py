@@ -27,7 +27,7 @@ _PAIRWISE: dict[Reduction, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def reduce_over(group: Group, call: Call, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
-    """The reduced tensor, with the same bits on all ranks and no gradient."""
+    """Give the reduced tensor, with the same bits on all ranks and no gradient."""
     result, _ = reduce_with_notes(group, call, tensor, None, reduction)
     assert result is not None
     return result
@@ -36,7 +36,7 @@ def reduce_over(group: Group, call: Call, tensor: Tensor, reduction: Reduction =
 def reduce_with_notes(
     group: Group, call: Call, tensor: Tensor | None, note: Note, reduction: Reduction = "sum", promote: bool = False
 ) -> tuple[Tensor | None, list[Note]]:
-    """As `reduce_over`, with every rank's small `note`.
+    """Give what `reduce_over` does, and every rank's small `note`.
 
     In a sum, None adds nothing; the result is None if all ranks pass it. `promote` lets dtypes differ.
     """
@@ -58,7 +58,10 @@ def reduce_with_notes(
         result = functools.reduce(_PAIRWISE[reduction], parts) if len(parts) > 1 else parts[0].clone()
     else:
         result = empty(shapes[min(shapes)], wide, transfer.device(transfer.over_nccl))
-        result = result.zero_() if tensor is None else result.copy_(tensor.detach())
+        if tensor is None:
+            result.zero_()
+        else:
+            result.copy_(tensor.detach())
         result = _all_reduce(group, call, result, reduction)
 
     is_count = dtype == torch.bool and reduction == "sum"
@@ -66,7 +69,7 @@ def reduce_with_notes(
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
-    """Narrow types would round or overflow at every addition, and the backends lack some of them."""
+    """Give the dtype to add in. Narrow ones would round or overflow at every addition, and the backends lack some."""
     if dtype.itemsize >= 4 and dtype.is_signed:
         return dtype
     return torch.float32 if dtype.is_floating_point else torch.int64
@@ -85,7 +88,7 @@ def _all_reduce(group: Group, call: Call, tensor: Tensor, reduction: Reduction) 
 
 
 def differentiable_sum(group: Group, call: Call, tensor: Tensor | None) -> Tensor | None:
-    """As `reduce_with_notes`, with a backward pass if any rank's tensor needs one."""
+    """Sum the ranks' tensors as `reduce_with_notes` does, with a backward pass if any rank's tensor needs one."""
     total, wanted = reduce_with_notes(group, call, tensor, tensor is not None and needs_gradient(tensor))
     if total is None or not any(wanted):
         return total
@@ -97,7 +100,7 @@ def unchanged(gradient: Tensor) -> Tensor:
 
 
 def zeros_after(source: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Zeros that follow from `source` in the graph, so that a second backward pass reaches its collective too."""
+    """Give zeros that follow from `source` in the graph, so that a second backward pass reaches its collective too."""
     zeros = source.new_zeros(shape)
     return zeros + source.flatten()[:0].sum() if needs_gradient(source) else zeros
 
@@ -121,7 +124,7 @@ class _AllReduceBackward(torch.autograd.Function):
     def forward(
         ctx: Any, local: Tensor | None, _dummy: Tensor, get_result: Callable, sum_over_ranks: Callable, take: Callable
     ) -> tuple[Tensor, Tensor]:
-        """The result comes through a function: as a tensor argument, autograd would return a view of it."""
+        """Give the result and a token. It comes from a function, since autograd would return a view of an argument."""
         ctx.set_materialize_grads(False)  # a result that no rank uses must leave gradients None, as in one process
         ctx.sum_over_ranks, ctx.take = sum_over_ranks, take
         if local is not None:

@@ -204,7 +204,7 @@ class _Join:
                 self.offered[rank, node.position or 0] = part
 
     def _unpickle(self) -> list[dict[Path, Tree]]:
-        """Each rank's lists and objects."""
+        """Give each rank's lists and objects."""
         packs = []
         for note, tensors in zip(self.notes, self.received):
             end = note.raw + note.buffers
@@ -272,14 +272,14 @@ class _Join:
 
     def _tensor(self, path: Path, nodes: NodeSpecs) -> Tensor:
         output, regions = self.outputs[path], None
+        bits = _SAME_WIDTH.get(output.itemsize, output.dtype)  # indexing lacks uint16, for one, and copying uint4
         for rank, node in nodes.items():
             part, place = self.received[rank][node.position or 0], self.offered.get((rank, node.position or 0))
             if place is None:
                 regions = regions or self._regions(nodes)
-                bits = _SAME_WIDTH.get(output.itemsize, output.dtype)  # indexing lacks some dtypes, such as uint16
                 output.view(bits)[regions[rank]] = part.to(output.device, output.dtype).view(bits)
             elif part is not place:
-                place.copy_(part)
+                place.view(bits).copy_(part.view(bits))
 
         # The ranks whose tensor is empty count too: DDP waits for their gradients.
         present = {rank: tree_spec[path] for rank, tree_spec in enumerate(self.tree_specs) if path in tree_spec}
@@ -291,7 +291,7 @@ class _Join:
         return self._with_backward(name(path), output, own, self._regions(nodes).get(self.group.rank, ()))
 
     def _array(self, parts: dict[int, np.ndarray], nodes: NodeSpecs) -> np.ndarray:
-        """An array that torch can't hold, such as one of text."""
+        """Join arrays that torch can't hold, such as those of text."""
         shape, regions = _joined_shape(nodes), self._regions(nodes)
         widest = np.concatenate([part.ravel()[:0] for part in parts.values()]).dtype
         output = np.zeros(shape, widest)
