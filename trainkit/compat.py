@@ -66,7 +66,10 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        delattr(owner, name) if before is _NOTHING else setattr(owner, name, before)
+        if before is _NOTHING:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
 # ---- Process groups ----
@@ -78,13 +81,13 @@ def default_store() -> dist.Store:
 
 
 def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
-    """`get_backend` says "undefined" for a group that was made without naming one."""
+    """Tell whether the group has NCCL. `get_backend` says "undefined" for one that was made without naming any."""
     return dist.is_initialized() and torch.cuda.is_available() and "nccl" in dist.get_backend_config(group)
 
 
 @needed_for("counting torch's own collectives", otherwise=0)
 def raw_collectives(group: dist.ProcessGroup | None) -> int:
-    """How many collectives this rank has started on `group`, DDP's among them."""
+    """Tell how many collectives this rank has started on `group`, DDP's among them."""
     if group is None:
         return 0
     try:
@@ -141,7 +144,7 @@ def wrap_in_c10d(private: C10dFunction, wrapper: Callable[..., Any]) -> Callable
 
 @needed_for("counting torch's own collectives")
 def nccl_backend(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
-    """The part of a group that serves GPUs. A group can have gloo beside it, and each counts its own collectives."""
+    """Give the part of a group that serves GPUs. It can have gloo beside it, and each counts its own collectives."""
     return cast(dist.ProcessGroup, group._get_backend(torch.device("cuda")))
 
 
@@ -151,7 +154,7 @@ def all_gather_into_one(output: Tensor, own: Tensor, group: dist.ProcessGroup | 
 
 
 def timeout_of(group: dist.ProcessGroup) -> float:
-    """The seconds that the group's maker chose, or else torch's default."""
+    """Give the seconds that the group's maker chose, or else torch's default."""
     try:
         backend: Any = group._get_backend(group._device_types[0])
         return float(backend.options._timeout.total_seconds())
@@ -174,7 +177,7 @@ def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
 
 
 def ddp_without_buffer_sync(module: nn.Module, gradient_as_bucket_view: bool) -> DistributedDataParallel:
-    """DDP without its buffer broadcast, which is an unchecked collective in every forward call."""
+    """Wrap the module in DDP without its buffer broadcast, which is an unchecked collective in every forward call."""
     options: dict[str, Any] = {"broadcast_buffers": False}
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
         options = {"forward_sync_buffers": False}
@@ -182,13 +185,13 @@ def ddp_without_buffer_sync(module: nn.Module, gradient_as_bucket_view: bool) ->
 
 
 def fsdp_takes(module: nn.Module) -> bool:
-    """An older torch refuses a list or dict of modules as a block, even one that has a forward."""
+    """Tell whether FSDP takes it as a block. An older torch refuses a list or dict of modules, even with a forward."""
     return torch.__version__ >= "2.14" or not isinstance(module, (nn.ModuleList, nn.ModuleDict))
 
 
 @needed_for("ordering DDP's buckets", otherwise="unknown")
 def comm_hook(ddp: DistributedDataParallel) -> str:
-    """The name of its communication hook, if it has one."""
+    """Give the name of DDP's communication hook, or "" if it has none."""
     return str(ddp._get_ddp_logging_data().get("comm_hook") or "")
 
 
@@ -202,7 +205,7 @@ def in_backward() -> bool:
 
 
 def keeps_the_graph() -> bool:
-    """Whether the backward pass that is running has `retain_graph`."""
+    """Tell whether the backward pass that is running has `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
@@ -237,7 +240,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def current_node() -> object:
-    """The autograd node whose backward is running."""
+    """Give the autograd node whose backward is running."""
     return torch._C._current_autograd_node()
 
 
@@ -249,7 +252,7 @@ def scaling_of(node: Any) -> tuple[float, float]:
     """Give the constant that an autograd node has multiplied by, and the one or the count that it has divided by."""
 
     def saved(name: str) -> Any:
-        """Unpacking a tensor that checkpointing has dropped would run the script's code again."""
+        """Give a saved value, or None if unpacking it could run the script's code again, as checkpointing does."""
         raw = getattr(node, f"_raw_saved_{name}", None)
         return None if getattr(raw, "unpack_hook", None) else getattr(node, f"_saved_{name}", None)
 
@@ -279,7 +282,7 @@ def eager() -> contextlib.AbstractContextManager[object]:
 
 
 def traced_with_its_caller(function: F) -> F:
-    """Where the caller runs uncompiled, so do `function` and all that it calls. They get no graphs of their own."""
+    """Compile `function`, and all that it calls, only as part of a caller's graph. They get no graphs of their own."""
     _skip_frames_of(function.__code__)
     return function
 
@@ -307,20 +310,20 @@ def hooked(function: Callable[..., Any], hook: Callable[..., Any]) -> Callable[.
 
 
 def uncompiled(function: F) -> F:
-    """As `torch.compiler.disable`."""
+    """Keep the function out of all graphs, as `torch.compiler.disable` does."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return traced_with_its_caller(function)
 
 
 def constant_when_traced(function: F) -> F:
-    """As `torch.compiler.assume_constant_result`: the compiler calls it while it traces, and the graph doesn't."""
+    """Have the compiler call it while it traces, and the graph not, as `torch.compiler.assume_constant_result` does."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 @contextlib.contextmanager
 def autograd_in_an_operator(is_grad_enabled: bool) -> Iterator[None]:
-    """A custom operator runs below autograd, where torch's operations record no graph."""
+    """Turn autograd back on in a custom operator, which runs below it, so that torch's operations record a graph."""
     keys = torch._C.DispatchKey
     with (
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),  # type: ignore[attr-defined]
@@ -331,12 +334,12 @@ def autograd_in_an_operator(is_grad_enabled: bool) -> Iterator[None]:
 
 
 def tracer() -> Any:
-    """Of the graph that the compiler is building. Each graph has its own, and uncompiled code has None."""
+    """Give the tracer of the graph that is being built. Each graph has its own, and uncompiled code has None."""
     return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
 
 
 def traced_frames() -> Iterator[Any]:
-    """The frames that the compiler is tracing, the innermost first. Each has `f_globals`, `f_code` and `f_lineno`."""
+    """Give the frames that are being traced, the innermost first. Each has `f_globals`, `f_code` and `f_lineno`."""
     frame = tracer() and tracer().output.current_tx
     while frame is not None:
         yield SimpleNamespace(f_globals=frame.f_globals, f_code=frame.f_code, f_lineno=frame.lineno)
@@ -345,37 +348,37 @@ def traced_frames() -> Iterator[Any]:
 
 @constant_when_traced
 def is_tracing_a_subgraph() -> bool:
-    """Such as the function that activation checkpointing runs twice."""
+    """Tell whether a subgraph is being traced, such as the function that activation checkpointing runs twice."""
     return tracer().output.current_tracer.parent is not None
 
 
 @constant_when_traced
 def wants_whole_graphs() -> bool:
-    """Whether `fullgraph=True` or `capture_dynamic_output_shape_ops` is set for the code that is being traced."""
+    """Tell whether `fullgraph=True` or `capture_dynamic_output_shape_ops` is set for the code that is being traced."""
     return bool(tracer().output.shape_env.allow_dynamic_output_shape_ops)
 
 
 def is_known_to_be_empty(tensor: Tensor) -> bool:
-    """In traced code, where a size may depend on the data."""
+    """Tell whether the tensor is surely empty, in traced code, where a size may depend on the data."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(tensor.numel() == 0)
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
-    """It neither ends the graph nor waits for a GPU."""
+    """Assert a condition without ending the graph or waiting for a GPU."""
     torch._assert_async(condition, message)
 
 
 @needed_for("counting torch.compile's graphs", otherwise=0)
 def graphs_made() -> int:
-    """So far, in this process."""
+    """Count the graphs that torch.compile has made in this process."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 @contextlib.contextmanager
 def compiler_settings(recompilations: int) -> Iterator[None]:
-    """With these, compiled code does what uncompiled code would. A function gets at least so many graphs."""
+    """Have compiled code do what uncompiled code would in the block. A function gets at least so many graphs."""
     from torch._dynamo import config as dynamo
     from torch._dynamo.variables import misc
     from torch._functorch import config as autograd
@@ -420,7 +423,7 @@ def largest_gaps(tensors: list[Tensor], others: list[Tensor]) -> Tensor:
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """As `named_buffers`, which would hide those that are None so far."""
+    """Give the layer's own buffers by name. `named_buffers` would hide those that are None so far."""
     return module._buffers
 
 
@@ -431,12 +434,12 @@ def stored_buffers(module: nn.Module) -> list[str]:
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    """As `named_parameters(recurse=False)`, in a fraction of its time, and with a tied one under each name."""
+    """Give the layer's own parameters, a tied one under each name, far faster than `named_parameters` does."""
     return module._parameters
 
 
 def resetter(module: nn.Module) -> Callable[[], None] | None:
-    """The layer's `reset_parameters`, if it has one. MultiheadAttention has the method under a private name."""
+    """Give the layer's `reset_parameters`, if it has one. MultiheadAttention has the method under a private name."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
@@ -446,13 +449,13 @@ def initialiser_of_transformers(module: nn.Module) -> Callable[[nn.Module], None
 
 
 def shard_offsets(sharded: Any) -> tuple[int, ...]:
-    """Where this rank's shard of a DTensor begins, as it tells torch.distributed.checkpoint."""
+    """Say where this rank's shard of a DTensor begins, as it tells torch.distributed.checkpoint."""
     (chunk,) = sharded.__create_chunk_list__()
     return tuple(chunk.offsets)
 
 
 def version(tensor: Tensor) -> int:
-    """It rises with each change in place."""
+    """Give the tensor's version, which rises with each change in place."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -461,13 +464,13 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
-    """As `named_children`, which would hide a layer's second name."""
+    """Give the module's children by name, None among them. `named_children` would hide a layer's second name."""
     held = module._modules
     return held if isinstance(held, dict) else dict(held.items())  # a ScriptModule's is no dict
 
 
 def subclass_state(tensor: Tensor) -> object:
-    """What a subclass of Tensor holds besides its numbers, as its pickle would."""
+    """Give what a subclass of Tensor holds besides its numbers, as its pickle would."""
     return torch._utils._get_obj_state(tensor)
 
 
@@ -489,7 +492,7 @@ def storage_of(data: Tensor, dtype: torch.dtype | None) -> torch.TypedStorage | 
 
 
 def profiled_as(name: str) -> contextlib.AbstractContextManager[object]:
-    """As `torch.profiler.record_function`, which takes 10 microseconds even where no profiler is running."""
+    """Name the block for a running profiler. `record_function` takes 10 microseconds even where there is none."""
     is_running = getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
     return torch.profiler.record_function(name) if is_running else _NOTHING
 
@@ -513,17 +516,17 @@ def pinned(batch: object) -> object:
 
 
 def memory_file(name: str) -> int:
-    """`os.memfd_create`, on Linux. conda builds its Pythons without that function and the next."""
+    """Do what `os.memfd_create` does, on Linux. conda builds its Pythons without that function and the next."""
     return _from_libc("memfd_create", name.encode(), 1)  # MFD_CLOEXEC
 
 
 def process_descriptor(pid: int) -> int:
-    """`os.pidfd_open`: it becomes readable when the process ends."""
+    """Open a descriptor that becomes readable when the process ends, as `os.pidfd_open` does."""
     return _from_libc("syscall", 434, pid, 0)  # the number is the same on all of Linux's architectures
 
 
 def end_with_the_parent() -> None:
-    """On Linux, this process gets SIGTERM when its parent ends, however that does."""
+    """Have Linux send this process SIGTERM when its parent ends, however that does."""
     if sys.platform == "linux":
         _from_libc("prctl", 1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG
 
@@ -540,7 +543,7 @@ def flags_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
 
 
 def unchecked_parser(make: Callable[[], argparse.ArgumentParser]) -> argparse.ArgumentParser:
-    """Python 3.14 refuses a flag whose help is no string, and one of Hydra 1.3's is an object that prints as one."""
+    """Make a parser without Python 3.14's check that each help is a string. One of Hydra 1.3's only prints as one."""
     with replaced(argparse.ArgumentParser, "_check_help", lambda *_: None):
         parser = make()
     for action in parser._actions:
@@ -549,7 +552,7 @@ def unchecked_parser(make: Callable[[], argparse.ArgumentParser]) -> argparse.Ar
 
 
 def frames_by_thread() -> dict[int, FrameType]:
-    """Of the other threads. The caller's own would make a cycle, which keeps all of them alive until a collection."""
+    """Give the other threads' frames. The caller's own would make a cycle, which keeps all alive until a collection."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames
@@ -564,13 +567,13 @@ def main_thread() -> int:
 
 
 def responsible_thread() -> int:
-    """This thread, or the main one if Python didn't start this one: autograd's threads only work for another."""
+    """Give this thread, or the main one if Python didn't start this one: autograd's threads only work for another."""
     is_foreign = type(threading.current_thread()) is threading._DummyThread  # type: ignore[attr-defined]
     return main_thread() if is_foreign else threading.get_ident()
 
 
 def excepthook_under_torchs() -> Callable[..., object]:
-    """`sys.excepthook`, without the wrapper that each `init_process_group` puts around it."""
+    """Give `sys.excepthook`, without the wrapper that each `init_process_group` puts around it."""
     hook = sys.excepthook
     while getattr(hook, "__name__", "") == "_distributed_excepthook":
         hook = inspect.getclosurevars(hook).nonlocals["old_hook"]

@@ -29,7 +29,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def choose(wanted: str | torch.device, local_rank: int | None) -> torch.device:
-    """A GPU that isn't named is the one of `local_rank`, or the current one without that. It becomes current."""
+    """Choose the device, and make a GPU current. One that isn't named is that of `local_rank`, else the current one."""
     if wanted == "auto":
         wanted = "cuda" if torch.cuda.is_available() else "cpu"
     if str(wanted).partition(":")[0] not in ("cpu", "cuda"):
@@ -58,12 +58,12 @@ def current_gpu() -> torch.device:
 
 
 def has_chosen_a_gpu() -> bool:
-    """Whether someone has made a GPU current. With the first, that can't be told from nobody choosing."""
+    """Tell whether someone has made a GPU current. With the first, that can't be told from nobody choosing."""
     return torch.cuda.is_initialized() and torch.cuda.current_device() > 0
 
 
 def identity(device: torch.device) -> str:
-    """What tells a GPU from all others, however a process numbers it. A CPU has none."""
+    """Give what tells a GPU from all others, however a process numbers it. A CPU has none."""
     return str(torch.cuda.get_device_properties(device).uuid) if is_gpu(device) else ""
 
 
@@ -88,7 +88,7 @@ def set_random_state(device: torch.device, state: torch.Tensor | None) -> None:
 
 @contextlib.contextmanager
 def deterministic() -> Iterator[None]:
-    """In here, equal inputs give equal bits. The number of threads decides how a CPU splits its sums."""
+    """Have equal inputs give equal bits in the block, on one thread: their number decides how a CPU splits its sums."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch asks for it before cuBLAS's first call
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -119,7 +119,7 @@ def tf32_rounding(device: torch.device) -> float:
 
 
 def move(batch: tree.Tree, device: torch.device) -> tree.Tree:
-    """Tensors, and whatever else has a `.to`, on `device`."""
+    """Move the tensors, and whatever else has a `.to`, to `device`."""
     non_blocking = is_gpu(device)
 
     def moved(node: tree.Tree) -> tree.Tree:
@@ -138,7 +138,7 @@ def _is_movable(node: tree.Tree) -> bool:
 
 
 def read(tensors: list[torch.Tensor]) -> list[float]:
-    """The values of tensors that hold one each, with one wait for a GPU however many lie there."""
+    """Give the values of tensors that hold one each, with one wait for a GPU however many lie there."""
     on_gpu = [tensor.reshape(()) for tensor in tensors if tensor.is_cuda]
     if not on_gpu:
         return [tensor.item() for tensor in tensors]
@@ -147,12 +147,12 @@ def read(tensors: list[torch.Tensor]) -> list[float]:
 
 
 def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded, which a read would spoil."""
+    """Tell whether a CUDA graph is being recorded, which a read would spoil."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes, since the process began: of tensors on a GPU, and else of the whole process."""
+    """Give the most bytes in use since the process began: by tensors on a GPU, and else by the whole process."""
     if is_gpu(device):
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -203,7 +203,7 @@ def free_memory(device: torch.device) -> None:
 
 
 def keep_backward_on_this_thread() -> None:
-    """From now on, the backward passes that this thread starts run on it alone, in one order on all ranks.
+    """Run the backward passes that this thread starts on it alone from now on, in one order on all ranks.
 
     Autograd would run the GPU's nodes on a second thread, beside the CPU's, so that two collectives could race.
     """
@@ -224,7 +224,7 @@ class Event:
 
     @contextlib.contextmanager
     def side_stream(self, patience: float) -> Iterator[None]:
-        """Work in here follows the event, but not what came after it, which may be stuck in a collective."""
+        """Queue the block's work behind the event, but not behind later work, which may be stuck in a collective."""
         if self._event is None:
             yield
             return

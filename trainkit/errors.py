@@ -31,12 +31,12 @@ class RemoteError(RuntimeError):
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """A line below another's error, whose type stays as it is. Python shows it from 3.11 on."""
+    """Add a line below another's error, whose type stays as it is. Python shows it from 3.11 on."""
     vars(error).setdefault("__notes__", []).append(note)
 
 
 def abbreviate(items: Iterable[object], limit: int) -> str:
-    """`a, b, c, ...`"""
+    """List the first `limit` items, as in `a, b, c, ...`."""
     words = [str(item) for item in items]
     if len(words) > limit:
         words[limit:] = ["..."]
@@ -44,7 +44,7 @@ def abbreviate(items: Iterable[object], limit: int) -> str:
 
 
 def printable(name: str) -> str:
-    """A name from a user's file, without control characters that a terminal would obey."""
+    """Escape the control characters in a name from a user's file, which a terminal would obey."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
@@ -59,7 +59,7 @@ def closest(word: str, names: list[str]) -> list[str]:
 
 
 def suggest(word: object, choices: Iterable[object], prefix: str = "") -> str:
-    """A sentence that offers the closest choices, or lists them where none is close."""
+    """Write a sentence that offers the closest choices, or lists them where none is close."""
     names = [str(choice) for choice in choices]
     close = [prefix + name for name in closest(str(word), names)]
     if len(close) > 1:
@@ -72,7 +72,7 @@ def suggest(word: object, choices: Iterable[object], prefix: str = "") -> str:
 
 
 def missing_path(key: str, path: Path) -> InputError:
-    """Names the closest path that exists, where one step of this one is mistyped."""
+    """Make the error for a missing path. It names the closest that exists, where one step of this one is mistyped."""
     message = f"{key}: {path} doesn't exist."
     absent = path
     while not absent.parent.exists():
@@ -85,7 +85,7 @@ def missing_path(key: str, path: Path) -> InputError:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 0`, or `ranks 1-3, 7`."""
+    """Name the ranks, as in `rank 0` or `ranks 1-3, 7`."""
     ordered = sorted(ranks)
     if len(ordered) == 1:
         return f"rank {ordered[0]}"
@@ -102,7 +102,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def group_ranks(texts: Mapping[int, str]) -> dict[str, list[int]]:
-    """For each distinct text, the ranks that gave it."""
+    """List the ranks that gave each distinct text."""
     groups: dict[str, list[int]] = {}
     for rank in sorted(texts):
         groups.setdefault(texts[rank], []).append(rank)
@@ -110,7 +110,7 @@ def group_ranks(texts: Mapping[int, str]) -> dict[str, list[int]]:
 
 
 def rank_table(texts: Mapping[int, str]) -> str:
-    """A line for each distinct text, behind the ranks that gave it. A long table keeps its rarest rows."""
+    """Write a line for each distinct text, behind the ranks that gave it. A long table keeps its rarest rows."""
     groups = group_ranks(texts)
     rarest_first = sorted(groups, key=lambda text: len(groups[text]))
     kept = set(rarest_first[:MAX_GROUPS])
@@ -131,7 +131,7 @@ def traceback_of(error: BaseException) -> str:
 
 
 def headline_of(error: BaseException, rank: int, step: int | None) -> str:
-    """What a job prints if this is its first error."""
+    """Give what a job prints if this is its first error."""
     if isinstance(error, (InputError, RankMismatch)):
         return f"{'InputError' if isinstance(error, Damaged) else type(error).__name__}: {error}"
     if isinstance(error, RemoteError):

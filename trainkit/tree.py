@@ -20,7 +20,7 @@ SCALARS = (bool, int, float, str, type(None))  # the leaves that any config or f
 
 
 def fields(node: Tree) -> Fields | None:
-    """The fields of a structure by key, or None for anything else."""
+    """Give the fields of a structure by key, or None for anything else."""
     if type(node) is dict:  # the usual ones first, for speed
         return node
     if type(node) is tuple:
@@ -38,7 +38,7 @@ def fields(node: Tree) -> Fields | None:
 
 
 def rebuild(kind: Any, values: Fields, like: Tree = None) -> Tree:
-    """A structure of type `kind`. An instance `like` it lends what isn't a field, such as a default factory."""
+    """Build a structure of type `kind`. An instance `like` it lends what isn't a field, such as a default factory."""
     if kind is dict:
         return values
     if issubclass(kind, tuple):
@@ -57,7 +57,7 @@ def rebuild(kind: Any, values: Fields, like: Tree = None) -> Tree:
 
 
 def _rebuild_dataclass(kind: type, values: Fields, like: Tree) -> Tree:
-    """Without its constructor: __post_init__ has run on these values already."""
+    """Build it without its constructor: __post_init__ has run on these values already."""
     node = object.__new__(kind) if like is None else copy.copy(like)
     for key, value in values.items():
         object.__setattr__(node, key, value)
@@ -78,12 +78,12 @@ def _emptied_copy(mapping: MutableMapping[Any, Tree]) -> MutableMapping[Any, Tre
 
 
 def name_path(path: Path, root: str) -> str:
-    """`root['a'][0]`"""
+    """Name a place in a tree, as in `root['a'][0]`."""
     return root + "".join(f"[{key!r}]" for key in path)
 
 
 def map_leaves(function: Callable[[Any], object], node: Tree, is_leaf: Callable[[Tree], bool] | None = None) -> Tree:
-    """The same tree with `function` applied to all that is neither a structure nor a list."""
+    """Give the same tree with `function` applied to all that is neither a structure nor a list."""
     if is_leaf is not None and is_leaf(node):
         return function(node)
     if isinstance(node, list):
@@ -100,7 +100,7 @@ def map_tensors(function: Callable[[torch.Tensor], object], node: Tree) -> Tree:
 
 
 def leaves(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each leaf with its path, through structures and lists."""
+    """Give each leaf with its path, through structures and lists."""
     children = dict(enumerate(node)) if isinstance(node, list) else fields(node)
     if children is None or len(path) > MAX_DEPTH:
         yield path, node

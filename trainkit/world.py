@@ -123,13 +123,13 @@ def monitor() -> Monitor | None:
 
 
 def note_exit(site: str) -> None:
-    """The program has called sys.exit at this line."""
+    """Record the line at which the program has called sys.exit."""
     global _exit_site
     _exit_site = site
 
 
 def current() -> World:
-    """This rank's place, or that of the virtual rank that it is running. It needs no `init` and doesn't communicate."""
+    """Give this rank's place, or that of the virtual rank that it runs. It needs no `init` and doesn't communicate."""
     rank, size, local_rank = 0, 1, 0
     if dist.is_initialized() and not _is_alone:
         rank, size = dist.get_rank(), dist.get_world_size()
@@ -143,7 +143,7 @@ def current() -> World:
 
 @compat.traced_with_its_caller
 def is_alone() -> bool:
-    """Whether this is a world of one. torch.compile can trace it, and compiles anew if the answer changes."""
+    """Tell whether this is a world of one. torch.compile can trace it, and compiles anew if the answer changes."""
     if context.virtual is not None:
         return context.virtual.size == 1
     everyone = dist.group.WORLD
@@ -152,19 +152,19 @@ def is_alone() -> bool:
 
 @compat.constant_when_traced
 def has_yet_to_join() -> bool:
-    """Whether this is one rank of a larger job, and has no process group."""
+    """Tell whether this is one rank of a larger job, and has no process group."""
     return not dist.is_initialized() and not _is_alone and launcher.size() > 1
 
 
 def joined() -> World:
-    """As `current`, but refuses a rank of a larger job that would take itself for a world of one."""
+    """Give what `current` does, but refuse a rank of a larger job that would take itself for a world of one."""
     if has_yet_to_join():
         raise InputError("this is one rank of several, but it has no process group. Call trainkit.init() first.")
     return current()
 
 
 def members(given: dist.ProcessGroup | None) -> list[int] | None:
-    """The global ranks of a `group=` argument, or None if it stands for all. It doesn't communicate."""
+    """Give the global ranks of a `group=` argument, or None if it stands for all. It doesn't communicate."""
     if given is None or given is dist.group.WORLD or _is_alone:
         return None
     if given is dist.GroupMember.NON_GROUP_MEMBER:
@@ -221,7 +221,7 @@ def _subgroup(membership: _Membership, given: dist.ProcessGroup) -> Group:
 
 @contextlib.contextmanager
 def alone(with_torch: bool = False) -> Iterator[None]:
-    """In here, this rank is a world of one. `with_torch`, it is so to torch too, and every rank must enter."""
+    """Make this rank a world of one in the block. `with_torch`, it is so to torch too, and every rank must enter."""
     global _is_alone
     with contextlib.ExitStack() as undo:
         if with_torch and dist.get_world_size() > 1:
@@ -237,12 +237,12 @@ def alone(with_torch: bool = False) -> Iterator[None]:
 
 
 def handshakes_so_far() -> int:
-    """Unlike `group`, it never connects."""
+    """Count this rank's handshakes with all ranks. Unlike `group`, it never connects."""
     return _membership.group.handshakes.length if _membership else 0
 
 
 def lasting_store() -> dist.Store | None:
-    """The launcher's store. torchrun keeps it over a restart, as long as rank 0 stays on its machine."""
+    """Give the launcher's store. torchrun keeps it over a restart, as long as rank 0 stays on its machine."""
     return _membership.lasting_store if _membership else None
 
 
@@ -313,7 +313,7 @@ def _backend_timeout(seconds: float) -> float:
 
 
 def _join(seconds: float) -> None:
-    """Our own connections come first, since they can say what went wrong."""
+    """Meet the other ranks and make torch's group. Our own connections come first, since they can say what failed."""
     rendezvous.allow_groups_of_members_only()
     meeting = rendezvous.meet(_patience(seconds))
     membership = _become_a_member(meeting.rank, meeting.size, meeting.store, seconds)
@@ -335,7 +335,7 @@ def _stand_by(torch_group: dist.ProcessGroup, seconds: float) -> _Membership:
 
 
 def _become_a_member(rank: int, size: int, store: dist.Store, seconds: float) -> _Membership:
-    """It isn't connected yet."""
+    """Begin a new membership and its monitor, in place of any other. Its group isn't connected yet."""
     global _membership
     _leave()
     _follow_the_default_group()
@@ -375,7 +375,7 @@ def _set_default_group(set_it: Callable[..., None], torch_group: Any, *args: Any
 
 
 def _on_destruction() -> None:
-    """In a `finally`, an exception may be on its way out. That is then the job's news, and not this rank's leaving."""
+    """Leave the job, unless an exception is on its way out, as in a `finally`. That is then the job's news."""
     if _membership and isinstance(sys.exc_info()[1], Exception):
         _membership.monitor.unhook()
     else:

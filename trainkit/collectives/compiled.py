@@ -47,7 +47,7 @@ _graphs: weakref.WeakKeyDictionary[torch.UntypedStorage, _Graph] = weakref.WeakK
 
 
 def takes(input: Any, has_all_rows: bool = False) -> bool:
-    """Whether a collective of `input` becomes part of a graph that the compiler is tracing. If not, it ends that graph.
+    """Tell whether a collective of `input` becomes part of the graph that is being traced. If not, it ends that graph.
 
     A graph must know the result's dtype and shape, and whether it has a gradient, and the other ranks have a say in
     each. So it leaves out an empty input. Unless the user has asked for whole graphs, it also leaves out a constant
@@ -62,7 +62,7 @@ def takes(input: Any, has_all_rows: bool = False) -> bool:
 
 
 def needs_no_operator() -> bool:
-    """Whether plain torch will do in place of `call`, since this pass has the whole batch."""
+    """Tell whether plain torch will do in place of `call`, since this pass has the whole batch."""
     return world.is_alone() and context.whole_batch is None
 
 
@@ -75,7 +75,7 @@ def call(
     like: Tensor,
     has_all_rows: bool = False,
 ) -> Tensor:
-    """`function(*tensors, *constants, group, site)`, in the graph. Only the first tensor may have a gradient.
+    """Call `function(*tensors, *constants, group, site)` in the graph. Only the first tensor may have a gradient.
 
     `like` has the result's dtype and shape, and a gradient if that has. The compiler never computes it.
     """
@@ -105,7 +105,7 @@ def _collective(
     dtype: torch.dtype,
     has_all_rows: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A token, the result, and the key of the call's autograd graph."""
+    """Run the collective, and give a token, the result, and the key of the call's autograd graph."""
     traced = _traced[number]
     graph_tokens.collect()
     with context.tokens_apart() as tokens, compat.autograd_in_an_operator(traced.is_grad_enabled):
@@ -154,7 +154,7 @@ def _collective_backward(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of the previous token and of the input. A rank that has none of the result still takes part."""
+    """Give the gradients of the previous token and the input. A rank that has none of the result still takes part."""
     graph_tokens.forget_current()
     input, result, tokens = _graphs[key.untyped_storage()]
     roots: list[Any] = list(tokens)

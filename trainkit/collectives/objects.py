@@ -33,7 +33,7 @@ def barrier(*, group: ProcessGroup | None = None) -> None:
 
 @uncompiled
 def all_gather_object(obj: T, *, group: ProcessGroup | None = None) -> list[T]:
-    """A copy of every rank's object, in rank order. Every rank must call it, from any line.
+    """Give a copy of every rank's object, in rank order. Every rank must call it, from any line.
 
     Tensors come without gradients, and one from a GPU arrives on this rank's device.
     """
@@ -54,7 +54,7 @@ def all_gather_over(group: Group, obj: T) -> list[T]:
 
 @uncompiled
 def broadcast(obj: T, src: int = 0, *, group: ProcessGroup | None = None) -> T:
-    """A copy of rank `src`'s object, on every rank. Every rank must call it; the others' `obj` is ignored."""
+    """Give every rank a copy of rank `src`'s object. Every rank must call it; the others' `obj` is ignored."""
     return broadcast_over(world.group(group), obj, src)
 
 
@@ -69,7 +69,7 @@ def broadcast_over(group: Group, obj: T, src: int = 0) -> T:
 
 
 def load_on_main(group: Group, what: str, read: Callable[[], T]) -> T:
-    """As `on_main`, for a result of any size. Other machines needn't see the file that rank 0 reads."""
+    """Call `read` on rank 0, and give all ranks its result, of any size. Other machines needn't see the file."""
     loaded: list[T] = []
     on_main(group, what, lambda: loaded.append(read()))
     if group.size > 1:
@@ -78,7 +78,7 @@ def load_on_main(group: Group, what: str, read: Callable[[], T]) -> T:
 
 
 def group_rank(group: Group, global_rank: int, name: str) -> int:
-    """Its number within the group."""
+    """Turn a global rank into its number within the group. `name` is the argument that gave it."""
     if not hasattr(global_rank, "__index__") or global_rank not in group.members:
         wanted = f"a global rank{group.label}" if group.label else f"a rank from 0 to {group.size - 1}"
         raise InputError(f"{name} must be {wanted}, not {global_rank!r}.")
@@ -86,7 +86,7 @@ def group_rank(group: Group, global_rank: int, name: str) -> int:
 
 
 def machine_leader(group: Group, call: Call) -> int:
-    """The first rank that shares this one's machine."""
+    """Give the first rank that shares this one's machine."""
     machine = network.machine_id()
     return all_gather_values(group, call, machine).index(machine)
 

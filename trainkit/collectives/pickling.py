@@ -49,7 +49,7 @@ class _Bundle:
 
 
 def _tensor(number: int) -> Tensor:
-    """Stands for a tensor in the stream, and `_Unpickler` replaces it. Those with gradients count down from -1."""
+    """Stand for a tensor in the stream, and `_Unpickler` replaces it. Those with gradients count down from -1."""
     raise NotImplementedError
 
 
@@ -153,7 +153,7 @@ def _without_collections(function: Callable[..., T], *arguments: object) -> T:
 
 
 def pack(obj: object, name: str, keep_gradients: bool = False) -> Packed:
-    """Raises an InputError that names the part of `obj`, called `name`, which can't be pickled."""
+    """Pickle `obj`, with its tensors apart. An InputError names any part that can't be pickled, from `name` down."""
     file = io.BytesIO()
     pickler = _Pickler(file, keep_gradients)
     try:

@@ -46,7 +46,7 @@ def _none_of(gradient: Tensor) -> Tensor:
 def all_reduce(
     tensor: Tensor, op: str = "sum", *, name: str | None = None, group: ProcessGroup | None = None
 ) -> Tensor:
-    """The `sum`, `mean`, `max` or `min` of the ranks' tensors, as a new tensor. `sum` and `mean` carry gradients.
+    """Give the `sum`, `mean`, `max` or `min` of the ranks' tensors, as a new tensor. `sum` and `mean` carry gradients.
 
     `sum` and `mean` leave out a rank with a filler. `max` and `min` needn't, since it repeats a sample of the batch.
     The mean is over ranks: for one over unequal local batches, use `Mean`.
@@ -96,7 +96,7 @@ def _sum(group: Group, call: Call, tensor: Tensor, is_filler: bool) -> tuple[Ten
 def all_index_add(
     size: int, index: Tensor, source: Tensor, *, name: str | None = None, group: ProcessGroup | None = None
 ) -> Tensor:
-    """`zeros(size, ...).index_add_(0, index, source)` over all ranks' rows, on every rank, with gradients."""
+    """Compute `zeros(size, ...).index_add_(0, index, source)` over all ranks' rows, on every rank, with gradients."""
     if _are_traced(size, index, source):
         if compiled.needs_no_operator():
             assert_in_graph((index >= 0).all(), "all_index_add: index holds a negative number.")  # inductor wraps those
@@ -107,7 +107,7 @@ def all_index_add(
 
 
 def _are_traced(size: object, index: object, source: Tensor) -> bool:
-    """Arguments that are wrong stay outside the graph, where they get their error on all ranks."""
+    """Tell whether the call becomes part of the graph. Wrong arguments stay outside, to raise on all ranks."""
     if not (compiled.takes(source) and source.dim() > 0 and isinstance(size, int) and size > 0):
         return False
     return isinstance(index, Tensor) and index.dtype == torch.int64 and index.shape == source.shape[:1]
@@ -137,7 +137,7 @@ class _Source(NamedTuple):
 def all_index_reduce(
     size: int, index: Tensor, source: Tensor, reduce: str, *, name: str | None = None, group: ProcessGroup | None = None
 ) -> Tensor:
-    """As `all_index_add`, for `mean`, `amax`, `amin` and `copy`. Rows that nobody names are 0."""
+    """Merge rows as `all_index_add` does, but by `mean`, `amax`, `amin` or `copy`. Rows that nobody names are 0."""
     if _are_traced(size, index, source):
         like = _local_index_add(size, index, source)
         return compiled.call(_all_index_reduce, (source, index), (size, reduce, name), group, like)
@@ -187,7 +187,7 @@ def _all_index_reduce(
 
 
 def _by_row(values: Tensor, row_shape: tuple[int, ...]) -> Tensor:
-    """One value for each row, in a shape that broadcasts over the rows."""
+    """View one value for each row in a shape that broadcasts over the rows."""
     return values.view(-1, *[1] * len(row_shape))
 
 
@@ -209,7 +209,7 @@ def _extremes(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def _own_rows(size: int, given: Index, source: Tensor) -> tuple[Tensor, Tensor]:
-    """The checked index and source, both empty for a filler."""
+    """Check the index and the source, and give them. Both are empty for a filler."""
     require_plain(source, "source")
     if not hasattr(size, "__index__") or size < 0:
         raise InputError(f"size must be a number of rows, not {size!r}.")
@@ -271,7 +271,7 @@ class Mean:
 
     @traced_with_its_caller
     def reduce(self, *, name: str | None = None, group: ProcessGroup | None = None) -> Tensor:
-        """All ranks' totals over all ranks' counts (over 1 where that is 0): right to log and to call backward on."""
+        """Divide all ranks' totals by their counts (by 1 where that is 0): right to log and to call backward on."""
         total: Any = self.total
         if not (compiled.takes(total) and total.is_floating_point() and _is_one_number(self.count)):
             return _mean(total, self.count, self._filler, name, group)
@@ -323,7 +323,7 @@ def _mean(
 
 
 def unpack_mean(mean: Mean) -> tuple[Tensor, float]:
-    """The total as a tensor and the count as a number."""
+    """Give the total as a tensor and the count as a number."""
     try:
         count = float(mean.count.detach() if isinstance(mean.count, Tensor) else mean.count)
         total = mean.total if isinstance(mean.total, Tensor) else torch.tensor(mean.total, dtype=torch.float64)

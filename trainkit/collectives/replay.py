@@ -70,7 +70,7 @@ class Replay:
         refusal: str,
         is_virtual: bool,
     ) -> None:
-        """`turns` has the rank of each, or None for a pass that only keeps FSDP in step.
+        """Prepare the passes. `turns` has the rank of each, or None for a pass that only keeps FSDP in step.
 
         With a `refusal`, collectives aren't allowed, and it says why.
         """
@@ -112,14 +112,14 @@ class Replay:
         self._answers.clear()
 
     def group_of(self, this: Pass) -> Group:
-        """The group in which the pass makes its collectives."""
+        """Give the group in which the pass makes its collectives."""
         if self.size == 1:
             return Group(device=self.group.device)
         answer = functools.partial(self.collective, this)
         return VirtualGroup(self.turns[this.turn] or 0, self.size, self.group.device, answer)
 
     def pool(self, this: Pass, payload: bytes, may_go_on: bool) -> bool:
-        """A round of the caller's own, whose payloads go to `on_pooled`, once on each real rank.
+        """Make a round of the caller's own, whose payloads go to `on_pooled`, once on each real rank.
 
         With `may_go_on`, the pass doesn't wait for the others. It returns whether the round has closed.
         """
@@ -158,7 +158,7 @@ class Replay:
         is_last: bool = False,
         is_of_whole_batch: bool = False,
     ) -> list[Message] | None:
-        """All virtual ranks' messages. If they aren't there yet, the pass is stopped, unless it `may_go_on`."""
+        """Leave a message, and give all virtual ranks'. If some are missing, stop the pass, unless it `may_go_on`."""
         if this.is_stopped:  # a bare `except` has caught that
             raise Stopped
         number = this.rounds
@@ -181,7 +181,7 @@ class Replay:
         raise Stopped
 
     def _kept(self, message: Message, arrivals: _Arrivals) -> Message:
-        """A gather's backward pass would otherwise keep the whole result's gradient once for each virtual rank."""
+        """Copy a message, but add up large summands, or a gather's whole gradient would be kept once for each pass."""
         if message.is_summand and message.tensors and not self.is_exact:
             (summand,) = message.tensors
             fits = arrivals.total is None or arrivals.total.shape == summand.shape

@@ -54,7 +54,7 @@ def name(path: Path) -> str:
 
 
 def all_keys(nodes: NodeSpecs) -> list[Hashable]:
-    """The fields that a structure has on any rank."""
+    """List the fields that a structure has on any rank."""
     return list(dict.fromkeys(key for node in nodes.values() for key in node.keys or ()))
 
 
@@ -238,6 +238,6 @@ def _kind(node: NodeSpec) -> str:
 
 
 def _are_whole_beside_fractions(dtypes: set[str]) -> bool:
-    """As where a collate has found 1 and 2 on one rank, and 2.5 on another. One process would have made all floats."""
+    """Tell whether int64 meets one float dtype, as where ranks collated 1 and 2.5. One process would have floats."""
     others = {dtype.removeprefix("torch.") for dtype in dtypes} - {"int64"}
     return len(dtypes) == 2 and others in ({"float32"}, {"float64"})

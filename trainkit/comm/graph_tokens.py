@@ -32,7 +32,7 @@ _attributes: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary(
 
 
 def operator(name: str) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
-    """Defines a custom operator that communicates. A CUDA graph's replay would leave its handshake out."""
+    """Define a custom operator that communicates. A CUDA graph's replay would leave its handshake out."""
     return torch.library.custom_op(f"trainkit::{name}", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 
 
