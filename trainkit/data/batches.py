@@ -150,7 +150,7 @@ class Batches:
         return self.virtual or Turns(self.sampler.world_size, [self.sampler.rank])
 
     def replace_dataset(self, dataset: AnyDataset) -> None:
-        """From the next pass on."""
+        """Read another data set, of the same kind and length, from the next pass on."""
         is_stream = isinstance(dataset, IterableDataset)
         if is_stream != self.is_stream or not (is_stream or len(dataset) == self.sampler.n):
             raise InputError(
@@ -162,7 +162,7 @@ class Batches:
     # ---- The position ----
 
     def peek(self) -> list[Microbatch] | None:
-        """The step at the position, again and again until `advance`; None at the end of the epoch."""
+        """Give the step at the position, again and again until `advance`, or None at the end of the epoch."""
         if self._reader is None:
             self._reader = self.read()
         if self._next is None:
@@ -210,7 +210,7 @@ class Batches:
             untouched_generators(self.dataset, self.is_sharded).restore(generators)
 
     def steps_in(self, epoch: int) -> int | None:
-        """None for a stream that doesn't say."""
+        """Count an epoch's steps, or give None for a stream that doesn't say."""
         if not self.is_stream:
             return steps_in(self.sampler, epoch)
         if self.is_sharded or not isinstance(self.dataset, Sized):
@@ -232,7 +232,7 @@ class Batches:
     # ---- Reading ----
 
     def read(self) -> Steps:
-        """The steps from the position to the end of the epoch. It doesn't move the position."""
+        """Give the steps from the position to the end of the epoch, without moving the position."""
         self._worker_status.forget()
         return self._read_stream() if self.is_stream else self._read_map()
 
@@ -249,7 +249,7 @@ class Batches:
         return map(self._without_bad_samples, steps) if self._fetcher.skips else steps
 
     def _watched(self, fetching: Iterator[Fetched | EndOfStream]) -> Steps:
-        """The watchdog can tell what the workers are reading, and an error says if one of them has died."""
+        """Yield the steps, while the watchdog can tell what the workers are reading and an error names a dead one."""
         while True:
             context.loading = self._worker_status.busy if self.workers else None
             try:
@@ -271,7 +271,7 @@ class Batches:
             yield microbatches
 
     def blame_a_dead_worker(self, error: Exception) -> None:
-        """torch raises for one wherever the rank happens to be, in words that may be those of a lost peer."""
+        """Name a dead worker. torch raises for one wherever the rank is, in words that may be those of a lost peer."""
         if isinstance(error, (OSError, EOFError)):
             self._worker_status.await_a_death()
         dead = self._worker_status.dead() if isinstance(error, (RuntimeError, OSError, EOFError)) else ""
@@ -324,7 +324,7 @@ class Batches:
         return uneven_inputs.compared(self.get_group, call, steps, self.step, self.on_difference)
 
     def _tell_the_stream_its_epoch(self) -> None:
-        """Such as Hugging Face's, which shuffles by it. One whose epoch the user has set is left alone."""
+        """Call `set_epoch`, by which Hugging Face's streams shuffle, unless the user has set the stream's epoch."""
         is_ours_to_set = getattr(self.dataset, "epoch", self._streams_epoch) in (self._streams_epoch, None)
         if hasattr(self.dataset, "set_epoch") and is_ours_to_set and self.epoch != self._streams_epoch:
             self.dataset.set_epoch(self.epoch)

@@ -64,7 +64,7 @@ def plan_of(batches: Batches) -> Plan:
 
 
 def disagreement(plans: dict[int, Plan]) -> str:
-    """In words, or nothing where all are equal."""
+    """Say how the plans differ, or give nothing where all are equal."""
     (first_rank, first), *others = sorted(plans.items())
     for rank, plan in others:
         for key, value in first.items():
@@ -111,7 +111,7 @@ def _wait_for_all(store: dist.Store, ranks: int) -> bool:
 
 
 def data_problem(group: Group, batches: Batches, split: str) -> str:
-    """What differs between the ranks, in words, or nothing. Every rank must call it, and gets the same."""
+    """Say how the ranks' data differ, if they do. Every rank must call it, and gets the same answer."""
     if group.size == 1:
         return ""
     problem = disagreement(dict(enumerate(all_gather_values(group, _CALL, plan_of(batches)))))
@@ -146,7 +146,7 @@ def data_problem(group: Group, batches: Batches, split: str) -> str:
 
 
 def positions_to_compare(batches: Batches) -> list[int]:
-    """For training, the samples that are about to be read anyway. Others may be sorted by class."""
+    """Pick the samples that are about to be read anyway, or spread them out, as unshuffled ones may be sorted."""
     if batches.sampler.shuffle:
         return coming_positions(batches, SAMPLES)
     return np.unique(np.linspace(0, batches.sampler.n - 1, SAMPLES).astype(int)).tolist()

@@ -193,7 +193,7 @@ def _stacked(values: Sequence[Any]) -> Tree:
 
 
 def _lists_as_tensors(lists: Sequence[list[Any]]) -> list[Tensor]:
-    """An empty list takes its dtype and row shape from the longest."""
+    """Convert each list. An empty list takes its dtype and row shape from the longest."""
     longest = torch.tensor(max(lists, key=len) or [0])
     return [torch.tensor(numbers) if numbers else longest[:0] for numbers in lists]
 
@@ -212,7 +212,7 @@ def _padded(tensors: list[Tensor], shapes: list[torch.Size]) -> Tensor:
 
 
 def concatenate(tensors: list[Tensor], dim: int, where: str) -> Tensor:
-    """Empty tensors add nothing, whatever their shape or dtype."""
+    """Join the tensors along `dim`. Empty tensors add nothing, whatever their shape or dtype."""
     parts = [tensor for tensor in tensors if tensor.numel()]
     if not parts:
         most_dimensions = max(tensor.dim() for tensor in tensors)

@@ -59,19 +59,19 @@ class Microbatch:
         return not self.index
 
     def copy(self, deep: bool = False) -> "Microbatch":
-        """For a pass that isn't the last over it, since the user's code may change its batch in place.
+        """Copy it for a pass that isn't the last over it, since the user's code may change its batch in place.
 
         A `deep` copy also takes in the objects that have a `.to` and no `.clone`, as far as they can be copied.
         """
         return replace(self, batch=tree.map_leaves(functools.partial(_cloned, deep), self.batch))
 
     def pin_memory(self) -> "Microbatch":
-        """DataLoader calls this, and wouldn't look inside by itself."""
+        """Pin the batch. DataLoader calls this, and wouldn't look inside by itself."""
         return replace(self, batch=compat.pinned(self.batch))
 
 
 def _cloned(deep: bool, leaf: Any) -> Any:
-    """Tensors have the method, and so do PyTorch Geometric's batches."""
+    """Copy a leaf, mostly by `clone`, which tensors and PyTorch Geometric's batches have."""
     if isinstance(leaf, np.ndarray):
         return leaf.copy()
     if isinstance(leaf, torch.Tensor) and torch.cuda.is_initialized() and leaf.is_pinned():
@@ -118,7 +118,7 @@ class BatchedReader:
         self._has_compared = False
 
     def read(self, dataset: Any, positions: list[int], seed: int, own: OwnSeeding) -> list[Tree] | None:
-        """None where they must be read one by one. That also finds a sample that raises."""
+        """Give the samples, or None where they must be read one by one. That also finds a sample that raises."""
         if self._has_given_up or not _reads_batches(dataset):
             return None
         rng.seed_cpu(seed)
@@ -137,7 +137,7 @@ class BatchedReader:
         return None if self._has_given_up else samples
 
     def _equals_single_readings(self, dataset: Any, positions: list[int], samples: list[Tree]) -> bool:
-        """A transform may pad to the longest of its batch, and a subclass may override `__getitem__` alone."""
+        """Compare with `__getitem__`, as a transform may pad to its batch, or a subclass override that alone."""
         if self._has_compared:
             return True
         for position, sample in zip(positions[:COMPARED], samples):
@@ -158,7 +158,7 @@ def _reads_batches(dataset: Any) -> bool:
 
 @dataclass
 class MapFetcher(Dataset):
-    """For a data set with `__getitem__`."""
+    """Reads and collates the steps of a data set with `__getitem__`."""
 
     dataset: AnyDataset
     collate: Collate
@@ -215,7 +215,7 @@ class MapFetcher(Dataset):
     def _one_by_one(
         self, positions: list[int], seeds: Sequence[int], seed: Seeder | None
     ) -> tuple[list[Tree], dict[int, BadSample]]:
-        """The samples that could be read, and the others by their place in the batch."""
+        """Give the samples that could be read, and the others by their place in the batch."""
         samples, bad = [], {}
         dataset, own = self.dataset, self.own
         is_in_a_worker = self.worker_status.has_workers
@@ -257,5 +257,5 @@ def _naming_the_sample(error: Exception, position: int, remedy: str) -> Exceptio
 
 
 def _stopped(what: str) -> RuntimeError:
-    """A StopIteration that got out would end the pass without a word."""
+    """Make an error in place of a StopIteration, which would end the pass without a word."""
     return RuntimeError(f"{what} raised StopIteration: a next() in it has run out.")

@@ -134,7 +134,7 @@ class Loader:
 
     @property
     def sampler(self) -> "_Epochs":
-        """Where Lightning, and loops written for DistributedSampler, look for `set_epoch`."""
+        """The object on which Lightning, and loops written for DistributedSampler, look for `set_epoch`."""
         return _Epochs(self.set_epoch)
 
     def __len__(self) -> int:
@@ -144,17 +144,17 @@ class Loader:
         return steps
 
     def set_epoch(self, epoch: int) -> None:
-        """A position from `load_state_dict` stays, if it lies in this epoch."""
+        """Set the epoch of the next pass. A position from `load_state_dict` stays, if it lies in this epoch."""
         if epoch != self.epoch:
             self._resume_at = 0
         self._batches.seek(epoch, self._resume_at)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the current batch. It is the same on all ranks, and holds for any number of them."""
+        """Give the position after the current batch. It is the same on all ranks, and holds for any number of them."""
         return self._batches.state_dict() | self._skips.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass goes on from there. Of a data set with `__getitem__`, it loads nothing that it skips."""
+        """Have the next pass go on from there. Of a data set with `__getitem__`, it loads nothing that it skips."""
         self._batches.load_state_dict(state)
         self._skips.load_state_dict(state)
         self._resume_at = self._batches.step
@@ -216,7 +216,7 @@ class Loader:
             context.filler_is_unguarded = context.filler_in_backward = False
 
     def _weigh(self, local: Microbatch) -> None:
-        """The objective is the sum over all samples, over their number. DDP divides by the ranks, which is undone."""
+        """Weight this rank's mean: the objective is the sum of all samples over their number, and DDP averages."""
         ranks = self._batches.sampler.world_size
         self._weight = len(local.index) * ranks / local.global_size
         if ranks > 1:
@@ -225,7 +225,7 @@ class Loader:
                 self._weight = _DROPPED
 
     def _begin_pass(self) -> None:
-        """A pass that was left early is repeated, unless it had taken every batch, as under zip or islice."""
+        """Begin a pass. One that was left early is repeated, unless it had taken every batch, as under zip."""
         batches = self._batches
         if not batches.is_stream and self._resume_at < batches.step == len(self):
             self.set_epoch(self.epoch + 1)
@@ -236,7 +236,7 @@ class Loader:
 
 
 def _either_spelling(options: dict[str, Any], torchs: str, ours: str, value: Any, default: object) -> Any:
-    """The value of an argument that DataLoader has under another name."""
+    """Give the value of an argument that DataLoader has under another name."""
     theirs = options.pop(torchs, None)
     if theirs is not None and value not in (default, theirs):
         raise InputError(f"Loader got {ours}={value!r} and {torchs}={theirs!r}, which are one argument. Drop either.")
@@ -244,7 +244,7 @@ def _either_spelling(options: dict[str, Any], torchs: str, ours: str, value: Any
 
 
 def _drop_what_orders_the_samples(options: dict[str, Any]) -> None:
-    """All ranks must take the same global batches in the same order."""
+    """Drop or refuse DataLoader's options for the order, since all ranks must take the same global batches."""
     for name in ("sampler", "batch_sampler"):
         if options.pop(name, None) is not None:
             raise InputError(f"Loader takes no {name}, since it deals out the samples. Use shuffle, weights or cost.")

@@ -186,7 +186,7 @@ def _node_count(value: Any, field: str) -> int:
 
 
 def _block_diagonal(matrices: list[Tensor]) -> Tensor:
-    """Sparse adjacency matrices as one, in their layout."""
+    """Join sparse adjacency matrices as one, in their layout."""
     blocks = [matrix.to_sparse_coo().coalesce() for matrix in matrices]
     corners = torch.tensor([(0, 0), *(block.shape[:2] for block in blocks)]).cumsum(0)
     indices = [block.indices() + corner[:, None].to(block.device) for block, corner in zip(blocks, corners)]
@@ -218,7 +218,7 @@ def _shifted(tensors: list[Tensor], counts: np.ndarray, ptr: np.ndarray, field: 
 
 
 def minibatch_collate(samples: Sequence[Tree], parts: int, collate: Collate = sparse_collate) -> list[Tree]:
-    """At most `parts` microbatches of whole samples, none empty, each numbered from 0.
+    """Collate at most `parts` microbatches of whole samples, none empty, each numbered from 0.
 
     It is local, so ranks may get different numbers of them; `train.accumulate` gives all ranks the same.
     """

@@ -46,7 +46,7 @@ def seed_python_and_numpy(seed: int) -> None:
 
 
 def seed_alike(device: torch.device, *key: object) -> None:
-    """The same draws on every rank, from all of its generators."""
+    """Seed all generators so that every rank makes the same draws."""
     seed = derive(*key)
     seed_cpu(seed)
     devices.seed(device, seed)
@@ -72,7 +72,7 @@ class Generators:
         devices.set_random_state(self._device, self._on_device)
 
     def have_drawn(self) -> bool:
-        """Whether any of them has moved on from here."""
+        """Tell whether any of them has moved on from here."""
         is_numpy_still = pickle.dumps(np.random.get_state(legacy=False)) == pickle.dumps(self._numpy)
         return not (random.getstate() == self._python and is_numpy_still) or self.torch_has_drawn()
 
@@ -101,7 +101,7 @@ class LazySeeding:
     """
 
     def __init__(self, *key: object, seeds_all: bool = False) -> None:
-        """The `key` seeds any draws that come as a surprise."""
+        """Take a `key`, which seeds any draws that come as a surprise."""
         self.seeds_all = seeds_all  # for good
         self._watched = 0
         self._probe = derive("probe", *key)

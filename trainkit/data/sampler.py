@@ -27,7 +27,7 @@ def require_count(value: object, name: str, least: int) -> None:
 
 
 def split_slice(count: int, part: int, parts: int) -> slice:
-    """Part number `part` of `count` things in a row. The first parts take one more where they don't divide."""
+    """Give part number `part` of `count` things in a row. The first parts take one more where they don't divide."""
     each, extra = divmod(count, parts)
     if part < extra:
         return slice(part * (each + 1), (part + 1) * (each + 1))
@@ -46,25 +46,25 @@ class Turns(NamedTuple):
 
     @staticmethod
     def of(size: int, real_rank: int, real_size: int) -> "Turns":
-        """Each real rank takes consecutive virtual ones."""
+        """Give a real rank its turns, which are consecutive virtual ranks."""
         own = range(size)[split_slice(size, real_rank, real_size)]
         spare = math.ceil(size / real_size) - len(own)
         return Turns(size, [*own, *[None] * spare])
 
     def by_microbatch(self, local_batches: list[T]) -> list[list[T]]:
-        """A step's list has the first microbatch's local batch for each turn, then the second's, and so on."""
+        """Split a step's list, which has the first microbatch's local batch for each turn, then the second's."""
         return cut(local_batches, len(local_batches) // len(self.ranks))
 
 
 def cut(items: list[T], parts: int) -> list[list[T]]:
-    """At most `parts` runs of nearly equal length, none of them empty."""
+    """Cut the items into at most `parts` runs of nearly equal length, none of them empty."""
     if parts == 1 and items:
         return [items]
     return [items[split_slice(len(items), part, parts)] for part in range(min(parts, len(items)))]
 
 
 def deal(costs: Sequence[float], ranks: int) -> list[int]:
-    """A rank for each sample: the dearest sample left goes to the rank with the least work, then the fewest samples."""
+    """Give each sample a rank: the dearest one left goes to the rank with the least work, then the fewest samples."""
     owners = [0] * len(costs)
     loads = [(0.0, 0, rank) for rank in range(min(ranks, len(costs)))]
     for sample in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
@@ -153,7 +153,7 @@ def steps_in(sampler: RankSampler, epoch: int) -> int:
 
 
 def global_batches(sampler: RankSampler, epoch: int, start: int = 0) -> Iterator[list[int]]:
-    """The batches of an epoch, from step `start`."""
+    """Give the batches of an epoch, from step `start`."""
     return _batches(sampler, _order(sampler, epoch), start)
 
 
@@ -190,7 +190,7 @@ def _order(sampler: RankSampler, epoch: int) -> np.ndarray:
 
 
 def _bounds(sampler: RankSampler, order: np.ndarray | None) -> list[int]:
-    """Where each batch begins in `order`, and where the last one ends."""
+    """Find where each batch begins in `order`, and where the last one ends."""
     if sampler.cost is None or sampler.max_cost is None or order is None:
         bounds = [*range(0, sampler.n, sampler.batch_size), sampler.n]
     else:

@@ -87,7 +87,7 @@ class SharedDataset(Dataset):
             _building[-1] = (_building[-1][0], time.monotonic())
 
     def _build(self, build: Callable[[], Iterable[object]]) -> _Built:
-        """The file holds the samples, then where each begins and the last ends, then their number."""
+        """Write a file with the samples, then where each begins and the last ends, then their number."""
         file = open(compat.memory_file("trainkit"), "w+b") if _HAS_MEMORY_FILES else io.BytesIO()  # noqa: SIM115
         offsets = array.array("q", [0])
         for number, sample in enumerate(build()):
@@ -125,7 +125,7 @@ class SharedDataset(Dataset):
         return pickle.loads(self._data[self._offsets[position] : self._offsets[position + 1]])
 
     def __getstate__(self) -> bytes | str:
-        """A spawned worker opens this process's file."""
+        """Give the address at which a spawned worker opens this process's file, or else the bytes."""
         return self._file.getvalue() if isinstance(self._file, io.BytesIO) else self._address()
 
     def __setstate__(self, state: bytes | str) -> None:

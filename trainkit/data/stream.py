@@ -149,7 +149,7 @@ class StreamFetcher(IterableDataset):
         self._transforms.seed(seed)
 
     def _local_batches(self, microbatches: list[list[_Item]]) -> list[Microbatch]:
-        """Each virtual rank's collates draw and find what a real rank's would, so they share no item."""
+        """Collate each turn's local batches. They share no item, and draw and find what a real rank's would."""
         are_compared = not self.is_sharded and self.sampler.world_size > 1
         wholes = [(len(items), _digest(items) if are_compared else None) for items in microbatches]
         dealt = [[self._deal(items, rank) for items in microbatches] for rank in self.turns.ranks]
@@ -160,7 +160,7 @@ class StreamFetcher(IterableDataset):
         return [local for local_batches in zip(*by_turn) for local in local_batches]
 
     def _deal(self, items: list[_Item], rank: int | None) -> tuple[list[_Item], bool]:
-        """That rank's items, and whether they are a filler."""
+        """Give that rank's items, and whether they are a filler."""
         if self.is_sharded:
             return items, False
         own = items[split_slice(len(items), rank or 0, self.turns.size)]

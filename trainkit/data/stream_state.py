@@ -26,7 +26,7 @@ def has_state(stream: object) -> bool:
 
 
 def plain_state(stream: Any) -> Tree:
-    """None where a checkpoint couldn't hold it."""
+    """Copy the stream's state, or give None where a checkpoint couldn't hold it."""
     try:
         state = copy.deepcopy(stream.state_dict())
     except Exception:  # the stream is then read again, as one without a state is
@@ -43,12 +43,12 @@ def _is_plain(value: object) -> bool:
 
 
 def hash_of(upcoming: list[Tree]) -> str:
-    """Of the next item, or of none at the stream's end."""
+    """Hash the next item, or mark the stream's end."""
     return fingerprint.sampled_digest(upcoming) if upcoming else "the end"
 
 
 def opened_at(stream: Any, stream_state: StreamState) -> tuple[Any, Iterator[Tree]] | None:
-    """A copy of the stream and its items from the saved state on, or None if it doesn't go on as it did."""
+    """Give a copy of the stream and its items from the saved state on, or None if it doesn't go on as it did."""
     before, resumed = plain_state(stream), copy.copy(stream)  # a stream may keep a loaded state for later epochs too
     resumed.load_state_dict(copy.deepcopy(stream_state["state"]))
     items = iter(resumed)

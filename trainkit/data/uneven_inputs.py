@@ -32,7 +32,7 @@ def refuse(problem: str) -> None:
 def compared(
     get_group: Callable[[], Group], call: Call, steps: Steps, start: int, on_difference: Callable[[str], None]
 ) -> Steps:
-    """Each rank reads the whole stream, from the step `start`, and all must find the same items in the same order."""
+    """Yield the steps from `start` of a stream that each rank reads whole, and check that all find the same items."""
     for number in itertools.count(start + 1):
         microbatches = next(steps, [])
         own = f"items with the hash {microbatches[0].digest}" if microbatches else "no more items"
@@ -49,7 +49,7 @@ def compared(
 
 
 def evened_out(get_group: Callable[[], Group], call: Call, steps: Steps, collate: Collate) -> Steps:
-    """Shards end at different times. A rank that has run out borrows fillers until all have."""
+    """Yield the steps of shards that end at different times. A rank that has run out borrows fillers until all have."""
     while True:
         microbatches: list[Microbatch] = next(steps, [])
         sizes = all_gather_values(get_group(), call, [len(microbatch.index) for microbatch in microbatches])
@@ -72,7 +72,7 @@ def _among(local: Microbatch, sizes: Sequence[int]) -> Microbatch:
 
 
 def without_bad_samples(group: Group, microbatches: list[list[Microbatch]]) -> tuple[list[Microbatch], list[BadSample]]:
-    """The step that remains of each microbatch's local batches, and all ranks' bad samples.
+    """Give the step that remains of each microbatch's local batches, and all ranks' bad samples.
 
     A microbatch with nothing left on any rank is dropped. Otherwise a rank with nothing borrows a filler.
     """

@@ -72,7 +72,7 @@ class WeightingCheck:
         self._is_sure, self._is_new = self._is_new, False
 
     def _trains_a_model(self, optimizer: Optimizer) -> bool:
-        """One that fits plain tensors without any communication, as an attack on a sample does, is this rank's own."""
+        """Tell a model's optimiser from one that fits plain tensors without communicating, as an attack does."""
         tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
         has_parameters = any(isinstance(tensor, torch.nn.Parameter) for tensor in tensors)
         return has_parameters or compat.raw_collectives(dist.group.WORLD) != self._raw_collectives

@@ -49,12 +49,12 @@ class WorkerStatus:
             self._pids[_worker], self._positions[_worker] = _pid, position
 
     def note_the_end(self) -> None:
-        """A stream's worker is shut down when it has run out, while the others go on."""
+        """Note that a stream's worker has run out. It is then shut down, while the others go on."""
         if _worker is not None and _worker < len(self._pids):
             self._pids[_worker] = 0
 
     def forget(self) -> None:
-        """Once the workers have been told to end."""
+        """Forget the workers, once they have been told to end."""
         self._pids[:] = [0] * len(self._pids)
 
     def busy(self) -> str:
@@ -65,7 +65,7 @@ class WorkerStatus:
         )
 
     def await_a_death(self) -> None:
-        """A worker's connections break a moment before it has gone."""
+        """Wait briefly for a worker to end, since its connections break a moment before it has gone."""
         workers = [child for child in multiprocessing.active_children() if child.pid in self._pids]
         sentinels = {worker.sentinel: worker for worker in workers}
         with contextlib.suppress(RuntimeError):  # from torch's handler of SIGCHLD
@@ -73,7 +73,7 @@ class WorkerStatus:
                 sentinels[cast(int, sentinel)].join(_TICK)
 
     def dead(self) -> str:
-        """A sentence on the first worker that has gone, if any."""
+        """Give a sentence on the first worker that has gone, if any."""
         alive = {child.pid for child in multiprocessing.active_children()}
         for worker, (pid, position) in enumerate(zip(self._pids, self._positions)):
             if pid and pid not in alive:
@@ -138,7 +138,7 @@ class _Pickler(ForkingPickler):
 
 
 class _Pickled:
-    """It arrives as the object that it was made from."""
+    """A pickle that arrives as the object that it was made from."""
 
     def __init__(self, value: object) -> None:
         self._bytes = bytes(_Pickler.dumps(value))
@@ -148,7 +148,7 @@ class _Pickled:
 
 
 def _pickled(fetched: Any) -> _Pickled | InputError:
-    """A worker's queue would pickle it on another thread, and drop it on an error, so that the rank waits for good."""
+    """Pickle it here. A worker's queue would do so on another thread and drop it on an error, and the rank hang."""
     try:
         return _Pickled(fetched)
     except Exception as error:
@@ -160,7 +160,7 @@ def _pickled(fetched: Any) -> _Pickled | InputError:
 
 
 def _start_worker(then: Callable[[int], None] | None, dismissal: Connection, worker: int) -> None:
-    """A signal to the whole job is the rank's to act on, and it needs its workers until it has saved.
+    """Have a worker ignore signals to the whole job, since the rank acts on them and needs it until it has saved.
 
     They ignore it by a handler, since a program that the data set starts would inherit SIG_IGN or a blocked signal.
     """
@@ -177,7 +177,7 @@ def _start_worker(then: Callable[[int], None] | None, dismissal: Connection, wor
 
 
 def _end_with_the_rank(dismissal: Connection, parent: int) -> None:
-    """The sentinel may be held open by other children of the rank's, and the parent may be a fork server."""
+    """Exit once dismissed or orphaned. Other children may hold the sentinel open, and the parent be a fork server."""
     rank = multiprocessing.parent_process()
     assert rank
     while os.getppid() == parent and not multiprocessing.connection.wait([dismissal, rank.sentinel], _TICK):

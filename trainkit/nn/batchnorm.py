@@ -63,7 +63,7 @@ class SyncBatchNorm(BatchNorm):
 
 
 def tag_of(layer: nn.Module) -> Tag | None:
-    """None for all but a synchronised BatchNorm layer."""
+    """Give the tag of a synchronised BatchNorm layer, and None for any other."""
     forward = vars(layer).get("forward")
     if isinstance(forward, OwnForward):
         return forward.tag
@@ -145,7 +145,7 @@ def _obstacle(layer: nn.Module, group: dist.ProcessGroup | None) -> str:
 
 
 def _convert(name: str, layer: nn.Module, group: dist.ProcessGroup | None) -> None:
-    """A layer that has a group keeps it, unless another is given."""
+    """Synchronise one layer in place. A layer that has a group keeps it, unless another is given."""
     before = tag_of(layer)
     tag = Tag(name, group or (before.group if before else None))
     if isinstance(layer, SyncBatchNorm) or not _own_methods(layer):
@@ -163,7 +163,7 @@ def _base_of(layer: nn.Module) -> type:
 
 
 def _own_methods(layer: nn.Module) -> set[str]:
-    """The methods and properties that the layer has beyond torch's, and would lose with its class."""
+    """Name the methods and properties that the layer has beyond torch's, and would lose with its class."""
     base = _base_of(layer)
     names: set[str] = set()
     for kind in type(layer).__mro__:

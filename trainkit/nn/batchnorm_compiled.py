@@ -25,7 +25,7 @@ _SHARE, _UNBIASING = range(2)
 
 @compat.traced_with_its_caller
 def takes(input: Tensor, channels: int) -> bool:
-    """Whether the call becomes part of a graph that the compiler is tracing. If not, it ends that graph.
+    """Tell whether the call becomes part of a graph that the compiler is tracing. If not, it ends that graph.
 
     Skippable layers need uncompiled code. So does an empty constant, which has to join the backward pass
     only if other ranks have gradients, and a wrong shape, so that all ranks get one error.
@@ -75,7 +75,7 @@ def _track(operands: Operands, pooled: Tensor, unbiasing: Tensor) -> None:
 def _pool(
     previous: Tensor | None, local: Tensor, handle: Tensor, site: str, rows: int, needs_gradient: bool, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """A token, the mean and variance of all ranks' rows, the factors, and the number of the handshake."""
+    """Give a token, the mean and variance of all ranks' rows, the factors, and the number of the handshake."""
     graph_tokens.collect()
     keep_backward_on_this_thread()
     tag = Tag.of_handle(handle)
@@ -112,7 +112,7 @@ def _(
 def _sum(
     of_token: Tensor | None, own: Tensor, has_gradient: bool, handle: Tensor, site: str, number: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The previous token's gradient, and the sum over all ranks. One that doesn't use the layer still takes part."""
+    """Give the previous token's gradient and the sum over all ranks. A rank that doesn't use the layer takes part."""
     graph_tokens.forget_current()
     tag, total = Tag.of_handle(handle), None
     if number:
@@ -140,7 +140,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, of_token: Tensor | None, gradient: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-    """The gradients of the pooled mean and variance are multiples of the two sums that uncompiled code sends."""
+    """Go backward. The pooled statistics' gradients are multiples of the two sums that uncompiled code sends."""
     if not ctx.needs_input_grad[1]:
         return of_token, *[None] * 6
     local, pooled, factors, handle, number = ctx.saved_tensors

@@ -55,7 +55,7 @@ class Tag:
         return Tag._by_number[int(handle)]
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """A process group can't be pickled, here as in torch's own SyncBatchNorm."""
+        """Pickle it as a new tag. A process group can't be pickled, here as in torch's own SyncBatchNorm."""
         return Tag, (self.name,) if self.group is None else (self.name, self.group)
 
     def __deepcopy__(self, _memo: object) -> "Tag":
@@ -68,7 +68,7 @@ class Tag:
         return Call(what, site or user_line(), str(channels), SAME_BATCHNORMS, self.number, Tag.made)
 
     def _name_in_caller(self) -> str:
-        """The name of a layer that wasn't converted, in the outermost module that is calling it."""
+        """Find the name of a layer that wasn't converted, in the outermost module that is calling it."""
         name = ""
         frame = inspect.currentframe()
         while frame is not None:
@@ -103,7 +103,7 @@ def announce(layer: nn.Module, call: Call) -> Call:
 
 
 def own_rows(input: Tensor, channels: int) -> int:
-    """Call it inside `shared_errors`."""
+    """Count this rank's rows, of which a filler has none. Call it inside `shared_errors`."""
     if input.shape[1] != channels:
         raise InputError(f"it has {channels} channels, but the input's shape is {tuple(input.shape)}.")
     return 0 if context.is_filler() else input.numel() // channels
@@ -114,7 +114,7 @@ def refusal_of(call: Call) -> str:
 
 
 def synchronised(group: Group, call: Call, input: Tensor, local_rows: int, operands: Operands) -> tuple[Tensor, bool]:
-    """The output, and whether one process would have made this call. Every rank must call it."""
+    """Give the output, and whether one process would have made this call. Every rank must call it."""
     statistics = pool_statistics(group, call, _own_statistics(input, local_rows), local_rows, needs_gradient(input))
     refusal = refusal_of(call) if statistics.global_rows == 1 else ""
     counts = True
@@ -128,12 +128,12 @@ def synchronised(group: Group, call: Call, input: Tensor, local_rows: int, opera
 
 
 def _like(tensor: Tensor, other: Tensor) -> Tensor:
-    """Even where `to` has nothing to do, it takes as long as a small operation."""
+    """Cast to the other's dtype. Even where `to` has nothing to do, it takes as long as a small operation."""
     return tensor if tensor.dtype == other.dtype else tensor.to(other.dtype)
 
 
 def count_the_batch(operands: Operands, dtype: torch.dtype) -> Any:
-    """It returns this batch's weight in the running statistics, as a number or as a tensor on the device."""
+    """Count the batch, and give its weight in the running statistics, as a number or as a tensor on the device."""
     if operands.counter is not None:
         operands.counter.add_(1)
         if operands.momentum is None:
@@ -154,7 +154,7 @@ def _track(operands: Operands, statistics: Statistics) -> None:
 
 
 def _own_statistics(input: Tensor, local_rows: int) -> Sequence[Tensor]:
-    """Each channel's mean and variance, in at least float32."""
+    """Give each channel's mean and variance, in at least float32."""
     if not local_rows:
         return input.new_zeros((2, input.shape[1]), dtype=torch.promote_types(input.dtype, torch.float32)).unbind()
     values = input.detach()
@@ -166,7 +166,7 @@ def _own_statistics(input: Tensor, local_rows: int) -> Sequence[Tensor]:
 def pool_statistics(
     group: Group, call: Call, local: Sequence[Tensor], local_rows: int, needs_gradient: bool
 ) -> Statistics:
-    """Every rank must call it."""
+    """Merge the ranks' means and variances. Every rank must call it."""
     rows = Rows(group, call, local, local_rows, needs_gradient)
     global_rows = rows.total
     means, variances, weights = rows.stacked()
@@ -196,7 +196,7 @@ def normalise(
     eps: float,
     statistics: Statistics,
 ) -> Tensor:
-    """The layer's output, directly after `pool_statistics`."""
+    """Give the layer's output, directly after `pool_statistics`."""
     is_collective = statistics.is_collective
     backward_call = call.backward(group.handshakes.length) if is_collective else None
     plan = _Plan(group, backward_call, eps, statistics.local_rows, statistics.global_rows)
@@ -211,7 +211,7 @@ def normalise(
 def _scale(
     input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    """(input - mean) / sqrt(variance + eps) * weight + bias, in one pass."""
+    """Compute (input - mean) / sqrt(variance + eps) * weight + bias, in one pass."""
     if not input.numel():
         return torch.empty_like(input)
     if weight is not None:
@@ -286,7 +286,7 @@ class _Normalise(torch.autograd.Function):
 def _with_a_graph(
     plan: _Plan, gradient: Tensor | None, input: Tensor, weight: Tensor, mean: Tensor, variance: Tensor
 ) -> tuple[Tensor | None, Tensor, Tensor]:
-    """The gradients of input, weight and bias, from operations that have gradients themselves.
+    """Give the gradients of input, weight and bias, from operations that have gradients themselves.
 
     The statistics depend on every rank's input, so they are pooled again, in one sum with all else that is needed.
     """

@@ -32,7 +32,7 @@ def layers_with_buffers(model: nn.Module) -> list[nn.Module]:
 
 class Buffers:
     def __init__(self, layers: list[nn.Module], largest: float = math.inf, like: "Buffers | None" = None) -> None:
-        """It copies the buffers of fewer than `largest` bytes, but shares with `like` those that haven't changed."""
+        """Copy the buffers of fewer than `largest` bytes, but share with `like` those that haven't changed."""
         self._attributes = {layer: vars(layer).copy() for layer in layers}
         self._kept: dict[Place, _Kept] = {}
         unchanged = like.unchanged() if like else {}
@@ -41,7 +41,7 @@ class Buffers:
                 self._kept[layer, name] = unchanged.get((layer, name)) or _keep(buffer, largest)
 
     def unchanged(self) -> dict[Place, _Kept]:
-        """Those that the model still holds as they were, found with one wait for a GPU."""
+        """Find the buffers that the model still holds as they were, with one wait for a GPU."""
         verdicts = {
             (layer, name): _is_unchanged(kept)
             for (layer, name), kept in self._kept.items()
@@ -51,7 +51,7 @@ class Buffers:
         return {place: self._kept[place] for place, is_unchanged in zip(verdicts, answers) if is_unchanged}
 
     def restore(self, over: "Buffers | None" = None) -> None:
-        """`over` is what the model holds now. What the two share needn't be copied."""
+        """Put the snapshot back. `over` is what the model holds now, and what the two share needn't be copied."""
         for layer, attributes in self._attributes.items():
             vars(layer).update(attributes)
         for (layer, name), kept in self._kept.items():
@@ -59,7 +59,7 @@ class Buffers:
                 _put_back(layer, name, kept)
 
     def is_restored(self) -> bool:
-        """Compared on the CPU, since a GPU would need memory for it."""
+        """Tell whether the model holds the snapshot. It compares on the CPU, since a GPU would need memory for it."""
         for (layer, name), (buffer, _, values) in self._kept.items():
             if getattr(layer, name) is not buffer:
                 return False
@@ -69,7 +69,7 @@ class Buffers:
         return True
 
     def with_changes(self, before: "Buffers", after: "Buffers") -> "Buffers":
-        """A copy that has taken over all in which `after` differs from `before`."""
+        """Give a copy that has taken over all in which `after` differs from `before`."""
         changed = copy.copy(self)
         changed._kept = self._kept | _changes(before._kept, after._kept)
         changed._attributes = {
@@ -79,7 +79,7 @@ class Buffers:
         return changed
 
     def with_values_of(self, other: "Buffers") -> "Buffers":
-        """A copy that has taken over those buffers that have the same shape. A cache may have grown."""
+        """Give a copy that has taken over those buffers that have the same shape. A cache may have grown."""
         changed = copy.copy(self)
         fitting = {place: kept for place, kept in other._kept.items() if _shape(kept) == _shape(self._kept.get(place))}
         changed._kept = self._kept | fitting
@@ -97,7 +97,7 @@ class Buffers:
         return [place for place, values in self.copies().items() if not _has_the_bits(getattr(*place), values)]
 
     def copies(self) -> dict[Place, Tensor]:
-        """Of the dense buffers."""
+        """Give the copies of the dense buffers."""
         copied = {place: kept.values for place, kept in self._kept.items() if kept.values is not None}
         return {place: values for place, values in copied.items() if is_plain(values)}
 
@@ -118,7 +118,7 @@ def _keep(buffer: Tensor | None, largest: float) -> _Kept:
 
 
 def _is_unchanged(kept: _Kept) -> Tensor:
-    """By its bits, since BatchNorm's kernels and writes to `.data` leave the version as it is."""
+    """Compare a buffer by its bits, since BatchNorm's kernels and writes to `.data` leave the version as it is."""
     buffer, version, values = kept
     if buffer is None or values is None or not is_plain(buffer):
         return torch.tensor(buffer is None or compat.version(buffer) == version)

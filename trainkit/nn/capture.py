@@ -62,7 +62,7 @@ def _layer_named(module: nn.Module, name: str) -> nn.Module | None:
 
 
 def layer_names(model: nn.Module) -> list[str]:
-    """The names that `capture` and `Extractor` take: the model's own, without those of any wrapper."""
+    """Give the names that `capture` and `Extractor` take: the model's own, without those of any wrapper."""
     return [name for name, _ in layers_of(model) if name]
 
 
@@ -115,7 +115,7 @@ def _reusable(layers: Layers) -> Layers:
 
 
 def _named_outright(layers: Layers, chosen: Iterable[str]) -> list[str]:
-    """A glob or a predicate may well match layers that are never called, but a name is expected to give something."""
+    """List the layers given by name, which should be called. A glob or a predicate may match ones that never are."""
     if callable(layers):
         return []
     wanted = {_without_wrappers(str(name)) for name in ([layers] if isinstance(layers, str) else layers)}

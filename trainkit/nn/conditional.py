@@ -80,7 +80,7 @@ class ConditionalLayers:
         context.conditional, self.group.mediator = self, self._mediate
 
     def end_forward_pass(self) -> None:
-        """After the handshake that follows the pass."""
+        """Stop mediating, after the handshake that follows the pass."""
         context.conditional = self.group.mediator = self._waiting_in = None
 
     # ---- For the layer ----
@@ -97,7 +97,7 @@ class ConditionalLayers:
         return _call_for(call, self._waiting_in)
 
     def has_met(self, refusal: str) -> bool:
-        """Whether the round counts. A `refusal` must wait, since a wrong order may be all that is behind it."""
+        """Tell whether the round counts. A `refusal` must wait, since a wrong order may be all that is behind it."""
         counts = not self._has_only_fillers
         self._refusal = self._refusal or refusal
         self._waiting_in = None
@@ -123,7 +123,7 @@ class ConditionalLayers:
         return True
 
     def _first_of(self, waiting: set[Visit]) -> Visit:
-        """One that none of the others is known to come before; among equals, the first in the model."""
+        """Pick a visit that none of the others is known to come before; among equals, the first in the model."""
         following: dict[Visit, list[Visit]] = {}
         for visit, next_visit in self._order:
             following.setdefault(visit, []).append(next_visit)
@@ -137,7 +137,7 @@ class ConditionalLayers:
         return min(waiting, key=lambda visit: (visit in later, names.index(visit.layer), visit))
 
     def _stand_in(self, visit: Visit) -> None:
-        """This may be inside no_grad or activation checkpointing, neither of which is meant for it."""
+        """Join a layer's call with no rows, outside any no_grad or activation checkpointing that this rank is in."""
         layer = self._layers[visit.layer]
         dtype = self._dtype if layer.running_mean is None else layer.running_mean.dtype
         nothing = torch.empty(0, layer.num_features, dtype=dtype, device=self.device)
@@ -150,7 +150,7 @@ class ConditionalLayers:
     # ---- After an attempt ----
 
     def was_in_order(self) -> bool:
-        """Every rank must call it. It raises on all if the attempt was wrong and no other order would mend it."""
+        """Tell whether the attempt was right, or raise if no other order would mend it. Every rank must call it."""
         by_rank = all_gather_values(self.group, Call("comparing the ranks' BatchNorm layers"), self._routes)
         refusal, self._refusal = self._refusal, ""
         self._routes = []
@@ -185,7 +185,7 @@ def _call_for(call: Call, visit: Visit) -> Call:
 
 
 def _require_equal_calls(routes: tuple[_Route, ...]) -> None:
-    """Of a layer that is called twice, nothing tells which call a rank has skipped."""
+    """Raise if ranks that call a layer don't call it alike, since nothing tells which of two calls was skipped."""
     for name in dict.fromkeys(visit.layer for route in routes for visit in route.visits):
         calls = {rank: [each.lines for each in route.visits if each.layer == name] for rank, route in enumerate(routes)}
         calls = {rank: lines for rank, lines in calls.items() if lines}

@@ -69,7 +69,7 @@ class OwnForward:
         return type(self.layer).forward(self.layer, *args, **kwargs)
 
     def _normalise(self, site: str, given: Tensor | None, input: Tensor, operands: Operands) -> Tensor:
-        """`given` is the layer's input, and `input` what it passes on to `batch_norm`."""
+        """Answer a call of `batch_norm` with `input`. `given` is the input of the layer itself."""
         channels = self.layer.num_features
         takes_parts = given is not None and input.numel() * channels != given.numel() * input.shape[1]
         if batchnorm_compiled.takes(input, channels) and not takes_parts:
@@ -96,7 +96,7 @@ class OwnForward:
 
 @torch.no_grad()
 def mixes_samples_by_hand(layer: Any) -> bool:
-    """Whether a sample's output depends on the others even without `batch_norm`. A copy of the layer is tried."""
+    """Tell whether a sample's output depends on the others even without `batch_norm`, by trying a copy of the layer."""
     random = torch.Generator().manual_seed(0)
     for spatial in ((2, 2), (), (2,), (2, 2, 2)):
         one, other = torch.randn(2, 4, layer.num_features, *spatial, generator=random, device="cpu")

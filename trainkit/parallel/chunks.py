@@ -39,7 +39,7 @@ class Chunked:
         return self.copy_into(torch.empty(self.shape, dtype=self.dtype, device=CPU))
 
     def part_like(self, tensor: Tensor) -> "Chunked":
-        """A copy on the CPU of the part that this rank holds of `tensor`."""
+        """Copy to the CPU the part that this rank holds of `tensor`."""
         chunk = Chunk(offsets_of(tensor), torch.empty(own_part(tensor).shape, dtype=self.dtype, device=CPU))
         self._fill(chunk.values, chunk.offsets)
         return Chunked(self.shape, self.dtype, [chunk])
@@ -59,12 +59,12 @@ class Chunked:
 
 
 def offsets_of(tensor: Tensor) -> Sequence[int]:
-    """Where this rank's part begins in the whole."""
+    """Give where this rank's part begins in the whole."""
     return compat.shard_offsets(tensor) if is_sharded(tensor) else (0,) * tensor.dim()
 
 
 def is_first_holder(group: Group, tensor: Any) -> bool:
-    """Whether this rank is the one that saves its part, of all that hold the same."""
+    """Tell whether this rank is the one that saves its part, of all that hold the same."""
     if not is_sharded(tensor):
         return group.is_main
     coordinates = tensor.device_mesh.get_coordinate()
@@ -72,7 +72,7 @@ def is_first_holder(group: Group, tensor: Any) -> bool:
 
 
 def own_copy(group: Group, tensor: Any) -> Chunked:
-    """A copy on the CPU of what this rank saves of the tensor. An empty shard adds nothing to the first."""
+    """Copy to the CPU what this rank saves of the tensor. An empty shard adds nothing to the first."""
     if is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements):
         tensor = tensor.full_tensor()  # the ranks hold summands
     values = own_part(tensor.detach())
@@ -82,21 +82,21 @@ def own_copy(group: Group, tensor: Any) -> Chunked:
 
 
 def as_chunked(value: Tensor | Chunked) -> Chunked:
-    """What this rank holds of it. Nothing is copied."""
+    """Wrap what this rank holds of it, without a copy."""
     if isinstance(value, Chunked):
         return value
     return Chunked(value.shape, value.dtype, [Chunk(offsets_of(value), own_part(value.detach()))])
 
 
 def joined(value: Tree) -> Tree:
-    """The tree with a whole tensor in place of each `Chunked`."""
+    """Give the tree with a whole tensor in place of each `Chunked`."""
     if not any(isinstance(leaf, Chunked) for _, leaf in tree.leaves(value)):
         return value
     return tree.map_leaves(lambda leaf: leaf.whole() if isinstance(leaf, Chunked) else leaf, value)
 
 
 def laid_out_like(value: Any, parameter: Tensor) -> Any:
-    """Stored state of a parameter's shape, sharded or strided as that is. Fused optimisers rely on the strides."""
+    """Shard or stride stored state as its parameter is, if it has that shape. Fused optimisers rely on the strides."""
     is_dense = isinstance(value, Chunked) or (isinstance(value, Tensor) and not value.is_sparse)
     if not is_dense or not value.shape or value.shape != parameter.shape:
         return joined(value)

@@ -42,7 +42,7 @@ class Replicated:
         self._will_share = False  # DDP has prepared for that in the last forward pass
 
     def prepare_to_train(self, survives_oom: bool) -> None:
-        """Every rank must call it. With `survives_oom`, `recover` will work."""
+        """Add the hooks for training. Every rank must call it. With `survives_oom`, `recover` will work."""
         if self._ddp is None and self.group.size > 1:
             raise InputError("Recipe.wrap returned neither DDP nor FSDP, so the ranks would not share gradients.")
         has_sparse = any(each.is_cuda and id(each) in self._sparse for each in self.used.parameters)
@@ -67,7 +67,7 @@ class Replicated:
         self._lay_out_buckets()
 
     def _lay_out_buckets(self) -> None:
-        """DDP rearranges its buckets after its first pass, and their layout decides the order of additions.
+        """Make DDP's first pass, after which it rearranges its buckets. Their layout decides the order of additions.
 
         With that pass made here, a resumed run rounds as the uninterrupted one does.
         """
@@ -79,7 +79,7 @@ class Replicated:
         return ""
 
     def recover(self) -> None:
-        """After all ranks have abandoned a pass."""
+        """Reset DDP, after all ranks have abandoned a pass."""
         if self._ddp is not None and self._buckets is not None:
             self._buckets.discard()
             compat.reset_reducer(self._ddp)
@@ -117,7 +117,7 @@ class Replicated:
             self.used.require_frozen_to_stay_so()
 
     def begin_turns(self) -> bool:
-        """Before virtual ranks run. It returns whether the wrapper wants all of them to have rank 0's buffers.
+        """Prepare for virtual ranks, and tell whether the wrapper wants all of them to have rank 0's buffers.
 
         DDP's first forward call may hold collectives, which a rank without a turn must join too.
         """
@@ -152,7 +152,7 @@ class Replicated:
         return self._ddp is not None and not (self._ddp.find_unused_parameters or self._ddp.static_graph)
 
     def _visit_the_unreached(self) -> None:
-        """A second backward pass, which tells DDP that no gradient will come for them."""
+        """Run a second backward pass, which tells DDP that no gradient will come for them."""
         unreached = self.used.outside(self.used.reached)
         if not unreached:
             return
@@ -165,7 +165,7 @@ class Replicated:
         self.used.with_gradient = used
 
     def _no_gradient(self, parameter: Tensor) -> Tensor | None:
-        """DDP insists on a sparse one where a layer gives such, and a hook of the user's expects a tensor."""
+        """Give None, or zeros: DDP insists on sparse ones where a layer gives such, and a user's hook on a tensor."""
         if id(parameter) in self._sparse:
             return torch.zeros_like(parameter).to_sparse(1)
         return torch.zeros_like(parameter) if len(compat.gradient_hooks(parameter)) > 1 else None  # one is ours

@@ -15,12 +15,12 @@ def _own_values(tensor: Tensor) -> Tensor:
 
 
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Of this rank's part of each. A norm isn't finite if a value isn't, and also if the values are huge."""
+    """Give the norm of this rank's part of each. It isn't finite if a value isn't, and also if the values are huge."""
     return compat.norms([_own_values(tensor) for tensor in tensors])
 
 
 def kind_of_fault(tensor: Tensor) -> str:
-    """NaN or infinity, in words, or nothing."""
+    """Say whether the tensor holds NaN or infinity, or give nothing."""
     values = _own_values(tensor)
     if values.isnan().any():
         return "NaN"
@@ -28,7 +28,7 @@ def kind_of_fault(tensor: Tensor) -> str:
 
 
 def not_finite(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """The kind of fault of each tensor that has one."""
+    """Give the kind of fault of each tensor that has one."""
     floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.itemsize > 1}
     on_gpu_first = sorted(map(_own_values, floats.values()), key=lambda tensor: tensor.is_cpu)  # it sums on the first's
     if torch.nn.utils.get_total_norm(on_gpu_first).isfinite():

@@ -74,7 +74,7 @@ def shard(
 
 
 def _mesh(device: torch.device, shard_ranks: int) -> Any:
-    """With fewer `shard_ranks` than ranks it is HSDP's, in which each row of consecutive ranks holds one replica."""
+    """Make the mesh. With fewer `shard_ranks` than ranks it is HSDP's, whose rows of consecutive ranks are replicas."""
     from torch.distributed.device_mesh import DeviceMesh
 
     everyone = dist.group.WORLD
@@ -92,7 +92,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _blocks(module: nn.Module, limit: int) -> Iterator[nn.Module]:
-    """The outermost blocks with at most `limit` parameters, or with no blocks inside them.
+    """Yield the outermost blocks with at most `limit` parameters, or with no blocks inside them.
 
     A single layer outside a container is none, since its owner may read its weights without calling it. So does a
     layer of peft's with the one that it wraps.
@@ -109,7 +109,7 @@ def _blocks(module: nn.Module, limit: int) -> Iterator[nn.Module]:
 
 
 def units_in(module: nn.Module) -> list[Any]:
-    """The modules that gather their weights together, the outer ones first."""
+    """List the modules that gather their weights together, the outer ones first."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None:
         return []
@@ -121,7 +121,7 @@ def is_sharded(value: object) -> bool:
 
 
 def own_part(tensor: Any) -> Tensor:
-    """This rank's shard, or all of a tensor that has none."""
+    """Give this rank's shard, or all of a tensor that has none."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
@@ -134,7 +134,7 @@ def copy_to_cpu(tensor: Tensor) -> Tensor:
 
 
 def whole(group: Group, value: Tree) -> Tree:
-    """A copy of the tree on rank 0's CPU, with sharded tensors joined. Every rank must call it.
+    """Copy the tree to rank 0's CPU, with sharded tensors joined. Every rank must call it.
 
     The others get None in place of each tensor.
     """
@@ -214,7 +214,7 @@ class Sharded:
         self._hooks.close()
 
     def forward(self, work: Callable[[], T], is_only_pass: bool) -> T:
-        """FSDP hangs its backward pass on the outputs, so there must be one with a graph even for a constant loss."""
+        """Run `work`, with one more output that always has a graph, since FSDP hangs its backward pass on those."""
         result, token = self.wrapped(lambda: (work(), dummy_input(self._device).clone()))
         context.keep(token)
         return result
@@ -242,13 +242,13 @@ class Sharded:
         return self.wrapped(work)
 
     def end_inference(self) -> None:
-        """FSDP may have kept weights whole, for a backward pass that won't come."""
+        """Shard the weights again, which FSDP may have kept whole for a backward pass that won't come."""
         for unit in self._units:
             unit.reshard()
 
     @contextlib.contextmanager
     def callable_directly(self) -> Iterator[None]:
-        """In here, the model runs outside `infer` too, without gradients. Between its calls all weights are sharded.
+        """Let the model run outside `infer` too, without gradients. Between its calls all weights are sharded.
 
         A block gathers its own weights. Those of the outermost unit are gathered around any call that may need them.
         """
@@ -278,12 +278,12 @@ class Sharded:
 
     @compat.uncompiled
     def _before_unit(self, name: str, _unit: nn.Module, _inputs: object) -> None:
-        """FSDP's collectives are unchecked, so the ranks compare each unit's name before it gathers its weights."""
+        """Compare the unit's name across ranks before it gathers its weights, as FSDP's collectives are unchecked."""
         handshake(self.group, Call(f'sharded layer "{name}"', user_line(), remedy=SAME_BLOCKS))
 
     @compat.uncompiled
     def _after_unit(self, weights: list[_Weight], unit: nn.Module, _inputs: object, output: Tree) -> None:
-        """A unit's backward pass has collectives too, so it must run whatever this rank's loss uses."""
+        """Leave a token, so that the unit's backward pass and its collectives run whatever this rank's loss uses."""
         if not torch.is_grad_enabled():
             return
         to_visit = [tensor for tensor in tree.tensors(output) if tensor.requires_grad]

@@ -44,13 +44,13 @@ class Buckets:
 
     @staticmethod
     def can_order(group: Group, ddp: DistributedDataParallel) -> bool:
-        """In these modes DDP launches collectives of its own beside the buckets, which mustn't overtake them."""
+        """Tell whether the hook is free and DDP launches no collectives of its own, which could overtake buckets."""
         launches_more = ddp.find_unused_parameters or ddp.static_graph
         is_ours = ddp.process_group is group.torch_group and not compat.comm_hook(ddp)
         return is_ours and not launches_more
 
     def discard(self) -> None:
-        """After an abandoned backward pass. What was launched was launched by all ranks, and so will finish."""
+        """Drop an abandoned backward pass's buckets. What was launched was launched by all ranks, and will finish."""
         self.group.held.clear()
         for reduction in self._running:
             reduction.work.wait()

@@ -36,7 +36,7 @@ class _Tree:
         self.nodes: dict[_Node, Tensor] = {}  # whose siblings are still missing
 
     def insert(self, node: _Node, values: Tensor) -> None:
-        """In any order, since a + b rounds as b + a does. It may change `values`."""
+        """Add a node, in any order, since a + b rounds as b + a does. It may change `values`."""
         while 2**node.level < self.leaves:
             sibling = _Node(node.level, node.number ^ 1)
             if sibling in self.nodes:
@@ -48,7 +48,7 @@ class _Tree:
 
 
 class OrderedSum:
-    """For one update."""
+    """The sum of the virtual ranks' gradients, for one update."""
 
     def __init__(self, group: Group, parameters: Sequence[nn.Parameter], virtual_ranks: int) -> None:
         self.group = group
@@ -107,7 +107,7 @@ class OrderedSum:
         self._swap([(peer, mine) for peer in peers], [(peer, total[slices[peer]]) for peer in peers], total.device)
 
     def _swap(self, sent: list[tuple[int, Tensor]], wanted: list[tuple[int, Tensor]], device: torch.device) -> None:
-        """Ranks that share a GPU have no NCCL, and go by way of the host."""
+        """Send and receive slices. Ranks that share a GPU have no NCCL, and go by way of the host."""
         if device != CPU and self.group.has_nccl:
             self.group.open_nccl(device)
         else:
@@ -126,7 +126,7 @@ def _empty_for(parameters: list[nn.Parameter]) -> Tensor:
 
 
 def _views(flat: Tensor, parameters: list[nn.Parameter]) -> list[Tensor]:
-    """With the strides that each parameter's gradient has, which fused optimisers rely on."""
+    """Cut `flat` into gradients with their parameters' strides, which fused optimisers rely on."""
     pieces = flat.split([parameter.numel() for parameter in parameters])
     layouts = [torch.empty_like(parameter, device="meta") for parameter in parameters]
     return [piece.as_strided(layout.shape, layout.stride()) for piece, layout in zip(pieces, layouts)]

@@ -37,11 +37,11 @@ class Precision:
 
     @property
     def gathered_dtype(self) -> torch.dtype | None:
-        """In which FSDP gathers the weights. None: their own."""
+        """The dtype in which FSDP gathers the weights, or None for their own."""
         return _AUTOCAST.get(self.name)
 
     def convert(self, model: nn.Module, trains: bool) -> None:
-        """Buffers keep their dtype, since a rotary embedding's frequencies or a running mean need their digits."""
+        """Cast the weights. Buffers keep their dtype, since rotary frequencies or a running mean need their digits."""
         for layer in model.modules():
             if any(each.dtype in _HALVES for owner in _owners(layer) for each in owner.parameters(recurse=False)):
                 self._built_in_half.add(layer)
@@ -72,7 +72,7 @@ class Precision:
         self.has_converted = True
 
     def explain(self, model: nn.Module) -> None:
-        """Before training, say what becomes of weights that were built in half precision."""
+        """Say, before training, what becomes of weights that were built in half precision."""
         if self.has_converted and self.name != "bf16-true":
             log.info(
                 "The trainable half-precision weights get float32 master weights, and frozen ones stay as they are. "
@@ -114,7 +114,7 @@ class Precision:
         return _explaining_dtypes() if self.has_converted else contextlib.nullcontext()
 
     def scaler(self) -> torch.amp.GradScaler:
-        """Only fp16 needs its loss scaled; otherwise the scaler does nothing."""
+        """Make the loss's scaler, which does nothing except under fp16."""
         return torch.amp.GradScaler(self.device.type, enabled=self.name == "fp16")
 
 
@@ -137,7 +137,7 @@ def _trainable_in_half(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _cast_weights(layer: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
-    """Autocast reconciles the dtypes of a layer's weights and input, but not in torch's norms, nor where it is off.
+    """Match a layer's weights to its input where autocast doesn't: in torch's norms, and where it is off.
 
     There, copies stand in for the weights during the call. Gradients pass through them.
     """

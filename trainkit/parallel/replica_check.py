@@ -132,7 +132,7 @@ def compare_replicas(
 
 
 def _compare_shards(group: Group, call: Call, model: nn.Module) -> Difference | None:
-    """Under HSDP several ranks hold each shard. They get the same bits of its gradient, so no rounding is allowed."""
+    """Compare HSDP's copies of each shard. They get the same bits of its gradient, so no rounding is allowed."""
     shards = {name: each for name, each in model.named_parameters() if is_sharded(each) and _has_copies(each)}
     if not shards:
         return None
@@ -179,7 +179,7 @@ def stored_buffers(model: nn.Module, syncs_norms: bool) -> dict[str, tuple[nn.Mo
 
 
 def _entries(model: nn.Module) -> Iterator[tuple[str, _Entry]]:
-    """What should be equal. FSDP's shards aren't, nor are the statistics of a BatchNorm that was left local."""
+    """Yield what should be equal. FSDP's shards aren't, nor are the statistics of a BatchNorm that was left local."""
     seen = set()
     for prefix, layer in layers_of(model):
         tensors: dict[str, Tensor] = dict(layer.named_parameters(prefix, recurse=False))
@@ -231,7 +231,7 @@ def _difference(
 
 
 def gap_between(own: Tensor, mains: Tensor) -> float:
-    """The largest difference, or 0 where that is rounding: beyond two thirds of the digits of the largest value."""
+    """Give the largest difference, or 0 where that is rounding: beyond two thirds of the largest value's digits."""
     if not own.numel():
         return 0.0
     is_rounded = own.is_floating_point() or own.is_complex()

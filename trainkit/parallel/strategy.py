@@ -50,7 +50,7 @@ class Outer(nn.Module):
 
 
 def wrap(module: nn.Module) -> nn.Module:
-    """The default of `Recipe.wrap`. `module` is an `Outer`, or what a recipe has put around one."""
+    """Wrap an `Outer`, or what a recipe has put around one, in DDP or FSDP. It is the default of `Recipe.wrap`."""
     outer = next((inner for inner in module.modules() if isinstance(inner, Outer)), None)
     if outer is not None and outer.wrapping.strategy != "ddp":
         wrapping = outer.wrapping
@@ -61,7 +61,7 @@ def wrap(module: nn.Module) -> nn.Module:
 
 
 def ranks_that_shard(group: Group, strategy: Strategy, shard_ranks: int | None) -> int:
-    """How many ranks hold one copy of the weights between them, if the model is sharded. Every rank must call it."""
+    """Count the ranks that hold one copy of a sharded model's weights between them. Every rank must call it."""
     if strategy != "hsdp":
         if shard_ranks is not None:
             warn_once(f"train.shard_ranks is for train.strategy=hsdp, and does nothing under {strategy}.")
@@ -93,7 +93,7 @@ def adopt(group: Group, wrapped: nn.Module, model: nn.Module) -> Parallel:
 
 
 def _other_parallelism(group: Group, wrapped: nn.Module) -> str:
-    """In words, anything that isn't data parallelism over all ranks."""
+    """Describe anything that isn't data parallelism over all ranks."""
     if group.size == 1:
         return ""
     has_fsdp = bool(fsdp.units_in(wrapped))
@@ -107,6 +107,6 @@ def _other_parallelism(group: Group, wrapped: nn.Module) -> str:
 
 
 def _is_data_parallel(parameter: Any, ranks: int) -> bool:
-    """FSDP shards over the last dimension of its mesh, and HSDP replicates over one before that."""
+    """Tell whether it is sharded as by FSDP, over its mesh's last dimension, and replicated over any before that."""
     *outer, last = parameter.placements
     return parameter.device_mesh.size() == ranks and last.is_shard() and all(each.is_replicate() for each in outer)

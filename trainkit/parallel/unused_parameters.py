@@ -35,7 +35,7 @@ class UsedParameters:
 
     @uncompiled  # a compiled loss may go backward itself
     def note(self, number: int, gradient: Tensor | None) -> None:
-        """The hook of parameter `number`."""
+        """Note that the backward pass has reached parameter `number`, whose hook this is."""
         self.reached |= 1 << number
         self.reached_at = time.perf_counter()
         if gradient is not None:
@@ -45,7 +45,7 @@ class UsedParameters:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
     def take_gradients(self) -> list[Tensor | None]:
-        """By parameter. They are left with none, but still count as used."""
+        """Take each parameter's gradient. They are left with none, but still count as used."""
         taken = [parameter.grad for parameter in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
@@ -57,13 +57,13 @@ class UsedParameters:
                 parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
 
     def outside(self, bits: int) -> list[nn.Parameter]:
-        """The parameters whose bit isn't set."""
+        """List the parameters whose bit isn't set."""
         if bits == self._all:
             return []
         return [parameter for number, parameter in enumerate(self.parameters) if not bits >> number & 1]
 
     def drop_gradients_outside(self, used_anywhere: int) -> None:
-        """They are the zeros that a wrapper made up. In one process they would be None."""
+        """Drop the zeros that a wrapper made up for unused parameters. In one process they would be None."""
         for parameter in self.outside(used_anywhere):
             parameter.grad = None
 
@@ -73,7 +73,7 @@ class UsedParameters:
 
 
 def token_for(tensors: list[Tensor], gradients: list[Tensor | None] | None = None) -> Tensor:
-    """An empty tensor. A backward pass from it visits `tensors`, and gives them `gradients`, or none."""
+    """Make an empty tensor, from which a backward pass visits `tensors`, and gives them `gradients`, or none."""
     return _Visit.apply(gradients or [None] * len(tensors), *tensors)
 
 
