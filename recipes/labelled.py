@@ -188,8 +188,8 @@ class Labelled(trainkit.Recipe):
         """Give the samples to train on and to score, and what the run stores of them."""
         if self.wanted == "test" and (reading.split != "test" or not reading.val):
             raise trainkit.InputError(
-                "split=test needs labelled data in a file or folder that is called test. To evaluate other data, "
-                "leave split out and give that as recipe.data."
+                "split=test needs labelled data in a file or folder that is called test. To use other data, "
+                "give that as recipe.data, and ask for the split val."
             )
         train = keyed(reading.train)
         val = None if reading.val is None else keyed(reading.val, self.wanted)
@@ -213,6 +213,11 @@ class Labelled(trainkit.Recipe):
             splits = first if mode == "extract" else (first[0], splitter.unseen(first[1], history.trained))
         else:
             splits = splitter.split(train, val)
+        if mode == "extract" and self.run_split == "train" and val is None and not history.trained:
+            raise trainkit.InputError(
+                "the data has no split, and no run has trained on any of it, so all of it counts as val. Extract "
+                "that, and split its rows yourself."
+            )
         if not splits[1] and (val or train) and history.trained:
             if mode not in ("eval", "extract"):
                 reading.notes.append("No sample is left for validation that the weights weren't trained on.")

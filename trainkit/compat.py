@@ -497,13 +497,15 @@ def profiled_as(name: str) -> contextlib.AbstractContextManager[object]:
     return torch.profiler.record_function(name) if is_running else _NOTHING
 
 
+@needed_for("checking DataLoaders", otherwise=([], []))
 def loader_methods() -> tuple[list[type], list[str]]:
     """Name what starts and restarts a DataLoader's pass, takes its indices and batches, and fetches one in a worker."""
     from torch.utils.data import _utils, dataloader
 
     base, fetch = dataloader._BaseDataLoaderIter, _utils.fetch
-    owners = [base, base, base, base, fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
-    return owners, ["__init__", "_reset", "_next_index", "__next__", "fetch", "fetch"]
+    owners: list[Any] = [base, base, base, base, fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
+    methods = [base.__init__, base._reset, base._next_index, base.__next__, owners[4].fetch, owners[5].fetch]
+    return owners, [method.__name__ for method in methods]
 
 
 def hide_worker_info() -> None:

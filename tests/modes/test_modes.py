@@ -268,3 +268,13 @@ def test_generating_under_fsdp_names_a_remedy_that_works(tmp_path):
     with pytest.raises(trainkit.RankMismatch, match="synced_gpus=True"):
         trainkit.fit(Generating(False), tmp_path / "a", **settings)
     assert trainkit.fit(Generating(True), tmp_path / "b", **settings) == {"val/tokens": 2 * 6 + 2 * 7}
+
+
+@on_ranks(2)
+def test_extracting_splits_that_the_data_lacks_fails_with_a_remedy(tmp_path):
+    command = ["+recipe=graph", "mode=extract", f"out={tmp_path}"]
+    with pytest.raises(InputError, match="all of it counts as val"):
+        main([*command, "features.split=[val,train]"])
+    trainkit.barrier()
+    assert json.loads((tmp_path / "status.json").read_text())["status"] == "failed"
+    assert len(np.load(tmp_path / "features/predictions.actual.npy")) == 300

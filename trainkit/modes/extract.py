@@ -20,6 +20,7 @@ from trainkit.errors import InputError
 from trainkit.modes.row_files import RowFiles, safe_name
 from trainkit.nn.capture import capturing, layer_names, select
 from trainkit.train.config import Features
+from trainkit.train.datasets import DataSets
 from trainkit.train.evaluate import ROW_PER_SAMPLE, rows_on_main
 from trainkit.train.job import Job
 from trainkit.train.recipe import defines
@@ -31,26 +32,37 @@ _CHECK = Call("checking the features")
 
 
 def run_extract(job: Job, wanted: Features, split: str = "val") -> None:
-    for each in wanted.split if isinstance(wanted.split, list) else [wanted.split or split]:
-        with job.running():
-            _extract(job, wanted, str(each))
+    first, *others = map(
+        str, wanted.split if wanted.split and isinstance(wanted.split, list) else [wanted.split or split]
+    )
+    with job.running():
+        on_main(job.group, "trying the folder", lambda: disk.require_writable(job.out))
+        job.recipe.run_split = first
+        weights = job.read_weights(from_out=True)
+        if weights is None:
+            log.info("No weights are given, so the model has those that Recipe.model gives it.")
+        sets = _data_of(job, first)
+        replica = job.build_replica()
+        replica.distribute(weights, wrap=job.settings.shards)
+        if not (wanted.layers or defines(job.recipe, "predict")):
+            outermost = ", ".join(sorted(layer_names(replica.model), key=lambda name: name.count("."))[:30])
+            raise InputError(f"mode=extract needs features.layers=[...]. The outermost layers are: {outermost}.")
+        layers = list(select(replica.model, wanted.layers)) if wanted.layers else []
+        job.open_reports()
+        _extract(job, replica, sets, layers, wanted)
+        for other in others:  # a recipe may hold only one split's data at a time
+            _extract(job, replica, _data_of(job, other), layers, wanted)
 
 
-def _extract(job: Job, wanted: Features, split: str) -> None:
-    on_main(job.group, "trying the folder", lambda: disk.require_writable(job.out))
+def _data_of(job: Job, split: str) -> DataSets:
     job.recipe.run_split = split
-    weights = job.read_weights(from_out=True)
-    if weights is None:
-        log.info("No weights are given, so the model has those that Recipe.model gives it.")
     sets = job.data.for_evaluation(split, required=True)
     job.data.compare(sets)
-    replica = job.build_replica()
-    replica.distribute(weights, wrap=job.settings.shards)
-    if not (wanted.layers or defines(job.recipe, "predict")):
-        outermost = ", ".join(sorted(layer_names(replica.model), key=lambda name: name.count("."))[:30])
-        raise InputError(f"mode=extract needs features.layers=[...]. The outermost layers are: {outermost}.")
-    layers = list(select(replica.model, wanted.layers)) if wanted.layers else []
-    job.open_reports()
+    return sets
+
+
+def _extract(job: Job, replica: Replica, sets: DataSets, layers: list[str], wanted: Features) -> None:
+    split = sets.split
     folder = job.out / ("features" if split == "val" else f"features-{safe_name(split)}")
     log.info(f"The features of the split {split!r} go to {folder}.")
     for name, batches in sets.by_name.items():
@@ -94,10 +106,15 @@ def _write_predictions(
 ) -> bool:
     """Append `predict`'s rows, and tell whether that worked. It needn't, if `predict` only serves to run `layers`."""
     stem = "Recipe.predict" if "predictions" in layers else "predictions"
+
+    def write(rows: Tree) -> None:
+        if rows is None and not layers:
+            raise InputError("Recipe.predict gives nothing, so mode=extract needs features.layers=[...].")
+        files.append({".".join(map(str, path)): leaf for path, leaf in _columns(rows, (stem,))})
+
     try:
         rows = rows_on_main(replica, results, local_batches, ROW_PER_SAMPLE)
-        named = {".".join(map(str, path)): leaf for path, leaf in _columns(rows, (stem,))}
-        on_main(replica.group, "writing the predictions", functools.partial(files.append, named))
+        on_main(replica.group, "writing the predictions", functools.partial(write, rows))
     except InputError as error:
         if not layers:
             raise
