@@ -153,11 +153,14 @@ class Labelled(trainkit.Recipe):
     def _build(self) -> Iterator[Any]:
         gc.disable()  # reading makes millions of objects and no cycles, so collections would only take time
         try:
-            reading = self._read_in_its_encoding(self.read)
-            splits, history = self._splits(reading)
-            train, val = ([Record(*record[:4]) for _, record in part] for part in splits)  # without their identities
+            yield from self._summary_and_records()
         finally:
             gc.enable()
+
+    def _summary_and_records(self) -> Iterator[Any]:
+        reading = self._read_in_its_encoding(self.read)
+        splits, history = self._splits(reading)
+        train, val = ([Record(*record[:4]) for _, record in part] for part in splits)  # without their identities
         classes = self._model_classes(train, val)
         names, numbers = _numbered(classes, _classes_in(train) + _classes_in(val))
 

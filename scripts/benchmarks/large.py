@@ -106,7 +106,7 @@ def _by_hand(recipe: _Llama, precision: str) -> None:
 
 def fsdp() -> Iterator[Row]:
     logging.disable(logging.WARNING)
-    for precision in ("fp32", "bf16"):
+    for precision in ("fp32", "bf16") if torch.ops.mkldnn._is_mkldnn_bf16_supported() else ("fp32",):  # noqa: SLF001
         times: dict[str, list[float]] = {"FSDP2 by hand": [], "trainkit": []}
         for _ in range(ROUNDS):
             for name, train in zip(times, (_by_hand, _with_trainkit)):

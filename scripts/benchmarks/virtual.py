@@ -40,7 +40,8 @@ class Bert(trainkit.Recipe):
         embeddings = normalize(model(batch).pooler_output)
         keys = trainkit.gather(embeddings) if self.gathers else embeddings
         first = len(batch) * trainkit.init().rank if self.gathers else 0
-        return cross_entropy(embeddings @ keys.T, first + torch.arange(len(batch)))
+        loss = cross_entropy(embeddings @ keys.T, first + torch.arange(len(batch)))
+        return loss if self.gathers else trainkit.Local(loss)
 
     def after_step(self, model: Any) -> None:
         self.stamps.append(time.perf_counter())
