@@ -58,7 +58,7 @@ def _keys_of_files(files: list[Path]) -> dict[Path, int]:
     began = time.perf_counter()
     keys: dict[Path, int] = {}
     for file in files:
-        if time.perf_counter() - began > 0.01 + _SLOW * len(keys):
+        if time.perf_counter() - began > 0.1 + _SLOW * len(keys):
             break
         keys[file] = _key_of_file(file)
     with ThreadPoolExecutor() as threads:
@@ -67,11 +67,15 @@ def _keys_of_files(files: list[Path]) -> dict[Path, int]:
 
 def _key_of_file(path: Path) -> int:
     try:
-        with open(path, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            if path.suffix.lower() not in _COMPRESSED:
-                return key_of((size, file.read()))
-            return key_of((size, os.pread(file.fileno(), _PIECE_BYTES, max(0, (size - _PIECE_BYTES) // 2))))
+        if path.suffix.lower() not in _COMPRESSED:
+            content = path.read_bytes()
+            return key_of((len(content), content))
+        file = os.open(path, os.O_RDONLY)  # a file object would take as long as the reading
+        try:
+            size = os.lseek(file, 0, os.SEEK_END)
+            return key_of((b"%d" % size, os.pread(file, _PIECE_BYTES, max(0, (size - _PIECE_BYTES) // 2))))
+        finally:
+            os.close(file)
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}.") from None
 
