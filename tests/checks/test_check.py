@@ -202,7 +202,7 @@ def test_with_an_older_torch_the_summary_says_what_is_off(tmp_path):
 
 def test_its_memory_doesnt_grow_with_the_run(tmp_path):
     body = """
-import gc, tracemalloc, trainkit
+import gc, sys, tracemalloc, trainkit
 trainkit.monitor.store.UNMET = 8  # or that ring would still be filling
 model, loader, store = DDP(net()), split(), dist.distributed_c10d._get_default_store()
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -213,6 +213,7 @@ for epoch in range(200):
     averaged(evaluate(model, split()))
     if epoch in (99, 199) and RANK == 0:
         gc.collect()
+        sys._clear_type_cache()  # it holds up to 4,096 names that were looked up
         own = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/checks/*")])
         print("HELD", sum(each.size for each in own.traces), store.num_keys(), flush=True)
 """
