@@ -56,7 +56,7 @@ def read(
     data: Path, train_file: str | None, val_file: str | None, skip_missing: bool, only_val: bool, wanted: str = "val"
 ) -> Reading:
     if data.is_file() and data.suffix.lower() in SUFFIXES:
-        return _unlabelled(data.parent, [data])
+        return _unlabelled(data.parent, [data], notes=[])
     description = data_yaml.DataYaml(data) if data.is_file() and data.suffix.lower() in data_yaml.SUFFIXES else None
     root = data
     if data.is_file():
@@ -76,7 +76,8 @@ def read(
         train, val = _yolo_splits(labels, reader, only_val)
         parse = functools.partial(reader.yolo, labels)
     else:
-        return _unlabelled(root, images.paths)
+        note = f"{root} has images but no COCO JSON, VOC XML or YOLO labels, so they count as unlabelled."
+        return _unlabelled(root, images.paths, [note])
     if not (only_val and val):
         reading.train = parse(train)
     if val:
@@ -128,14 +129,10 @@ def _yolo_splits(labels: yolo.Yolo, reader: "_Reader", only_val: bool) -> Splits
     return train, val
 
 
-def _unlabelled(root: Path, paths: list[Path]) -> Reading:
+def _unlabelled(root: Path, paths: list[Path], notes: list[str]) -> Reading:
     if not paths:
         raise InputError(f"{root} holds no COCO JSON, VOC XML, YOLO labels or images.")
-    reading = Reading([], facts={"unlabelled": True})
-    if len(paths) > 1:
-        reading.notes.append(
-            f"{root} has images but no COCO JSON, VOC XML or YOLO labels, so they count as unlabelled."
-        )
+    reading = Reading([], facts={"unlabelled": True}, notes=notes)
     photos = []
     for path in paths:
         name, size = path.relative_to(root).as_posix(), (1, 1)

@@ -181,6 +181,7 @@ def test_unlabelled_images_get_predictions(tmp_path):
     results = json.loads((tmp_path / "predictions.json").read_text())
     entry = {"image_id": "new/a b.JPG", "category_id": 17, "category_name": "cat", "bbox": [1, 1, 1, 1], "score": 1}
     assert results == [entry]
+    assert any("count as unlabelled" in line for _, line in built.summary["lines"])
 
 
 def assert_box_fits_the_pixels(built):
