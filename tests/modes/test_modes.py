@@ -229,6 +229,15 @@ def test_predictions_that_are_no_rows_cost_no_features(tmp_path):
 
 
 @on_ranks(2)
+def test_new_features_are_not_put_beside_an_earlier_jobs_predictions(tmp_path):
+    command = [f"+recipe._target_={__name__}.Pretrained", "mode=extract", f"out={tmp_path}"]
+    main(command)
+    with pytest.raises(InputError, match=r"(?s)one row or list entry per sample.*an earlier job's predictions"):
+        main([*command, "recipe.is_ragged=true", "features.layers=[0]"])
+    assert not (tmp_path / "features/0.npy").exists() and (tmp_path / "features/predictions.y.npy").exists()
+
+
+@on_ranks(2)
 def test_weights_of_no_run_and_a_batch_size_beyond_counting_get_one_message(tmp_path):
     if trainkit.init().is_main:
         torch.save(nn.Linear(1, 1).state_dict(), tmp_path / "backbone.pt")

@@ -32,9 +32,8 @@ _CHECK = Call("checking the features")
 
 
 def run_extract(job: Job, wanted: Features, split: str = "val") -> None:
-    first, *others = map(
-        str, wanted.split if wanted.split and isinstance(wanted.split, list) else [wanted.split or split]
-    )
+    splits = wanted.split or split
+    first, *others = map(str, splits if isinstance(splits, list) else [splits])
     with job.running():
         on_main(job.group, "trying the folder", lambda: disk.require_writable(job.out))
         job.recipe.run_split = first
@@ -71,7 +70,8 @@ def _extract(job: Job, replica: Replica, sets: DataSets, layers: list[str], want
             predicts = defines(job.recipe, "predict")
             for local_batches in batches.read():
                 rows, results = _run(replica, local_batches, layers, wanted)
-                on_main(job.group, "writing the features", functools.partial(features.append, rows))
+                if layers:
+                    on_main(job.group, "writing the features", functools.partial(features.append, rows))
                 predicts = predicts and _write_predictions(replica, local_batches, results, predictions, layers)
 
 
@@ -97,6 +97,8 @@ def _run(
             _require_tensors(captured, [layer for layer in layers if layer in named or not own[turn]])
             _require_a_row_per_sample(own[turn], len(local_batches[turn].index) or 1)
     handshake(replica.group, _CHECK)
+    if not layers:
+        return {}, results
     rule = "A layer must give one row per sample (features.pool=mean evens out sizes)"
     return rows_on_main(replica, own, local_batches, rule) or {}, results
 
@@ -119,6 +121,11 @@ def _write_predictions(
         if not layers:
             raise
         files.discard()
+        if on_main(replica.group, "looking for predictions", lambda: files.has_finished(stem)):
+            raise InputError(
+                f"{error}\nThe new features would lie beside an earlier job's predictions in {files.folder}. Mend "
+                "Recipe.predict, or choose another out."
+            ) from None
         warn_once(f"Only the features are written, and not what Recipe.predict gives. {error}")
         return False
     return True

@@ -39,6 +39,10 @@ class RowFiles(contextlib.AbstractContextManager):
             file.close()
             self._partial(name).unlink(missing_ok=True)
 
+    def has_finished(self, stem: str) -> bool:
+        """Tell whether the folder holds a whole file of that name, or of one of its fields."""
+        return any(path.suffix != ".partial" for path in self.folder.glob(f"{stem}.*"))
+
     def append(self, columns: dict[str, Tree]) -> None:
         columns = {name: _as_array(rows) if isinstance(rows, torch.Tensor) else rows for name, rows in columns.items()}
         if not self._files:
